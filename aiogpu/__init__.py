@@ -1,0 +1,1 @@
+"""Await GPU work as you await a socket."""

@@ -1,0 +1,1 @@
+"""The CPU device: CUDA C++ built by the host compiler."""

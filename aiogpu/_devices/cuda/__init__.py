@@ -1,0 +1,1 @@
+"""The CUDA device: the only package that imports CuPy."""

@@ -1,0 +1,1 @@
+"""What the runtime needs from asyncio and trio."""

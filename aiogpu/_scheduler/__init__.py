@@ -1,0 +1,1 @@
+"""Turns calls into work for the pump. Synchronous, with no event loop and no CuPy."""
