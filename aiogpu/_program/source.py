@@ -1,0 +1,97 @@
+"""An immutable snapshot of everything that a module is built from."""
+
+import hashlib
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from aiogpu._program.scan import Outline, scan
+from aiogpu._program.signature import Signature
+
+ImageKind = Literal["ptx", "cubin", "fatbin"]
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A kernel in an image."""
+
+    symbol: str
+    signature: Signature | None
+    """None where only the driver can tell, as in a compressed fatbin."""
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    """Code that the CUDA driver can load."""
+
+    kind: ImageKind
+    data: bytes = field(repr=False)
+    arch: int | None = None
+    """90 for sm_90, where it is known."""
+    entries: Mapping[str, Entry] = field(default_factory=dict, repr=False)
+    """By kernel name."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Foreign:
+    """The `cupy.RawKernel` or `cupy.RawModule` whose own loaded code must be used."""
+
+    raw: Any
+    name_expressions: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    name: str
+    """What compiler messages call the text: its path, or "<source>"."""
+    text: str | None = field(default=None, repr=False)
+    """CUDA C++, or None for a module that came as PTX, a cubin or a fatbin."""
+    options: tuple[str, ...] = ()
+    """NVRTC options, without the include directories."""
+    include_dirs: tuple[str, ...] = ()
+    """Absolute paths, in search order."""
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The text of the user's own headers, by absolute path. Compilers read these, not the disk."""
+    computed_includes: bool = False
+    """Whether a macro names a header, so that `headers` may be incomplete."""
+    images: tuple[Image, ...] = ()
+    foreign: Foreign | None = None
+
+    @cached_property
+    def outline(self) -> Outline:
+        return scan([*self.headers.values(), self.text or ""], self.options)
+
+    @cached_property
+    def digest(self) -> str:
+        """Differs whenever compiling `text` could give another result. For cache keys."""
+        unknown = os.urandom(16) if self.computed_includes else b""
+        parts = (self.name, self.text, self.options, self.include_dirs, self.headers, unknown)
+        return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+    def write_headers(self, directory: Path, rewrite: Callable[[str], str] = str) -> list[str]:
+        """Copy the headers, through `rewrite`, under `directory`. Return the paths to search."""
+        for path, text in self.headers.items():
+            copy = directory / path.lstrip("/")
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_text(f"{line_marker(path)}{rewrite(text)}\n", encoding="utf-8")
+        copies = [directory / path.lstrip("/") for path in self.include_dirs]
+        for copy in copies:
+            copy.mkdir(parents=True, exist_ok=True)  # "../x.h" resolves only from a real directory
+        return [*map(str, copies), *(self.include_dirs if self.computed_includes else ())]
+
+
+def line_marker(name: str) -> str:
+    """The directive that makes the next line the first of the file `name`."""
+    plain = "".join(c if c.isprintable() and c not in '"\\' else "_" for c in name)
+    return f'#line 1 "{plain}"\n'
+
+
+def variable_symbol(name: str) -> str:
+    """The linker's name for the global variable `name`, which may be in a namespace."""
+    scopes = name.removeprefix("::").split("::")
+    if len(scopes) == 1:
+        return scopes[0]
+    return "_ZN" + "".join(f"{len(scope.encode())}{scope}" for scope in scopes) + "E"
