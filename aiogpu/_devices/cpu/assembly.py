@@ -1,0 +1,81 @@
+"""Reads from the compiler's assembly what a GPU's driver would report about a module."""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+from aiogpu._devices.cpu.rewrite import BOUND_SYMBOL
+
+_NAME = r"[^\s,;:@%()\[\]+*#\"-]+"
+_DEFINITION = re.compile(rf"^\s*\.type\s+({_NAME}),\s*[@%](\w+)", re.MULTILINE)
+_SIZE = re.compile(rf"^\s*\.(?:size|comm)\s+({_NAME}),\s*(\d+)", re.MULTILINE)
+_EXPORT = re.compile(rf"^\s*\.(?:globl|global|weak)\s+({_NAME})", re.MULTILINE)
+_THREAD_LOCAL = re.compile(rf"^\s*\.section\s+\.t(?:bss|data)\.({_NAME})", re.MULTILINE)
+_BOUND = re.compile(rf"{re.escape(BOUND_SYMBOL)}\s*[,=]\s*(\d+)")
+_WORD = re.compile(_NAME)
+# Thread-locals that are not shared memory: ours, and the guards of initializers.
+_BOOKKEEPING = re.compile(r"_ZL\d(?:threadIdx|blockIdx|blockDim|gridDim)|_ZZN8__aiogpu|_ZGV|__tls")
+
+
+@dataclass(slots=True)
+class _Symbol:
+    is_function: bool
+    body: str
+    references: set[str] = field(default_factory=set)
+
+
+class Assembly:
+    """The symbols of a module that was compiled with -fdata-sections."""
+
+    def __init__(self, text: str) -> None:
+        self._sizes = {name: int(size) for name, size in _SIZE.findall(text)}
+        self._exported = set(_EXPORT.findall(text))
+        self._thread_local = set(_THREAD_LOCAL.findall(text))
+        self._symbols: dict[str, _Symbol] = {}
+        pieces = _DEFINITION.split(text)
+        for name, kind, body in zip(pieces[1::3], pieces[2::3], pieces[3::3], strict=True):
+            self._symbols[name] = _Symbol(kind == "function", body)
+        for symbol in self._symbols.values():
+            # The directives that introduce the next symbol name it without using it.
+            uses = re.sub(
+                r"(?m)^\s*\.(?:globl|global|weak|local|hidden|section|size)\b.*", "", symbol.body
+            )
+            symbol.references = set(_WORD.findall(uses)) & self._symbols.keys()
+
+    def variables(self) -> dict[str, int]:
+        """The size of each global that the host can look up."""
+        return {
+            name: self._sizes.get(name, 0)
+            for name, symbol in self._symbols.items()
+            if name in self._exported and name not in self._thread_local and not symbol.is_function
+        }
+
+    def target(self, pointer: str) -> str:
+        """The symbol whose address the variable `pointer` holds."""
+        return next(iter(self._symbols[pointer].references - {pointer}))
+
+    def shared_bytes(self, function: str, dynamic_arrays: Collection[str]) -> int:
+        """The static shared memory that `function` and its callees use."""
+        names = "|".join(map(re.escape, dynamic_arrays))
+        dynamic = re.compile(rf"(?:^|\d)(?:{names})(?:E|_\d+|__\d+_)?$")
+        return sum(
+            self._sizes[name]
+            for name in self._reachable(function)
+            if name in self._thread_local
+            and not _BOOKKEEPING.match(name)
+            and not (dynamic_arrays and self._sizes[name] == 8 and dynamic.search(name))
+        )
+
+    def thread_bound(self, function: str) -> int | None:
+        """The `__launch_bounds__` of the kernel that `function` calls."""
+        bounds = (_BOUND.search(self._symbols[name].body) for name in self._reachable(function))
+        return next((int(bound[1]) for bound in bounds if bound), None)
+
+    def _reachable(self, root: str) -> Iterator[str]:
+        seen, pending = {root}, [root]
+        while pending:
+            name = pending.pop()
+            yield name
+            found = self._symbols[name].references - seen
+            seen |= found
+            pending += found
