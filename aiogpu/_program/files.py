@@ -2,6 +2,7 @@
 
 import codecs
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from aiogpu._errors import CompileError
@@ -26,16 +27,19 @@ def check_size(name: str, size: int, limit: int) -> None:
         )
 
 
-def read_file(path: str, limit: int, *, only: int | None = None) -> bytes:
-    """A file's content, or `only` its first bytes. A file over `limit` is refused unread."""
+def read_file(path: str, limit_for: Callable[[bytes], int]) -> bytes:
+    """A file's content. One over the limit that its first bytes call for is refused unread."""
     try:
         with open(path, "rb") as file:
-            check_size(path, os.fstat(file.fileno()).st_size, limit)
-            data = file.read(limit + 1 if only is None else only)
+            start = file.read(1 << 16)
+            limit = limit_for(start)
+            size = os.fstat(file.fileno()).st_size
+            check_size(path, size, limit)
+            data = start + file.read(-1 if size else limit)  # a pipe or a device has no size
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise CompileError(f"Cannot read {path}: {reason}. Check the path.") from error
-    check_size(path, len(data), limit)  # a pipe has no size to ask for
+    check_size(path, len(data), limit)
     return data
 
 

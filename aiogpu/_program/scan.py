@@ -43,6 +43,8 @@ class Outline:
     """By qualified name, in source order. Some may be switched off by an `#if`."""
     variables: list[str] = field(default_factory=list)
     """The qualified names of `__device__` and `__constant__` globals that can change."""
+    kernels_keep_state: bool = False
+    """Whether one of `variables` is not `__constant__`, so that kernels can write it."""
     complete: bool = True
     """False if a macro may make kernels that are not listed."""
     has_aliases: bool = False
@@ -181,6 +183,7 @@ class _Scanner:
                 return
             if name := self._parameter_name(["int", *declarator]):
                 self.outline.variables.append(prefix + name)
+                self.outline.kernels_keep_state |= "__constant__" not in head
 
     def _parameter_name(self, tokens: list[str]) -> str | None:
         if "..." in tokens:

@@ -29,10 +29,10 @@ class Image:
 
     kind: ImageKind
     data: bytes = field(repr=False)
-    arch: int | None = None
-    """90 for sm_90, where it is known."""
+    arch: str | None = None
+    """Such as "sm_90", where it is known."""
     entries: Mapping[str, Entry] = field(default_factory=dict, repr=False)
-    """By kernel name."""
+    """By kernel name. Empty where only the driver can list them."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -40,7 +40,10 @@ class Foreign:
     """The `cupy.RawKernel` or `cupy.RawModule` whose own loaded code must be used."""
 
     raw: Any
-    name_expressions: tuple[str, ...]
+    kernel: str | None
+    """The name of the one kernel that a RawKernel stands for."""
+    instances: tuple[str, ...] = ()
+    """A RawModule's name expressions."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,12 +60,27 @@ class Source:
     """The text of the user's own headers, by absolute path. Compilers read these, not the disk."""
     computed_includes: bool = False
     """Whether a macro names a header, so that `headers` may be incomplete."""
+    bundled: bool = False
+    """Whether this came from a saved file, so that its paths name nothing on this disk."""
     images: tuple[Image, ...] = ()
+    declared: Mapping[str, str] = field(default_factory=dict)
+    """The parameter lists that the user gave for kernels that have no source."""
     foreign: Foreign | None = None
 
     @cached_property
     def outline(self) -> Outline:
         return scan([*self.headers.values(), self.text or ""], self.options)
+
+    @cached_property
+    def kernel_names(self) -> tuple[str, ...]:
+        """The kernels that are known without compiling or being named."""
+        if self.foreign is not None and self.foreign.kernel is not None:
+            return (self.foreign.kernel,)
+        if self.images:
+            first, *others = (image.entries for image in self.images)
+            return tuple(name for name in first if all(name in other for other in others))
+        plain = [name for name, kernel in self.outline.kernels.items() if not kernel.template]
+        return tuple(dict.fromkeys([*plain, *(self.foreign.instances if self.foreign else ())]))
 
     @cached_property
     def digest(self) -> str:

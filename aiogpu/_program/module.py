@@ -1,0 +1,254 @@
+"""`Module` and `Kernel`: code that is declared here and compiled when a device first needs it."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from aiogpu._errors import AiogpuError, ArgumentError
+from aiogpu._program import names, reading, saved
+from aiogpu._program.ahead_of_time import Arch, NoCompiler, build_images
+from aiogpu._program.files import MAX_BINARY_BYTES, read_file, write_atomically
+from aiogpu._program.reading import StrPath
+from aiogpu._program.source import Source
+
+Dimensions = int | Sequence[int] | None
+Arguments = Sequence[Any] | Mapping[str, Any]
+
+
+class Module:
+    """CUDA C++, PTX, a cubin or a fatbin, and the kernels in it.
+
+    Declaring one reads its headers but compiles nothing and touches no GPU. `options` are NVRTC's.
+    `signatures` gives kernels that have no source a C parameter list, by name.
+    """
+
+    __slots__ = ("__weakref__", "_kernels", "_missing", "_path", "_settings", "_source")
+
+    def __init__(
+        self,
+        source: str | bytes,
+        *,
+        options: Iterable[str] = (),
+        include_dirs: Iterable[StrPath] = (),
+        signatures: Mapping[str, str] | None = None,
+    ) -> None:
+        settings = reading.settings("<source>", options, include_dirs, signatures)
+        self._start(settings, reading.read_content(settings, source, _working_directory()), None)
+
+    @classmethod
+    def from_file(
+        cls,
+        path: StrPath,
+        *,
+        options: Iterable[str] = (),
+        include_dirs: Iterable[StrPath] = (),
+        signatures: Mapping[str, str] | None = None,
+    ) -> Self:
+        """Read a module from a file, whose content tells its kind."""
+        path = _absolute(path)
+        settings = reading.settings(path, options, include_dirs, signatures)
+        return cls._of(settings, reading.read_path(settings, path), path)
+
+    @classmethod
+    def load(cls, path: StrPath) -> Self:
+        """Read what `save` wrote. It holds code, so load only files that you trust."""
+        path = _absolute(path)
+        source = saved.decode(path, read_file(path, lambda _: MAX_BINARY_BYTES))
+        return cls._of(Source(path), source, path)
+
+    def save(self, path: StrPath, *, arch: Arch = None) -> None:
+        """Write the module to one file, atomically. This compiles, so it blocks.
+
+        The file holds the source, and PTX and a cubin for each of `arch` (such as "sm_90") with
+        the template instances named so far. A path that ends in .ptx gets the PTX alone.
+        """
+        target = Path(_absolute(path))
+        if target.suffix in (".cu", ".cuh", ".cubin", ".fatbin"):
+            raise ArgumentError(
+                f"Cannot save to {target}: a saved module is not a {target.suffix} file. "
+                "End the name in .aiogpu, or in .ptx for the PTX alone."
+            )
+        if target.suffix == ".ptx":
+            content = self.ptx(arch).encode()
+        else:
+            try:
+                content = saved.encode(self._compiled(arch))
+            except NoCompiler as error:
+                if arch:
+                    raise
+                message = f"{target} holds source only, and will compile when loaded. {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+                content = saved.encode(self._source)
+        try:
+            write_atomically(target.resolve(), content)
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise AiogpuError(f"Cannot save to {target}: {reason}. Choose another path.") from error
+
+    def ptx(self, arch: Arch = None) -> str:
+        """The module's PTX. This may compile, so it blocks. It needs no GPU."""
+        found = [image for image in self._compiled(arch).images if image.kind == "ptx"]
+        if not found:
+            raise ArgumentError(
+                f"{self._source.name} is a binary, whose PTX cannot be read. Use its source."
+            )
+        if arch and len(found) > 1:
+            raise ArgumentError(f"PTX is for one architecture, not {arch!r}. Name one.")
+        return found[0].data.decode(errors="replace")
+
+    @property
+    def path(self) -> Path | None:
+        """The file that the module was read from."""
+        return None if self._path is None else Path(self._path)
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """The module's file and the headers that it includes, which are what a reload reads."""
+        headers = () if self._source.bundled else self._source.headers
+        return tuple(Path(path) for path in (self._path, *headers) if path is not None)
+
+    def __getitem__(self, name: str) -> "Kernel":
+        """The kernel `name`, such as "saxpy", "ns::reduce" or "scale<float, 4>"."""
+        try:
+            return self._kernels[name]
+        except (KeyError, TypeError):
+            pass
+        return self._kernel(names.resolve(self._source, name))
+
+    def __contains__(self, name: object) -> bool:
+        try:
+            resolved = names.resolve(self._source, name)
+        except KeyError:
+            return False
+        known = resolved in self._kernels or names.is_declared(self._source, resolved)
+        return known and resolved not in self._missing
+
+    def __iter__(self) -> Iterator[str]:
+        """The names of the plain kernels, and of the template instances named so far."""
+        return (name for name in self._names_for(self._source) if name not in self._missing)
+
+    def __repr__(self) -> str:
+        return f"<aiogpu.Module {self._path or ', '.join(self)}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._of, (self._settings, self._source, self._path, tuple(self._kernels))
+
+    # The rest is for `Library` and the CuPy adapters.
+
+    @classmethod
+    def _of(
+        cls, settings: Source, source: Source, path: str | None, named: Iterable[str] = ()
+    ) -> Self:
+        module = cls.__new__(cls)
+        module._start(settings, source, path)
+        for name in named:
+            module._kernel(name)
+        return module
+
+    def _start(self, settings: Source, source: Source, path: str | None) -> None:
+        self._settings, self._source, self._path = settings, source, path
+        self._kernels: dict[str, Kernel] = {}
+        self._missing: frozenset[str] = frozenset()  # names that a compiler refused
+
+    def _kernel(self, name: str) -> "Kernel":
+        return self._kernels.get(name) or self._kernels.setdefault(name, Kernel(self, name))
+
+    def _names_for(self, source: Source) -> list[str]:
+        """Every kernel to ask a compiler for."""
+        found = dict.fromkeys(source.kernel_names)
+        for name in tuple(self._kernels):
+            if name not in found:
+                with contextlib.suppress(KeyError):
+                    found[names.resolve(source, name)] = None
+        return list(found)
+
+    def _read_again(self, content: str | bytes | None) -> Source:
+        """A new snapshot with the same settings, of `content` or else of what is on disk."""
+        current = self._source
+        if current.foreign is not None:
+            raise ArgumentError("CuPy owns this module's code. Use an aiogpu.Module to reload.")
+        if content is None and self._path is not None:
+            return reading.read_path(self._settings, self._path)
+        if content is None and current.text is None:
+            return replace(current)
+        directory = _working_directory() if self._path is None else os.path.dirname(self._path)
+        settings = current if current.bundled else self._settings
+        if self._path is None and current.include_dirs != settings.include_dirs:
+            directory = current.include_dirs[0]  # the working directory may have changed since
+        text = current.text if content is None else content
+        return reading.read_content(settings, text, directory)
+
+    def _drop_plans(self) -> None:
+        for kernel in tuple(self._kernels.values()):
+            kernel._plans = {}
+
+    def _compiled(self, arch: Arch) -> Source:
+        source = self._source
+        if source.text is None and not source.images:
+            raise ArgumentError(f"CuPy holds the code. Use Module.from_file({source.name!r}).")
+        if source.text is None and arch:
+            raise ArgumentError(f"{source.name} is already compiled. Leave out the architecture.")
+        wanted = list(self)
+        if source.text is None or (source.images and not arch and wanted == [*source.kernel_names]):
+            return source
+        arch = arch or [image.arch for image in source.images if image.arch]
+        return replace(source, images=build_images(source, wanted, arch))
+
+
+class Kernel:
+    """One kernel of a module. Get it with `module[name]`."""
+
+    __slots__ = ("__weakref__", "_plans", "module", "name")
+
+    def __init__(self, module: Module, name: str) -> None:
+        self.module = module
+        self.name = name
+        # The runtime's cache, by device. It is replaced, never cleared, when the code changes,
+        # so that a plan for old code that is stored late lands in a dict that nothing reads.
+        self._plans: dict[str, Any] = {}
+
+    def bind(
+        self,
+        args: Arguments = (),
+        *,
+        size: Dimensions = None,
+        grid: Dimensions = None,
+        block: Dimensions = None,
+        shared_mem: int = 0,
+    ) -> "BoundKernel":
+        """Describe one launch for `launch_batch`, which is what checks it."""
+        return tuple.__new__(BoundKernel, (self, args, size, grid, block, shared_mem))
+
+    def __repr__(self) -> str:
+        return f"<aiogpu.Kernel {self.name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Module._kernel, (self.module, self.name)
+
+
+class BoundKernel(NamedTuple):
+    """A kernel with its arguments and geometry. Native code reads the fields by position."""
+
+    kernel: Kernel
+    args: Arguments
+    size: Dimensions
+    grid: Dimensions
+    block: Dimensions
+    shared_mem: int
+
+
+def _absolute(path: StrPath) -> str:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise ArgumentError(f"{path!r} is not a path. Pass a str or a pathlib.Path.")
+    return os.path.abspath(os.fsdecode(path))
+
+
+def _working_directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return "/"
