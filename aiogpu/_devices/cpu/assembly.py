@@ -6,13 +6,18 @@ from dataclasses import dataclass, field
 
 from aiogpu._devices.cpu.rewrite import BOUND_SYMBOL
 
-_NAME = r"[^\s,;:@%()\[\]+*#\"-]+"
+_NAME = r"[^\s,;:@%$()\[\]+*#\"-]+"
 _DEFINITION = re.compile(rf"^\s*\.type\s+({_NAME}),\s*[@%](\w+)", re.MULTILINE)
 _SIZE = re.compile(rf"^\s*\.(?:size|comm)\s+({_NAME}),\s*(\d+)", re.MULTILINE)
 _EXPORT = re.compile(rf"^\s*\.(?:globl|global|weak)\s+({_NAME})", re.MULTILINE)
 _THREAD_LOCAL = re.compile(rf"^\s*\.section\s+\.t(?:bss|data)\.({_NAME})", re.MULTILINE)
 _BOUND = re.compile(rf"{re.escape(BOUND_SYMBOL)}\s*[,=]\s*(\d+)")
 _WORD = re.compile(_NAME)
+# Calls within a library go to a private alias: GCC's f.localalias, Clang's .Lf$local.
+_PRIVATE_ALIAS = re.compile(rf"\.localalias(?:\.\d+)?|\.L({_NAME})\$local")
+_ALIAS = re.compile(rf"^\s*\.set\s+({_NAME}),\s*(?!\d)({_NAME})$", re.MULTILINE)
+# These name a symbol, often the next one, without using it.
+_DECLARATION = re.compile(r"^\s*\.(?:globa?l|weak|local|hidden|section|size)\b.*", re.MULTILINE)
 # Thread-locals that are not shared memory: ours, and the guards of initializers.
 _BOOKKEEPING = re.compile(r"_ZL\d(?:threadIdx|blockIdx|blockDim|gridDim)|_ZZN8__aiogpu|_ZGV|__tls")
 
@@ -20,7 +25,7 @@ _BOOKKEEPING = re.compile(r"_ZL\d(?:threadIdx|blockIdx|blockDim|gridDim)|_ZZN8__
 @dataclass(slots=True)
 class _Symbol:
     is_function: bool
-    body: str
+    body: str = ""
     references: set[str] = field(default_factory=set)
 
 
@@ -28,19 +33,20 @@ class Assembly:
     """The symbols of a module that was compiled with -fdata-sections."""
 
     def __init__(self, text: str) -> None:
+        text = _PRIVATE_ALIAS.sub(lambda match: match[1] or "", text)
         self._sizes = {name: int(size) for name, size in _SIZE.findall(text)}
         self._exported = set(_EXPORT.findall(text))
         self._thread_local = set(_THREAD_LOCAL.findall(text))
         self._symbols: dict[str, _Symbol] = {}
-        pieces = _DEFINITION.split(text)
+        pieces = _DEFINITION.split(_ALIAS.sub("", text))
         for name, kind, body in zip(pieces[1::3], pieces[2::3], pieces[3::3], strict=True):
-            self._symbols[name] = _Symbol(kind == "function", body)
+            self._symbols.setdefault(name, _Symbol(kind == "function")).body += body
+        for alias, target in _ALIAS.findall(text):
+            if target in self._symbols:
+                self._symbols.setdefault(alias, _Symbol(True)).body += f"\n{target}"
         for symbol in self._symbols.values():
-            # The directives that introduce the next symbol name it without using it.
-            uses = re.sub(
-                r"(?m)^\s*\.(?:globl|global|weak|local|hidden|section|size)\b.*", "", symbol.body
-            )
-            symbol.references = set(_WORD.findall(uses)) & self._symbols.keys()
+            words = _WORD.findall(_DECLARATION.sub("", symbol.body))
+            symbol.references = self._symbols.keys() & words
 
     def variables(self) -> dict[str, int]:
         """The size of each global that the host can look up."""

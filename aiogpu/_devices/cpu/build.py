@@ -35,7 +35,8 @@ _KERNEL_FLAGS = [
     "-ffp-contract=off",  # the same results on every host
     "-fdata-sections",  # how Assembly tells thread-locals
     "-fno-lto",
-    "-Werror=vla",  # NVRTC has none
+    "-Werror=vla",  # NVRTC refuses these two
+    "-Werror=register",
 ]
 # -Bsymbolic keeps a kernel called `read`, or a global called `index`, from meaning libc's.
 _LINK_FLAGS = ["-shared", "-Wl,-Bsymbolic,-z,defs,--as-needed"]
@@ -60,7 +61,9 @@ class Build:
 
 def build_module(compiler: Compiler, source: Source, names: Sequence[str]) -> Build:
     key = ("cpu module", compiler, _own_digest(), probe.prelude(), source.digest, _epilogue(names))
-    header, _, library = cached(key, lambda: _compile(compiler, source, names)).partition(b"\n")
+    build = functools.partial(_compile, compiler, source, names)
+    content = build() if source.computed_includes else cached(key, build)
+    header, _, library = content.partition(b"\n")
     kernels, variables = json.loads(header)
     return Build(library, [Kernel(*kernel) for kernel in kernels], variables)
 

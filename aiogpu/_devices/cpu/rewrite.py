@@ -20,7 +20,7 @@ _NOT_CODE = re.compile(
 _LANDMARK = re.compile(r"[{}]|<<<|\b(?:__shared__|__launch_bounds__|asm|__asm|__asm__)\b")
 _LINE_MARKER = re.compile(r'^# (\d+) "(.*)"[ \d]*\n', re.MULTILINE)
 _EXTERN = re.compile(r"\bextern\b")
-_UNSIZED_ARRAY = re.compile(r"(\w+)\s*\[\s*\]")
+_DYNAMIC_NAME = re.compile(r"(\w+)\s*(?:\[\s*\]|\Z)")
 _ALIGNAS = re.compile(r"\s*alignas\s*(?=\()")
 _EMPTY_ASM = re.compile(r'[\w\s]*\(\s*""\s*[:)]')
 
@@ -74,7 +74,7 @@ class _Rewriter:
         first = max(self._code.rfind(mark, 0, start) for mark in ";{}") + 1
         last = self._find(";", end)
         extern = _EXTERN.search(self._code, first, last)
-        arrays = list(_UNSIZED_ARRAY.finditer(self._code, end, last)) if extern else []
+        arrays = list(_DYNAMIC_NAME.finditer(self._code, end, last)) if extern else []
         names = {array[1] for array in arrays}
         if names and names <= self._scopes[-1]:
             self._replace(first, last, "")  # `extern` may be repeated, but a definition may not

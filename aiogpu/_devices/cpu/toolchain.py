@@ -20,7 +20,7 @@ _GPU_HEADER = re.compile(
 )
 _GPU_NAME = re.compile(
     r"error: .*?'((?:tex|surf)(?:[123]D|Cubemap)\w*|cuda(?:Texture|Surface)Object_t|nvcuda|wmma"
-    r"|__pipeline_\w+|__cluster\w+|__cvta\w+|__v[a-z]+[24]|__\w+_r[zud])'"
+    r"|__pipeline_\w+|__cluster\w+|__cvta\w+|__v[a-z]+[24]|__\w+_r[zud]|[jy][01n]f|r?normf?|erfcxf?)'"
 )
 _STANDARD_HEADER = re.compile(r"[a-z_]+|(?:std\w+|math|float|limits|assert|string|inttypes)\.h")
 

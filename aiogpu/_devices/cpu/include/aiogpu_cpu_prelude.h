@@ -12,6 +12,7 @@
 // clang-format off: each needs the ones before it.
 #include "aiogpu_cpu/vectors.h"
 #include "aiogpu_cpu/language.h"
+#include "aiogpu_cpu/utility.h"
 #include "aiogpu_cpu/math.h"
 #include "aiogpu_cpu/intrinsics.h"
 #include "aiogpu_cpu/atomics.h"

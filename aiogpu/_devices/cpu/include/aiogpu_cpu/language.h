@@ -6,6 +6,10 @@
 
 #define __CUDACC__ 1
 #define __CUDACC_RTC__ 1
+// The oldest CUDA that aiogpu supports, for sources that choose their intrinsics by version.
+#define __CUDACC_VER_MAJOR__ 12
+#define __CUDACC_VER_MINOR__ 0
+#define CUDART_VERSION 12000
 
 #define __global__
 #define __device__

@@ -1,4 +1,5 @@
-// CUDA's math library, on top of the host's libm.
+// CUDA's math library, on top of the host's libm. The Bessel functions are left out, because y0,
+// y1, j0 and j1 are such common names for variables.
 #pragma once
 
 namespace __aiogpu {
@@ -38,7 +39,6 @@ __AIOGPU_UNARY(cosh)
 __AIOGPU_UNARY(erf)
 __AIOGPU_UNARY(erfc)
 __AIOGPU_UNARY(exp)
-__AIOGPU_UNARY(exp10)
 __AIOGPU_UNARY(exp2)
 __AIOGPU_UNARY(expm1)
 __AIOGPU_UNARY(fabs)
@@ -107,6 +107,7 @@ inline double inverse_erf(double y) {
 
 }  // namespace __aiogpu
 
+__AIOGPU_DERIVED(exp10, pow(10.0, x))
 __AIOGPU_DERIVED(rsqrt, 1 / sqrt(x))
 __AIOGPU_DERIVED(rcbrt, 1 / cbrt(x))
 __AIOGPU_DERIVED(sinpi, __aiogpu::sine_of_half_turns(x))
@@ -147,6 +148,25 @@ __AIOGPU_REAL(double, , )
   __AIOGPU_BUILTIN T abs(T x) { return fabs(x); }
 __AIOGPU_GEOMETRY(float, f)
 __AIOGPU_GEOMETRY(double, )
+
+// NVRTC finds pow(x, 2.0) ambiguous for a float x, where GCC would pick an overload.
+namespace __aiogpu {
+template <class A, class B>
+struct MixedPrecision {};
+template <>
+struct MixedPrecision<float, double> : Identity<double> {};
+template <>
+struct MixedPrecision<double, float> : Identity<double> {};
+}  // namespace __aiogpu
+#define __AIOGPU_UNMIXED(name) \
+  template <class A, class B>  \
+  typename __aiogpu::MixedPrecision<A, B>::type name(A, B) = delete;
+__AIOGPU_UNMIXED(atan2)
+__AIOGPU_UNMIXED(fmax)
+__AIOGPU_UNMIXED(fmin)
+__AIOGPU_UNMIXED(fmod)
+__AIOGPU_UNMIXED(hypot)
+__AIOGPU_UNMIXED(pow)
 
 __AIOGPU_BUILTIN float fdividef(float x, float y) { return x / y; }
 __AIOGPU_BUILTIN int abs(int x) { return x < 0 ? -x : x; }

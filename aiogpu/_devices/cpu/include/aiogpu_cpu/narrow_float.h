@@ -174,7 +174,7 @@ struct __Narrow {
   __AIOGPU_NARROW_FUNCTION(_Tp, _Pair, hsqrt, h2sqrt, __builtin_sqrtf(__a))         \
   __AIOGPU_NARROW_FUNCTION(_Tp, _Pair, hexp, h2exp, __builtin_expf(__a))            \
   __AIOGPU_NARROW_FUNCTION(_Tp, _Pair, hexp2, h2exp2, __builtin_exp2f(__a))         \
-  __AIOGPU_NARROW_FUNCTION(_Tp, _Pair, hexp10, h2exp10, __builtin_exp10f(__a))      \
+  __AIOGPU_NARROW_FUNCTION(_Tp, _Pair, hexp10, h2exp10, __builtin_powf(10, __a))    \
   __AIOGPU_NARROW_FUNCTION(_Tp, _Pair, hlog, h2log, __builtin_logf(__a))            \
   __AIOGPU_NARROW_FUNCTION(_Tp, _Pair, hlog2, h2log2, __builtin_log2f(__a))         \
   __AIOGPU_NARROW_FUNCTION(_Tp, _Pair, hlog10, h2log10, __builtin_log10f(__a))      \

@@ -1,0 +1,2 @@
+// What kernels use of this header is built in, here as under NVRTC.
+#pragma once
