@@ -17,7 +17,9 @@ _WORD = re.compile(_NAME)
 _PRIVATE_ALIAS = re.compile(rf"\.localalias(?:\.\d+)?|\.L({_NAME})\$local")
 _ALIAS = re.compile(rf"^\s*\.set\s+({_NAME}),\s*(?!\d)({_NAME})$", re.MULTILINE)
 # These name a symbol, often the next one, without using it.
-_DECLARATION = re.compile(r"^\s*\.(?:globa?l|weak|local|hidden|section|size)\b.*", re.MULTILINE)
+_DECLARATION = re.compile(
+    r"^\s*\.(?:globa?l|weak|local|hidden|section|size|addrsig_sym)\b.*", re.MULTILINE
+)
 # Thread-locals that are not shared memory: ours, and the guards of initializers.
 _BOOKKEEPING = re.compile(r"_ZL\d(?:threadIdx|blockIdx|blockDim|gridDim)|_ZZN8__aiogpu|_ZGV|__tls")
 

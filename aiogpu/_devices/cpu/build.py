@@ -34,6 +34,7 @@ _KERNEL_FLAGS = [
     "-fwrapv",
     "-ffp-contract=off",  # the same results on every host
     "-fdata-sections",  # how Assembly tells thread-locals
+    "-fno-verbose-asm",  # comments would name symbols that the code does not use
     "-fno-lto",
     "-Werror=vla",  # NVRTC refuses these two
     "-Werror=register",
@@ -96,6 +97,9 @@ def scratch_directory() -> Iterator[Path]:
 def _compile(compiler: Compiler, source: Source, names: Sequence[str]) -> bytes:
     options = translate(source.options)
     flags = [f"-std={options.standard}", *_KERNEL_FLAGS]
+    if "clang" in compiler.version:
+        # Its suggestions would point at a good kernel's probe, and so get that kernel blamed.
+        flags.append("-fno-spell-checking")
     text = (
         probe.prelude()
         + line_marker(_OPTIONS_FILE)

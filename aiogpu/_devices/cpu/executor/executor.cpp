@@ -252,6 +252,15 @@ class Runner {
   bool suspended_, ended_, faulted_;
 };
 
+// Gives the calling thread a runner for as long as it lives. False if there is no memory.
+bool prepare_runner() {
+  static thread_local struct Owner {
+    ~Owner() { delete runner; }
+  } owner;
+  if (!runner) runner = new (std::nothrow) Runner;
+  return runner && runner->usable();
+}
+
 int refuse(aiogpu_cpu_launch& launch, const char* reason) {
   snprintf(launch.fault, sizeof launch.fault, "%s", reason);
   return 1;
@@ -265,15 +274,7 @@ int run(const __aiogpu::Grid* grid) {
   if (launch.dynamic_shared > kMaxShared) {
     return refuse(launch, "a block has at most 227 KiB of shared memory");
   }
-  static thread_local struct Owner {
-    ~Owner() { delete runner; }
-  } owner;
-  if (!runner) runner = new (std::nothrow) Runner;
-  if (!runner || !runner->usable()) {
-    delete runner;
-    runner = nullptr;
-    return refuse(launch, "the host has no memory for a kernel's stack");
-  }
+  if (!prepare_runner()) return refuse(launch, "the host has no memory for a kernel's stack");
   const int status = runner->run(*grid);
   fflush(stdout);  // what a kernel printed is out by the time that it is seen to finish
   return status;
@@ -290,6 +291,7 @@ extern "C" const __aiogpu::Executor aiogpu_cpu_executor = {
     [](int site) { return runner->active_mask(site); },
     [](unsigned nanoseconds) { runner->sleep(nanoseconds); },
     now,
-    [] { return runner->dynamic_shared(); },
+    // A module's thread-local initializers may ask before the thread's first launch.
+    [] { return prepare_runner() ? runner->dynamic_shared() : nullptr; },
     [](const char* what, const char* file, int line) { runner->fault(what, file, line); },
 };
