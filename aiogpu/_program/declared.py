@@ -105,6 +105,8 @@ def _parse_parameter(tokens: list[str]) -> Parameter | None:
     unnamed = _parse_type(tokens)
     if unnamed is not None or not tokens or not tokens[-1].isidentifier():
         return unnamed
+    if tokens[-1] in ("double", "float", "__int128"):
+        return None  # `long double` is not a long named "double"
     named = _parse_type(tokens[:-1])
     return None if named is None else replace(named, name=tokens[-1])
 

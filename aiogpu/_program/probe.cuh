@@ -26,12 +26,17 @@ enum aiogpu_kind : aiogpu_code {
 
 // From the lowest bit: kind (4 bits), lanes less one (2), pointer depth (4), const pointee (1),
 // const element (1), alignment (16), size.
-constexpr aiogpu_code aiogpu_lane = 1 << 4, aiogpu_pointer = 1 << 6, aiogpu_read_only = 1 << 10,
-                      aiogpu_const_element = 1 << 11;
+// These are enumerators because NVRTC would leave a variable in the PTX for each constant.
+enum : aiogpu_code {
+  aiogpu_lane = 1 << 4,
+  aiogpu_pointer = 1 << 6,
+  aiogpu_read_only = 1 << 10,
+  aiogpu_const_element = 1 << 11,
+};
 
 template <aiogpu_code aiogpu_n>
 struct aiogpu_is {
-  static constexpr aiogpu_code aiogpu_value = aiogpu_n;
+  enum : aiogpu_code { aiogpu_value = aiogpu_n };
 };
 
 template <class aiogpu_t>
@@ -83,9 +88,9 @@ AIOGPU_KIND(char32_t, aiogpu_uint)
 AIOGPU_KIND(float, aiogpu_float)
 AIOGPU_KIND(double, aiogpu_float)
 AIOGPU_KIND(::__half, aiogpu_float)
-AIOGPU_KIND(::__half2, aiogpu_float + aiogpu_lane)
+AIOGPU_KIND(::__half2, aiogpu_float + 1 * aiogpu_lane)
 AIOGPU_KIND(::__nv_bfloat16, aiogpu_bfloat16)
-AIOGPU_KIND(::__nv_bfloat162, aiogpu_bfloat16 + aiogpu_lane)
+AIOGPU_KIND(::__nv_bfloat162, aiogpu_bfloat16 + 1 * aiogpu_lane)
 AIOGPU_KIND(::dim3, aiogpu_uint + 2 * aiogpu_lane)
 AIOGPU_KIND(::aiogpu::cancel_token, aiogpu_token)
 #ifdef __CUDACC_RTC__
@@ -118,19 +123,22 @@ AIOGPU_WIDE_VECTORS(double, aiogpu_float)
 template <class aiogpu_t, aiogpu_code aiogpu_n = 0>
 struct aiogpu_peel {
   using aiogpu_element = aiogpu_t;
-  static constexpr aiogpu_code aiogpu_value = aiogpu_n + aiogpu_kind_of<aiogpu_t>::aiogpu_value +
-                                              decltype(aiogpu_layout<aiogpu_t>(0))::aiogpu_value;
+  enum : aiogpu_code {
+    aiogpu_value = aiogpu_n + aiogpu_kind_of<aiogpu_t>::aiogpu_value +
+    decltype(aiogpu_layout<aiogpu_t>(0))::aiogpu_value
+  };
 };
 template <aiogpu_code aiogpu_n>
 struct aiogpu_peel<void, aiogpu_n> : aiogpu_is<aiogpu_n + aiogpu_void> {
   using aiogpu_element = void;
 };
 
-template <aiogpu_code aiogpu_n>
-constexpr aiogpu_code aiogpu_with_const =
-    aiogpu_n | aiogpu_const_element | (aiogpu_n / aiogpu_pointer % 16 == 1 ? aiogpu_read_only : 0);
-template <aiogpu_code aiogpu_n>
-constexpr aiogpu_code aiogpu_with_pointer = (aiogpu_n & ~aiogpu_const_element) + aiogpu_pointer;
+__device__ constexpr aiogpu_code aiogpu_with_const(aiogpu_code aiogpu_n) {
+  return aiogpu_n | aiogpu_const_element | (aiogpu_n / aiogpu_pointer % 16 == 1) * aiogpu_read_only;
+}
+__device__ constexpr aiogpu_code aiogpu_with_pointer(aiogpu_code aiogpu_n) {
+  return (aiogpu_n & ~aiogpu_const_element) + aiogpu_pointer;
+}
 
 // clang-format off
 #define AIOGPU_PEEL(pattern, inner, code) \
@@ -141,10 +149,10 @@ constexpr aiogpu_code aiogpu_with_pointer = (aiogpu_n & ~aiogpu_const_element) +
   struct aiogpu_peel<qualifiers aiogpu_t[aiogpu_length], aiogpu_n> \
       : aiogpu_peel<qualifiers aiogpu_t, aiogpu_n> {};
 
-AIOGPU_PEEL(aiogpu_t*, aiogpu_t, aiogpu_with_pointer<aiogpu_n>)
+AIOGPU_PEEL(aiogpu_t*, aiogpu_t, aiogpu_with_pointer(aiogpu_n))
 AIOGPU_PEEL(aiogpu_t* __restrict__, aiogpu_t*, aiogpu_n)
 AIOGPU_PEEL(aiogpu_t&, aiogpu_t*, aiogpu_n)
-AIOGPU_PEEL(const aiogpu_t, aiogpu_t, aiogpu_with_const<aiogpu_n>)
+AIOGPU_PEEL(const aiogpu_t, aiogpu_t, aiogpu_with_const(aiogpu_n))
 AIOGPU_PEEL(volatile aiogpu_t, aiogpu_t, aiogpu_n)
 AIOGPU_PEEL(const volatile aiogpu_t, const aiogpu_t, aiogpu_n)
 AIOGPU_PEEL_ARRAY()
@@ -164,10 +172,13 @@ __device__ aiogpu_signature<aiogpu_codes<aiogpu_peel<aiogpu_t>::aiogpu_value...>
                             typename aiogpu_peel<aiogpu_t>::aiogpu_element...>
 aiogpu_describe(void (*)(aiogpu_t...));
 
-#ifdef __CUDACC_RTC__
-// NVRTC has no typeid, but it tells the mangled name of a variable.
+// NVRTC has no typeid, but it tells the mangled name of a variable or a kernel.
+#if defined(__CUDACC_RTC__) && __cplusplus >= 201402L
 template <class>
 __device__ char aiogpu_report;
+#elif defined(__CUDACC_RTC__)
+template <class>
+__global__ void aiogpu_report() {}
 #endif
 
 }  // namespace aiogpu_probe

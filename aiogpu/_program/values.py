@@ -5,6 +5,7 @@ import enum
 import math
 import numbers
 import struct
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ def pack_value(parameter: Parameter, value: object) -> bytes:
         value = value.reshape(())[()]
     if parameter.kind == "token":
         raise Mismatch("is the cancel token, which aiogpu fills in. Leave it out.")
-    if parameter.kind in ("struct", "opaque") or _is_raw(value):
+    if parameter.kind in ("struct", "opaque") or _is_bytes_for(parameter, value):
         return _pack_raw(parameter, value)
     if parameter.lanes > 1 or _is_sequence_for_one_lane(parameter, value):
         return _pack_vector(parameter, value)
@@ -180,14 +181,12 @@ def _pack_vector(parameter: Parameter, value: Any) -> bytes:
 
 def _pack_raw(parameter: Parameter, value: object) -> bytes:
     size, opaque = parameter.element_size, parameter.kind == "opaque"
-    if isinstance(value, np.void) or (opaque and isinstance(value, np.number | np.bool_)):
+    if isinstance(value, np.generic) and value.dtype.kind in ("Vbiufc" if opaque else "V"):
         if value.dtype.hasobject or not value.dtype.isnative:
             raise _wrong_type(parameter, value, "Use fields that are numbers in native byte order.")
         data = value.tobytes()
     elif isinstance(value, bytes | bytearray | memoryview | ctypes.Structure):
         data = bytes(value)
-    elif opaque and isinstance(value, np.generic) and value.dtype.name == "bfloat16":
-        data = value.tobytes()
     elif opaque:
         example = f"np.int{8 * size}(...)" if size in (1, 2, 4, 8) else "a structured scalar"
         example += f" or np.float{8 * size}(...)" if size in (2, 4, 8) else ""
@@ -198,18 +197,16 @@ def _pack_raw(parameter: Parameter, value: object) -> bytes:
     else:
         raise _wrong_type(parameter, value, f"Pass a NumPy structured scalar or {size} bytes.")
     if len(data) != size:
-        subject, hint = ("the parameter", "") if opaque else (parameter.type_name, _PADDING_HINT)
+        subject = "the parameter" if opaque else parameter.type_name
+        hint = " (a dtype with align=True pads as C does)" if isinstance(value, np.void) else ""
         raise Mismatch(
             f"has {len(data)} bytes, but {subject} has {size}. Pass a value of that size{hint}."
         )
     return data
 
 
-_PADDING_HINT = " (a dtype with align=True pads as C does)"
-
-
-def _is_raw(value: object) -> bool:
-    return isinstance(value, bytes | bytearray)
+def _is_bytes_for(parameter: Parameter, value: object) -> bool:
+    return isinstance(value, bytes) and (parameter.lanes > 1 or parameter.type_name == "char")
 
 
 def _is_sequence_for_one_lane(parameter: Parameter, value: object) -> bool:
@@ -252,8 +249,8 @@ def _describe(value: object) -> str:
 
 
 def _show(number: object) -> str:
-    if isinstance(number, numbers.Rational) and int(number.numerator).bit_length() > 128:
-        return f"a number of {int(number.numerator).bit_length()} bits"  # str() may refuse it
+    if isinstance(number, int | Fraction) and number.numerator.bit_length() > 128:
+        return f"a number of {number.numerator.bit_length()} bits"  # str() may refuse it
     return str(number)
 
 

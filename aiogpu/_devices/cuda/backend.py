@@ -22,7 +22,7 @@ from aiogpu._errors import CompileError
 from aiogpu._program import declared, images
 from aiogpu._program.ahead_of_time import arch_number, runs_on, split_arch_option
 from aiogpu._program.function import Function
-from aiogpu._program.names import build_with_valid_names, canonical
+from aiogpu._program.names import build_with_valid_names, canonical, unknown_kernel
 from aiogpu._program.signature import Signature
 from aiogpu._program.source import Entry, Foreign, Image, Source, variable_symbol
 
@@ -158,6 +158,10 @@ class CudaBackend:
         return self._program(source, code, entries)
 
     def _program(self, source: Source, code: _Code, entries: Mapping[str, Entry]) -> CudaProgram:
+        symbols = {entry.symbol for entry in entries.values()}
+        for name in source.declared:
+            if name not in entries and name not in symbols:
+                raise unknown_kernel(source, name, entries)
         functions = {}
         for name, entry in entries.items():
             if handle := libcuda.get_function(code.handle, entry.symbol):

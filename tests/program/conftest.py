@@ -1,0 +1,120 @@
+"""Fixtures for testing modules below the runtime: a library, and a way to call its functions."""
+
+import ctypes
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from aiogpu._devices.cpu.backend import CpuBackend
+from aiogpu._devices.cuda import libcuda, nvrtc
+from aiogpu._devices.cuda.backend import CudaBackend
+from aiogpu._devices.library import Library
+from aiogpu._program.ahead_of_time import use_compiler
+from aiogpu._program.foreign import as_kernel
+from aiogpu._program.values import pack_value
+
+use_compiler(nvrtc.compile_images)
+
+
+class CpuLaunch(ctypes.Structure):
+    _fields_ = (
+        ("parameters", ctypes.c_void_p),
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("dynamic_shared", ctypes.c_uint),
+        ("reversed", ctypes.c_int),
+        ("stop", ctypes.POINTER(ctypes.c_int)),
+        ("fault", ctypes.c_char * 512),
+    )
+
+
+class Rig:
+    """A library whose loads are recorded, and which can run a function on one block."""
+
+    def __init__(self, backend):
+        self.key, self.properties, self._backend = backend.key, backend.properties, backend
+        self.loads = []
+        self.before_load = lambda: None
+        self.library = Library(self)
+
+    def load(self, source, names):
+        self.loads.append(tuple(names))
+        self.before_load()
+        return self._backend.load(source, names)
+
+    def answer(self, kernel, *values):
+        """What a kernel writes to its first parameter, an int*."""
+        out = np.zeros(1, np.int32)
+        self.run(self.library.function(as_kernel(kernel)), out, *values)
+        return int(out[0])
+
+    def run(self, function, *values, threads=1, shared=0):
+        if self.key == "cpu":
+            self._launch(function, values, threads, shared)
+            return
+        import cupy
+
+        staged = [cupy.asarray(v) if isinstance(v, np.ndarray) else v for v in values]
+        self._launch(function, staged, threads, shared)
+        for host, device in zip(values, staged, strict=True):
+            if isinstance(host, np.ndarray):
+                host[...] = device.get()
+
+    def _launch(self, function, values, threads, shared):
+        packed = map(_pack, function.signature.parameters, values)
+        buffers = [ctypes.create_string_buffer(data, len(data)) for data in packed]
+        assert len(buffers) == len(function.signature.parameters) == len(values)
+        pointers = (ctypes.c_void_p * len(buffers))(*map(ctypes.addressof, buffers))
+        if self.key == "cpu":
+            stop = ctypes.pointer(ctypes.c_int())
+            launch = CpuLaunch(
+                ctypes.addressof(pointers), (1, 1, 1), (threads, 1, 1), shared, 0, stop
+            )
+            entry = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(function.handle)
+            assert entry(ctypes.addressof(launch)) == 0, launch.fault
+        else:
+            handle = ctypes.c_void_p(function.handle)
+            libcuda.call(
+                "cuLaunchKernel", handle, 1, 1, 1, threads, 1, 1, shared, None, pointers, None
+            )
+            libcuda.call("cuCtxSynchronize")
+
+
+def _pack(parameter, value):
+    if isinstance(value, np.ndarray):
+        return value.ctypes.data.to_bytes(8, "little")
+    if hasattr(value, "__cuda_array_interface__"):
+        return value.data.ptr.to_bytes(8, "little")
+    return pack_value(parameter, value)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def rig(request):
+    return request.getfixturevalue(f"{request.param}_rig")
+
+
+@pytest.fixture
+def cpu_rig():
+    return Rig(CpuBackend())
+
+
+@pytest.fixture
+def cuda_rig():
+    return Rig(CudaBackend(0))
+
+
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy")
+
+
+@pytest.fixture
+def fixtures():
+    return Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("AIOGPU_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
