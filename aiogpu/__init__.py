@@ -1,1 +1,52 @@
 """Await GPU work as you await a socket."""
+
+from aiogpu._devices.backend import DeviceProperties
+from aiogpu._devices.cuda import nvrtc as _nvrtc
+from aiogpu._errors import (
+    AiogpuError,
+    ArgumentError,
+    CompileError,
+    DependencyError,
+    DeviceFault,
+    LaunchError,
+    Overloaded,
+    RuntimeClosed,
+)
+from aiogpu._loops.asyncio_loop import LaunchFuture
+from aiogpu._program import ahead_of_time as _ahead_of_time
+from aiogpu._program.arguments import Arg, Pointer
+from aiogpu._program.module import BoundKernel, Kernel, Module
+from aiogpu._runtime.default import current_runtime, launch
+from aiogpu._runtime.graph import Copy, Graph
+from aiogpu._runtime.modules import KernelInfo
+from aiogpu._runtime.runtime import Runtime
+from aiogpu._runtime.stream import Stream
+from aiogpu._scheduler.snapshots import Stats
+
+__all__ = [
+    "AiogpuError",
+    "Arg",
+    "ArgumentError",
+    "BoundKernel",
+    "CompileError",
+    "Copy",
+    "DependencyError",
+    "DeviceFault",
+    "DeviceProperties",
+    "Graph",
+    "Kernel",
+    "KernelInfo",
+    "LaunchError",
+    "LaunchFuture",
+    "Module",
+    "Overloaded",
+    "Pointer",
+    "Runtime",
+    "RuntimeClosed",
+    "Stats",
+    "Stream",
+    "current_runtime",
+    "launch",
+]
+
+_ahead_of_time.use_compiler(_nvrtc.compile_images)

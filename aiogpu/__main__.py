@@ -16,7 +16,7 @@ from aiogpu._devices.cuda import discovery, libcuda, nvrtc
 from aiogpu._devices.library import Library
 from aiogpu._errors import AiogpuError, ArgumentError
 from aiogpu._program import declared
-from aiogpu._program.ahead_of_time import NoCompiler, use_compiler
+from aiogpu._program.ahead_of_time import NoCompiler
 from aiogpu._program.cache import cache_directory
 from aiogpu._program.module import Module
 from aiogpu._program.signature import Signature
@@ -26,7 +26,6 @@ Report = dict[str, Any]
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    use_compiler(nvrtc.compile_images)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default")

@@ -7,14 +7,11 @@ import numpy as np
 import pytest
 
 from aiogpu._devices.cpu.backend import CpuBackend
-from aiogpu._devices.cuda import libcuda, nvrtc
+from aiogpu._devices.cuda import libcuda
 from aiogpu._devices.cuda.backend import CudaBackend
 from aiogpu._devices.library import Library
-from aiogpu._program.ahead_of_time import use_compiler
 from aiogpu._program.foreign import as_kernel
 from aiogpu._program.values import pack_value
-
-use_compiler(nvrtc.compile_images)
 
 
 class CpuLaunch(ctypes.Structure):

@@ -1,0 +1,16 @@
+cmake_minimum_required(VERSION 3.18)
+project(aiogpu LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS aiogpu/_pump/*.cpp)
+nanobind_add_module(_native NOMINSIZE ${sources})
+target_compile_options(_native PRIVATE -Wall -Wextra)
+target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+
+install(TARGETS _native LIBRARY DESTINATION aiogpu/_pump)

@@ -1,0 +1,144 @@
+"""The CPU device's arrays and memory. Each runtime has its own, so a fault ends only that one."""
+
+import contextlib
+import functools
+import math
+import mmap
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from aiogpu._devices.cpu.backend import CpuBackend
+from aiogpu._devices.device import Memory, Shape
+from aiogpu._devices.library import Library
+from aiogpu._program.values import Mismatch
+from aiogpu._pump import _native
+from aiogpu._scheduler.arrays import Array, Foreign, buffer_owner, describe_host
+from aiogpu._scheduler.plan import Target
+from aiogpu._scheduler.snapshots import MemoryStats
+
+_ALIGNMENT = 256
+# Larger allocations go to a worker thread, as a GPU's would, so that both ways get exercised.
+_INSTANT_BYTES = 1 << 20
+
+
+class CpuArray(np.ndarray[Any, Any]):
+    """An array on the CPU device."""
+
+    def get(self) -> np.ndarray[Any, Any]:
+        """A host copy, as in CuPy."""
+        return np.array(self)
+
+
+class _PinnedBlock(mmap.mmap):
+    pass
+
+
+class CpuMemory:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # a finalizer can run while it is held
+        self._in_use = self._peak = self._pinned = 0
+        self._limit: int | None = None
+
+    def allocate_cached(self, shape: Shape, dtype: np.dtype[Any]) -> Any | None:
+        if math.prod(shape) * dtype.itemsize <= _INSTANT_BYTES:
+            with contextlib.suppress(MemoryError):
+                return self.allocate(shape, dtype)
+        return None
+
+    def allocate(self, shape: Shape, dtype: np.dtype[Any]) -> Any:
+        nbytes = math.prod(shape) * dtype.itemsize
+        with self._lock:
+            if self._limit is not None and self._in_use + nbytes > self._limit:
+                raise MemoryError(f"{self._in_use} bytes are in use, of a limit of {self._limit}")
+            try:
+                block = np.empty(nbytes + _ALIGNMENT, np.uint8)
+            except ValueError as error:
+                raise MemoryError(str(error)) from None
+            self._count(nbytes, 0)
+        weakref.finalize(block, self._count, -nbytes, 0).atexit = False
+        offset = -block.__array_interface__["data"][0] % _ALIGNMENT
+        return CpuArray(shape, dtype, block, offset)
+
+    def allocate_pinned(self, shape: Shape, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+        nbytes = math.prod(shape) * dtype.itemsize
+        try:
+            block = _PinnedBlock(-1, max(nbytes, 1), mmap.MAP_PRIVATE)
+        except (OSError, OverflowError) as error:
+            raise MemoryError(str(error)) from None
+        self._count(0, nbytes)
+        weakref.finalize(block, self._count, 0, -nbytes).atexit = False
+        return np.ndarray(shape, dtype, block)
+
+    def set_limit(self, limit: int | None) -> int | None:
+        before, self._limit = self._limit, limit
+        return before
+
+    def trim(self) -> None:
+        """Nothing is cached: NumPy frees at once."""
+
+    def stats(self, reset: bool) -> MemoryStats:
+        stats = MemoryStats(self._in_use, 0, self._peak, self._pinned, self._limit)
+        if reset:
+            self._peak = self._in_use
+        return stats
+
+    def _count(self, device: int, pinned: int) -> None:
+        with self._lock:
+            self._in_use += device
+            self._pinned += pinned
+            self._peak = max(self._peak, self._in_use)
+
+
+@functools.cache
+def _library() -> Library:
+    return Library(CpuBackend())
+
+
+class CpuDevice:
+    key = "cpu"
+    default_stream: Foreign = ()
+
+    def __init__(self, *, reversed_threads: bool) -> None:
+        self.native = _native.Device.cpu(reversed_threads)
+        self.memory: Memory = CpuMemory()
+        self.library = _library()
+        properties = self.library.backend.properties
+        self.target = Target(CpuArray, -1, properties.max_block, properties.max_grid)
+
+    def open(self) -> None:
+        """There is nothing slow to start."""
+
+    def describe(self, value: object) -> Array | None:
+        if not isinstance(value, np.ndarray) and hasattr(value, "__cuda_array_interface__"):
+            raise Mismatch('is on a GPU, but this runtime is on "cpu". Use a CUDA runtime.')
+        array = describe_host(value, on_device=isinstance(value, CpuArray))
+        if array is not None and not array.on_device:
+            array.pinned = isinstance(buffer_owner(array.owner), _PinnedBlock)
+        return array
+
+    def is_managed(self, array: Array) -> bool:
+        return True
+
+    def caller_streams(self) -> Foreign:
+        return ()
+
+    def foreign(self, value: object) -> Foreign | None:
+        return None
+
+    def drops_freely(self, value: object) -> bool:
+        return True
+
+    def using_stream(self, stream: int) -> AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def adopt(self, value: Any, callers: Foreign, on_drop: Callable[[object], None]) -> Any:
+        # What NumPy makes here, CuPy would have made on the device.
+        return value.view(CpuArray) if type(value) is np.ndarray else value
+
+    def start_range(self, name: str) -> Callable[[], None]:
+        return lambda: None

@@ -1,0 +1,160 @@
+"""One GPU, shared by every runtime in the process that uses it."""
+
+import contextlib
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from aiogpu._devices.cuda import interop
+from aiogpu._devices.cuda.backend import CudaBackend
+from aiogpu._devices.cuda.discovery import require_cuda
+from aiogpu._devices.device import Memory
+from aiogpu._devices.library import Library
+from aiogpu._errors import AiogpuError
+from aiogpu._program.module import Kernel
+from aiogpu._pump import _native
+from aiogpu._scheduler.arrays import Array, Foreign
+from aiogpu._scheduler.plan import Target
+
+_NVTX_GREEN = 0xFF76B900
+
+
+@dataclass(frozen=True, slots=True)
+class _RawStream:
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+class CudaDevice:
+    native: _native.Device
+    library: Library
+    target: Target
+    memory: Memory
+
+    def __init__(self, ordinal: int) -> None:
+        self.key = sys.intern(f"cuda:{ordinal}")
+        self.default_stream: Foreign = ()
+        self._ordinal = ordinal
+        self._lock = threading.Lock()
+        self._cupy: Any = None  # set last, when the device is open
+        self._cupy_default: object = None
+
+    def open(self) -> None:
+        with self._lock:
+            if self._cupy is not None:
+                return
+            require_cuda(self._ordinal)
+            import cupy
+
+            from aiogpu._devices.cuda.memory import CudaMemory
+
+            try:
+                self.native = _native.Device.cuda(self._ordinal)
+            except RuntimeError as error:
+                raise AiogpuError(f"Cannot open {self.key}: {error}. Check nvidia-smi.") from None
+            self.library = Library(CudaBackend(self._ordinal))
+            limits = self.library.backend.properties
+            self.target = Target(cupy.ndarray, self._ordinal, limits.max_block, limits.max_grid)
+            self.memory = CudaMemory(self._ordinal)
+            self._cupy_default = default = cupy.cuda.get_current_stream(self._ordinal)
+            self.default_stream = (interop.stream_entry(default.ptr, None),)
+            self._cupy = cupy
+
+    def describe(self, value: object) -> Array | None:
+        array = interop.describe(value, self._ordinal)
+        if self._cupy is None and array is not None and array.on_device:
+            # The caller has started CUDA, so asking for its streams will not.
+            array.foreign += self._streams_of(sys.modules.get("cupy"))
+        return array
+
+    def is_managed(self, array: Array) -> bool:
+        memory = getattr(getattr(array.owner, "data", None), "mem", None)
+        # Of other libraries' memory only the driver can tell, and it will refuse if need be.
+        kind = getattr(memory, "identity", type(memory).__name__)
+        return kind not in ("Memory", "MemoryAsync")
+
+    def caller_streams(self) -> Foreign:
+        return () if self._cupy is None else self._streams_of(self._cupy)
+
+    def _streams_of(self, cupy: Any) -> Foreign:
+        streams: Foreign = ()
+        if hasattr(cupy, "ndarray"):
+            stream = cupy.cuda.get_current_stream(self._ordinal)
+            if stream is self._cupy_default:
+                streams = self.default_stream
+            else:
+                streams = (interop.stream_entry(stream.ptr, stream),)
+        if "torch" in sys.modules and (torch := interop.started_torch()) is not None:
+            handle = torch._C._cuda_getCurrentRawStream(self._ordinal)
+            if not streams or handle != streams[0][0]:
+                streams += (interop.stream_entry(handle, None),)  # PyTorch never destroys one
+        return streams
+
+    def foreign(self, value: object) -> Foreign | None:
+        return interop.foreign(value, self._ordinal)
+
+    def drops_freely(self, value: Any) -> bool:
+        if isinstance(value, interop.loaded("cupy", "ndarray")):
+            value = value.data.mem
+        pooled = interop.loaded("cupy.cuda.memory", "PooledMemory")
+        harmless = (pooled, np.ndarray, np.generic, bytes, _native.Plan, Kernel)
+        return isinstance(value, harmless)
+
+    @contextlib.contextmanager
+    def using_stream(self, stream: int) -> Iterator[None]:
+        cuda = self._cupy.cuda
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(cuda.Device(self._ordinal))
+            stack.enter_context(cuda.Stream.from_external(_RawStream(stream)))
+            torch = sys.modules.get("torch")
+            if torch is not None and torch.cuda.is_available():
+                external = torch.cuda.ExternalStream(stream, self._ordinal)
+                stack.enter_context(torch.cuda.stream(external))
+            yield
+
+    def adopt(self, value: Any, callers: Foreign, on_drop: Callable[[object], None]) -> Any:
+        # Both libraries reuse freed memory at once on the stream that allocated it, which here is
+        # a pooled one, although the caller may have work on it queued elsewhere.
+        if isinstance(value, self._cupy.ndarray):
+            base = value if value.base is None else value.base
+            weakref.finalize(base, on_drop, base.data.mem).atexit = False
+        elif isinstance(value, interop.loaded("torch", "Tensor")) and value.is_cuda:
+            cuda = sys.modules["torch"].cuda
+            if value.get_device() == self._ordinal and not value.is_sparse:
+                value.record_stream(cuda.default_stream(self._ordinal))
+                # The caller's PyTorch stream comes last, and only those are never destroyed.
+                for handle, _, owner in callers[-1:]:
+                    if handle > 2 and owner is None:
+                        value.record_stream(cuda.ExternalStream(handle, self._ordinal))
+        return value
+
+    def start_range(self, name: str) -> Callable[[], None]:
+        from cupy.cuda import nvtx
+
+        started = nvtx.RangeStart(name, _NVTX_GREEN)
+        return lambda: nvtx.RangeEnd(started)
+
+
+_devices: dict[int, CudaDevice] = {}
+_inherited: list[CudaDevice] = []
+
+
+def cuda_device(ordinal: int) -> CudaDevice:
+    return _devices.get(ordinal) or _devices.setdefault(ordinal, CudaDevice(ordinal))
+
+
+def _forget_in_child() -> None:
+    # Kept, so that nothing in the child tries to free what belongs to the parent's context.
+    _inherited.extend(_devices.values())
+    _devices.clear()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,73 @@
+"""asyncio, and loops such as uvloop that follow its interface."""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from aiogpu._loops.loop import Waiter, WorkView
+from aiogpu._pump._native import Ticket
+
+T = TypeVar("T")
+
+
+class LaunchFuture(WorkView, asyncio.Future[T]):
+    """Queued GPU work. On asyncio this is a real `asyncio.Future`.
+
+    Cancelling returns at once. Queued work then never runs; running work keeps its arguments and
+    its stream until the device is done, which `settled()` waits for.
+    """
+
+    __slots__ = ("_ticket",)
+    _ticket: Ticket
+
+    def cancel(self, msg: Any = None) -> bool:
+        if not super().cancel(msg):
+            return False
+        self._ticket.cancel()
+        return True
+
+    def _new_waiter(self) -> Waiter:
+        return self.get_loop().create_future()
+
+    def __repr__(self) -> str:
+        outcome = ", cancelled" if self.cancelled() else ""
+        return f"<LaunchFuture {self._ticket.label} {self.state}{outcome}>"
+
+
+class AsyncioLoop:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.identity = loop
+        self.running = asyncio._get_running_loop
+        self.new_launch_future = functools.partial(LaunchFuture, loop=loop)
+        # Our callbacks serve every task, so they should not keep any one task's context alive.
+        self._context = contextvars.Context()
+        self._ready = getattr(loop, "_ready", ())
+
+    def new_waiter(self) -> Waiter:
+        return self.identity.create_future()
+
+    def watch(self, descriptor: int, callback: Callable[[], None]) -> None:
+        contextvars.Context().run(self.identity.add_reader, descriptor, callback)
+
+    def unwatch(self, descriptor: int) -> None:
+        if not self.is_closed():
+            self.identity.remove_reader(descriptor)
+
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        self.identity.call_soon(callback, context=self._context)
+
+    def call_later(self, delay: float, callback: Callable[[], object]) -> None:
+        self.identity.call_later(delay, callback, context=self._context)
+
+    def call_from_thread(self, callback: Callable[[], object]) -> None:
+        with contextlib.suppress(RuntimeError):
+            self.identity.call_soon_threadsafe(callback, context=self._context)
+
+    def has_other_work(self) -> bool:
+        return bool(self._ready)
+
+    def is_closed(self) -> bool:
+        return self.identity.is_closed()

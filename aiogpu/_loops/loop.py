@@ -1,0 +1,98 @@
+"""The interface to an event loop, and what every loop's `LaunchFuture` has in common."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol
+
+from aiogpu._pump._native import Ticket
+from aiogpu._scheduler.snapshots import State, Timing, timing_of
+
+
+class Waiter(Protocol):
+    """The part of `asyncio.Future` that the runtime uses."""
+
+    def done(self) -> bool: ...
+    def set_result(self, result: Any, /) -> None: ...
+    def set_exception(self, error: BaseException, /) -> None: ...
+    def exception(self) -> BaseException | None: ...
+    def __await__(self) -> Any: ...
+
+
+class Loop(Protocol):
+    @property
+    def running(self) -> Callable[[], object]:
+        """Returns `identity` when called from this loop."""
+
+    @property
+    def identity(self) -> object: ...
+
+    @property
+    def new_launch_future(self) -> Callable[[], object]: ...
+
+    def new_waiter(self) -> Waiter: ...
+    def watch(self, descriptor: int, callback: Callable[[], None]) -> None: ...
+    def unwatch(self, descriptor: int) -> None: ...
+    def call_soon(self, callback: Callable[[], object]) -> None: ...
+    def call_later(self, delay: float, callback: Callable[[], object]) -> None: ...
+
+    def call_from_thread(self, callback: Callable[[], object]) -> None:
+        """Does nothing once the loop has closed."""
+
+    def has_other_work(self) -> bool:
+        """False if the loop would sleep next, or if it cannot tell."""
+
+    def is_closed(self) -> bool: ...
+
+
+class WorkView:
+    """What a future says about its work, apart from whether anyone still waits for it."""
+
+    __slots__ = ()
+
+    if TYPE_CHECKING:
+
+        @property
+        def _ticket(self) -> Ticket: ...
+
+        def _new_waiter(self) -> Waiter: ...
+
+    @property
+    def state(self) -> State:
+        """Where the work is. After a cancel, "dropped" means that it did not run."""
+        return self._ticket.state
+
+    @property
+    def timing(self) -> Timing:
+        return timing_of(self._ticket)
+
+    async def settled(self) -> None:
+        """Wait until the device is done with the work, even if this future was cancelled.
+
+        This never raises the work's error, and cancelling it leaves the work alone.
+        """
+        ticket = self._ticket
+        if ticket.reaped:
+            return
+        waiter = self._new_waiter()
+        listeners = listen(ticket, listener := lambda _: resolve(waiter))
+        try:
+            await waiter
+        finally:
+            if not ticket.reaped:
+                listeners.remove(listener)
+
+
+def listen(ticket: Ticket, listener: Callable[[Ticket], None]) -> list[Callable[[Ticket], None]]:
+    """Call `listener` on the loop once the work has settled."""
+    if ticket.listeners is None:
+        ticket.listeners = []
+    ticket.listeners.append(listener)
+    return ticket.listeners
+
+
+def resolve(waiter: Waiter, result: object = None, error: BaseException | None = None) -> None:
+    if waiter.done():
+        return
+    if error is None:
+        waiter.set_result(result)
+    else:
+        waiter.set_exception(error)

@@ -1,0 +1,170 @@
+"""trio. Imported only once trio is running."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import logging
+from collections.abc import Callable, Generator
+from typing import Any, Self
+
+import trio
+
+from aiogpu._loops.loop import Waiter, WorkView
+from aiogpu._pump._native import Ticket
+
+_log = logging.getLogger("aiogpu")
+
+
+class TrioWaiter:
+    """The part of `asyncio.Future` that makes sense on trio, with the same meaning."""
+
+    def __init__(self) -> None:
+        self._event = trio.Event()
+        self._result: Any = None
+        self._error: BaseException | None = None
+        self._cancelled = self._unretrieved = False
+        self._callbacks: list[Callable[[Any], object]] = []
+
+    def done(self) -> bool:
+        return self._event.is_set()
+
+    def cancelled(self) -> bool:
+        return self._cancelled
+
+    def cancel(self, msg: Any = None) -> bool:
+        if self.done():
+            return False
+        self._cancelled = True
+        self._finish()
+        return True
+
+    def exception(self) -> BaseException | None:
+        if not self.done():
+            raise asyncio.InvalidStateError("The future is not done. Await it first.")
+        self._unretrieved = False
+        if self._cancelled:
+            # Only trio itself may raise trio.Cancelled.
+            raise concurrent.futures.CancelledError("The future was cancelled.")
+        return self._error
+
+    def result(self) -> Any:
+        if (error := self.exception()) is not None:
+            raise error
+        return self._result
+
+    def set_result(self, result: Any) -> None:
+        self._result = result
+        self._finish()
+
+    def set_exception(self, error: BaseException) -> None:
+        self._error, self._unretrieved = error, True
+        self._finish()
+
+    def add_done_callback(self, callback: Callable[[Self], object]) -> None:
+        self._callbacks.append(callback)
+        if self.done():
+            self._finish()
+
+    def _finish(self) -> None:
+        self._event.set()
+        callbacks, self._callbacks = self._callbacks, []
+        for callback in callbacks:
+            trio.lowlevel.current_trio_token().run_sync_soon(_guarded, callback, self)
+
+    async def _wait(self) -> Any:
+        try:
+            await self._event.wait()
+        except BaseException:
+            self.cancel()
+            raise
+        return self.result()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._wait().__await__()
+
+    def __del__(self) -> None:
+        if self._unretrieved:
+            _log.error(
+                "%r failed, and its exception was never retrieved", self, exc_info=self._error
+            )
+
+
+class TrioLaunchFuture(WorkView, TrioWaiter):
+    _ticket: Ticket
+
+    def cancel(self, msg: Any = None) -> bool:
+        if not super().cancel(msg):
+            return False
+        self._ticket.cancel()
+        return True
+
+    def _new_waiter(self) -> Waiter:
+        return TrioWaiter()
+
+    def __repr__(self) -> str:
+        return f"<LaunchFuture {self._ticket.label} {self.state}>"
+
+
+class TrioLoop:
+    def __init__(self) -> None:
+        self.identity = trio.lowlevel.current_trio_token()
+        self.running = running_token
+        self.new_launch_future = TrioLaunchFuture
+        self._watching = trio.CancelScope()
+        self._closed = False
+
+    def new_waiter(self) -> Waiter:
+        return TrioWaiter()
+
+    def watch(self, descriptor: int, callback: Callable[[], None]) -> None:
+        async def serve() -> None:
+            try:
+                with self._watching, contextlib.suppress(trio.ClosedResourceError):
+                    while not self._watching.cancel_called:
+                        await trio.lowlevel.wait_readable(descriptor)
+                        _guarded(callback)
+            finally:
+                self._closed = not self._watching.cancel_called
+
+        trio.lowlevel.spawn_system_task(serve, name="aiogpu")
+
+    def unwatch(self, descriptor: int) -> None:
+        if not self._closed and running_token() is self.identity:
+            trio.lowlevel.notify_closing(descriptor)
+            self._watching.cancel()
+
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        self.call_from_thread(callback)
+
+    def call_later(self, delay: float, callback: Callable[[], object]) -> None:
+        async def wait() -> None:
+            await trio.sleep(delay)
+            _guarded(callback)
+
+        if not self._closed:
+            trio.lowlevel.spawn_system_task(wait)
+
+    def call_from_thread(self, callback: Callable[[], object]) -> None:
+        with contextlib.suppress(trio.RunFinishedError):
+            self.identity.run_sync_soon(_guarded, callback)
+
+    def has_other_work(self) -> bool:
+        return trio.lowlevel.current_statistics().tasks_runnable > 0
+
+    def is_closed(self) -> bool:
+        return self._closed
+
+
+def running_token() -> object:
+    try:
+        return trio.lowlevel.current_trio_token()
+    except RuntimeError:
+        return None
+
+
+def _guarded(callback: Callable[..., object], *args: object) -> None:
+    # An exception in a system task would end the whole of trio.run.
+    try:
+        callback(*args)
+    except Exception:
+        _log.exception("Exception in callback %r", callback)

@@ -1,0 +1,220 @@
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from aiogpu._program.function import Function
+
+SLOT_BYTES: int
+SCRATCH: int
+
+_Triple = tuple[int, int, int]
+_Foreign = tuple[tuple[int, bool, object], ...]
+_State = Literal["queued", "running", "finished", "dropped", "failed"]
+_Durations = tuple[int, float, int, int]
+
+class Mode(enum.Enum):
+    READ = 0
+    UPDATE = 1
+    OVERWRITE = 2
+    ATOMIC = 3
+
+class Direction(enum.Enum):
+    TO_DEVICE = 0
+    TO_HOST = 1
+
+class SlotKind(enum.Enum):
+    ARRAY = 0
+    SIGNED = 1
+    UNSIGNED = 2
+    FLOAT = 3
+    BOOL = 4
+    OTHER = 5
+
+class Cause(enum.Enum):
+    NONE = 0
+    REFUSED = 1
+    CLIENT = 2
+    DEPENDENCY_FAILED = 3
+    DEPENDENCY_DROPPED = 4
+    FAULT = 5
+    CLOSED = 6
+
+class Verdict(enum.Enum):
+    PROCEED = 0
+    DROP = 1
+    FAIL = 2
+
+class Device:
+    @staticmethod
+    def cuda(ordinal: int, /) -> Device: ...
+    @staticmethod
+    def cpu(reversed_threads: bool, /) -> Device: ...
+    def describe(self, status: int, /) -> str: ...
+    @property
+    def pinned_bytes(self) -> int: ...
+
+class Plan:
+    warned_of_size: bool
+    def __init__(
+        self,
+        *,
+        name: str,
+        handle: int,
+        slots: Sequence[tuple[SlotKind, int, int, object, int, int, Mode]],
+        offsets: Sequence[int],
+        token_offsets: Sequence[int],
+        parameter_bytes: int,
+        limits: tuple[int, int, int, _Triple, _Triple],
+        function: Function,
+        device_array_type: type,
+        host_array_type: type,
+        ordinal: int,
+        module_address: int,
+    ) -> None: ...
+    @property
+    def function(self) -> Function: ...
+    def geometry(
+        self, size: _Triple | None, grid: _Triple | None, block: _Triple | None, shared: int
+    ) -> tuple[_Triple, _Triple] | None: ...
+
+class Work:
+    borrows_stream: bool
+    whole: bool
+    def __init__(self, label: str, /) -> None: ...
+    @property
+    def scratch_to_allocate(self) -> int: ...
+    def access(self, address: int, nbytes: int, mode: Mode, /) -> None: ...
+    def launch(
+        self, plan: Plan, grid: _Triple, block: _Triple, shared: int, values: list[int | bytes], /
+    ) -> None: ...
+    def bind_all(self, device_key: str, launches: tuple[Any, ...], /) -> list[Plan] | None: ...
+    def transfer(
+        self,
+        direction: Direction,
+        host: int,
+        nbytes: int,
+        run: int,
+        axes: Sequence[tuple[int, int]],
+        swap: int,
+        device: int,
+        pinned: bool,
+        /,
+    ) -> None: ...
+    def reserve_scratch(self, nbytes: int, /) -> int: ...
+    def copy(self, target: int, source: int, nbytes: int, /) -> None: ...
+    def fill(self, target: int, value: int, width: int, count: int, /) -> None: ...
+    def prefetch(self, address: int, nbytes: int, to_host: bool, /) -> None: ...
+    def signal(self, stream: int, /) -> None: ...
+    def extend(self, other: Work, /) -> None: ...
+    def drop_repeated_accesses(self) -> None: ...
+    def run_side_by_side(self) -> None: ...
+
+class Ticket:
+    keep: Any
+    result: Any
+    on_grant: Callable[[Ticket, int], None] | None
+    listeners: list[Callable[[Ticket], None]] | None
+    internal: bool
+    def cancel(self) -> None: ...
+    @property
+    def id(self) -> int: ...
+    @property
+    def label(self) -> str: ...
+    @property
+    def state(self) -> _State: ...
+    @property
+    def progress(self) -> tuple[_State, int, int, int, int, int]: ...
+    @property
+    def reaped(self) -> bool: ...
+    @property
+    def cause(self) -> Cause: ...
+    @property
+    def status(self) -> int: ...
+    @property
+    def culprit(self) -> str: ...
+    @property
+    def incomplete(self) -> bool: ...
+    @property
+    def cancel_requested(self) -> bool: ...
+
+class Frontend:
+    fast_path: bool
+    def __init__(
+        self,
+        *,
+        max_streams: int,
+        max_pending: int,
+        cores: int,
+        timed: bool,
+        watchdog: int,
+        trace_capacity: int,
+        new_future: Callable[[], object],
+        running_loop: Callable[[], object],
+    ) -> None: ...
+    def start(
+        self,
+        device: Device,
+        device_key: str,
+        caller_streams: Callable[[], _Foreign],
+        schedule_peek: Callable[[], object] | None,
+        /,
+    ) -> None: ...
+    def launch(
+        self,
+        kernel: object,
+        args: object,
+        size: object,
+        grid: object,
+        block: object,
+        shared: object,
+        priority: object,
+        /,
+    ) -> Any: ...
+    def submit(
+        self,
+        work: Work,
+        keep: object,
+        priority: int,
+        needs: Sequence[Ticket],
+        foreign: _Foreign,
+        held: bool,
+        lease: Ticket | None,
+        /,
+    ) -> Any: ...
+    def owns(self, ticket: Ticket, /) -> bool: ...
+    def amend(self, ticket: Ticket, work: Work, /) -> None: ...
+    def reorder(self) -> None: ...
+    def resume(
+        self, ticket: Ticket, verdict: Verdict, scratch: int, foreign: _Foreign, /
+    ) -> None: ...
+    def collect(self) -> tuple[list[tuple[str, Ticket, Any]], list[object], bool] | None: ...
+    def clear_descriptor(self) -> None: ...
+    def peek(self) -> None: ...
+    def should_peek_again(self) -> bool: ...
+    def tickets(self) -> list[Ticket]: ...
+    def fault(self) -> tuple[int, list[str]] | None: ...
+    def count_states(self) -> _Triple: ...
+    def lane_counters(self, reset: bool, /) -> list[tuple[int, bool, bool, int, int]]: ...
+    def counters(
+        self,
+    ) -> tuple[
+        list[tuple[str, int, int, int, _Durations, _Durations, _Durations]], int, int, int
+    ]: ...
+    def trace(self) -> list[tuple[int, str, int, int, int, int, int, int]]: ...
+    def reset_counters(self) -> None: ...
+    def want_room(self) -> None: ...
+    def stop(self) -> None: ...
+    def join(self, patience: int, /) -> bool: ...
+    def detach(self) -> None: ...
+    @property
+    def oldest_id(self) -> int: ...
+    @property
+    def newest_id(self) -> int: ...
+    @property
+    def places(self) -> int: ...
+    @property
+    def inherited(self) -> bool: ...
+    @property
+    def descriptor(self) -> int: ...
+    @property
+    def wakes(self) -> int: ...

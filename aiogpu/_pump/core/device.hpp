@@ -1,0 +1,97 @@
+// The table of functions through which the pump drives a device.
+// Any of them may block, so none is called on the event loop's thread or under the pump's lock.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace aiogpu {
+
+using Address = std::uint64_t;
+using Nanoseconds = std::int64_t;
+using Stream = void*;
+using Event = void*;
+using Graph = void*;
+
+// The CUDA driver's numbering, on every device.
+using Status = int;
+inline constexpr Status kOk = 0;
+inline constexpr Status kOutOfMemory = 2;
+inline constexpr Status kNotReady = 600;
+inline constexpr Status kNotSupported = 801;
+
+inline constexpr Nanoseconds kMicrosecond = 1000;
+inline constexpr Nanoseconds kMillisecond = 1000 * kMicrosecond;
+
+inline Nanoseconds now() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+enum Priority : std::uint8_t { kHigh, kNormal, kLow };
+inline constexpr int kPriorities = 3;
+
+enum class Direction : std::uint8_t { kToDevice, kToHost, kOnDevice };
+
+struct Geometry {
+  std::uint32_t grid[3];
+  std::uint32_t block[3];
+  std::uint32_t shared;
+};
+
+// A kernel's entry point and how its parameters are packed.
+struct KernelCode {
+  void* function = nullptr;
+  std::vector<std::uint32_t> offsets;
+  std::uint32_t parameter_bytes = 0;
+
+  void point_at(std::byte* parameters, std::vector<void*>& pointers) const {
+    pointers.clear();
+    for (auto offset : offsets) pointers.push_back(parameters + offset);
+  }
+};
+
+struct KernelCall {
+  const KernelCode* code;
+  const Geometry* geometry;
+  std::byte* parameters;
+};
+
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual void enter_thread() = 0;
+  virtual bool is_fatal(Status status) const = 0;
+  virtual std::string describe(Status status) const = 0;
+  // Ends the device's own threads, if it has any. False if some outlast the patience.
+  virtual bool shut_down(Nanoseconds patience) = 0;
+
+  virtual Status create_stream(Priority priority, Stream& stream) = 0;
+  virtual Status create_event(bool timed, Event& event) = 0;
+  virtual Status allocate_pinned(std::size_t bytes, std::byte*& memory) = 0;
+  virtual Status allocate(std::size_t bytes, Address& memory) = 0;
+
+  virtual Status launch(Stream stream, const KernelCall& call) = 0;
+  virtual Status copy(Stream stream, Address target, Address source, std::size_t bytes,
+                      Direction direction) = 0;
+  virtual Status fill(Stream stream, Address target, std::uint32_t value, int width,
+                      std::size_t count) = 0;
+  virtual Status prefetch(Stream stream, Address memory, std::size_t bytes, bool to_host) = 0;
+
+  virtual Status record(Stream stream, Event event) = 0;
+  virtual Status wait(Stream stream, Event event) = 0;
+  virtual Status query(Event event) = 0;
+  virtual Status query_stream(Stream stream) = 0;
+  virtual Status synchronize(Event event) = 0;
+  virtual Nanoseconds elapsed(Event start, Event end) = 0;
+
+  virtual Status build_graph(const std::vector<KernelCall>& calls, bool parallel, Graph& graph) = 0;
+  virtual Status update_graph(Graph graph, std::size_t node, const KernelCall& call) = 0;
+  virtual Status launch_graph(Stream stream, Graph graph) = 0;
+  virtual void destroy_graph(Graph graph) = 0;
+};
+
+}  // namespace aiogpu

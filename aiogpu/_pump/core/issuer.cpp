@@ -1,0 +1,262 @@
+#include "issuer.hpp"
+
+#include <utility>
+
+#include "pacing.hpp"
+
+namespace aiogpu {
+namespace {
+
+// Bounds a graph's size, and keeps a slice far from the depth at which the driver blocks.
+constexpr std::size_t kMaxSlice = 256;
+// Fewer launches than this are no faster as a graph.
+constexpr std::size_t kMinGraph = 4;
+
+bool needs_copier(const Work& work, const std::vector<Transfer>& transfers) {
+  return !work.fits_slot() &&
+         std::any_of(transfers.begin(), transfers.end(), [](auto& each) { return !each.pinned; });
+}
+
+}  // namespace
+
+Issued Issuer::advance(Operation& operation, Status& fatal) {
+  Run& run = operation.run;
+  Issued outcome = Issued::kOnDevice;
+  Status status =
+      operation.fence ? place_fence(operation, outcome) : take_steps(operation, outcome);
+  if (status != kOk) {
+    if (device_.is_fatal(status)) fatal = status;
+    run.failure.cause = Cause::kRefused;
+    run.failure.status = status;
+    run.step = Step::kEnd;
+    // What was issued before the refusal still uses the operation's memory.
+    outcome = run.event && !operation.fence ? Issued::kOnDevice : Issued::kDone;
+  }
+  if (outcome == Issued::kOnDevice && !operation.fence) {
+    // Without this event we could never tell when that memory is free.
+    if ((status = device_.record(run.stream, run.event))) fatal = status;
+    run.drained = false;
+  }
+  return outcome;
+}
+
+Status Issuer::place_fence(Operation& operation, Issued& outcome) {
+  Run& run = operation.run;
+  const auto [handle, is_event] = *operation.fence;
+  run.step = Step::kEnd;
+  const Status status = is_event ? device_.query(handle) : device_.query_stream(handle);
+  if (status != kNotReady) {
+    outcome = Issued::kDone;
+    return status;
+  }
+  if (is_event) return kOk;
+  if (Status refused = resources_.take_event(timed_, run.event)) return refused;
+  return device_.record(handle, run.event);
+}
+
+Status Issuer::take_steps(Operation& operation, Issued& outcome) {
+  Run& run = operation.run;
+  const Work& work = operation.work;
+  run.slice_begin = run.cursor;
+  run.expected = 0;
+  run.predictable = false;
+
+  if (run.step == Step::kStart) {
+    if (Status status = begin(operation)) return status;
+    run.step = Step::kGranted;
+    if (work.needs_grant()) {
+      outcome = Issued::kGranted;
+      return kOk;
+    }
+  } else if (operation.cancelled && (run.cursor < work.commands.size())) {
+    run.cut_short = true;
+  }
+  if (run.failure || run.cut_short) {
+    run.step = Step::kEnd;
+    return kOk;
+  }
+  if (work.signals) {
+    run.step = Step::kEnd;
+    outcome = Issued::kDone;
+    if (Status status = device_.record(run.stream, run.event)) return status;
+    return device_.wait(work.signalled, run.event);
+  }
+
+  if (run.step == Step::kGranted) {
+    if (Status status = bind_memory(operation)) return status;
+    run.step = Step::kUploads;
+  }
+  // The copier's few threads must never wait behind a kernel, so the stream drains first.
+  if (run.step == Step::kUploads) {
+    const bool chunked = needs_copier(work, work.uploads);
+    if (chunked && !run.drained) return kOk;
+    run.step = Step::kCommands;
+    if (Status status = transfer(operation, Direction::kToDevice)) return status;
+    if (chunked) {
+      outcome = Issued::kCopying;
+      return kOk;
+    }
+  }
+  if (run.step == Step::kCommands) {
+    if (Status status = issue_slice(operation)) return status;
+    if (run.cursor < work.commands.size()) return kOk;
+    run.step = Step::kDownloads;
+    if (run.expected > kLongWork && !work.downloads.empty()) return kOk;
+  }
+  if (run.step == Step::kDownloads && !operation.cancelled) {
+    const bool chunked = needs_copier(work, work.downloads);
+    if (chunked && !run.drained) return kOk;
+    if (Status status = transfer(operation, Direction::kToHost)) return status;
+    if (chunked) outcome = Issued::kCopying;
+  }
+  run.step = Step::kEnd;
+  return kOk;
+}
+
+Status Issuer::begin(Operation& operation) {
+  Run& run = operation.run;
+  Stream& stream = operation.lane->streams[run.stream_priority];
+  if (!stream) {
+    if (Status status = resources_.take_stream(run.stream_priority, stream)) return status;
+  }
+  run.stream = stream;
+  if (Status status = resources_.take_event(timed_, run.event)) return status;
+  if (!timed_) return kOk;
+  if (Status status = resources_.take_event(true, run.start_event)) return status;
+  return device_.record(run.stream, run.start_event);
+}
+
+Status Issuer::bind_memory(Operation& operation) {
+  Run& run = operation.run;
+  Work& work = operation.work;
+  if (work.needs_slot()) {
+    if (Status status = resources_.take_slot(run.slot)) return status;
+    if (work.fits_slot()) run.scratch = run.slot.device;
+  }
+  for (std::size_t offset : work.scratch_pointers) {
+    Address address;
+    std::memcpy(&address, &work.parameters[offset], sizeof address);
+    address = run.resolve(address);
+    std::memcpy(&work.parameters[offset], &address, sizeof address);
+  }
+  if (!work.tokens.empty()) {
+    const CancelToken token{reinterpret_cast<std::uint64_t*>(run.slot.host + kSlotBytes),
+                            run.slot.device + kSlotBytes, operation.stop_value()};
+    for (auto offset : work.tokens) std::memcpy(&work.parameters[offset], &token, sizeof token);
+    operation.token_flag = token.flag;
+    if (operation.cancelled) operation.raise_token();
+  }
+  return kOk;
+}
+
+// Issues every transfer in one direction that does not need the copier.
+Status Issuer::transfer(Operation& operation, Direction direction) {
+  const Run& run = operation.run;
+  const Work& work = operation.work;
+  const bool up = direction == Direction::kToDevice;
+  const auto copy = [&](std::byte* host, Address device, std::size_t bytes) {
+    const auto address = reinterpret_cast<Address>(host);
+    return device_.copy(run.stream, up ? device : address, up ? address : device, bytes, direction);
+  };
+
+  // A slot and its twin have one layout, so a launch's host arrays travel in a single copy.
+  std::size_t low = kSlotBytes, high = 0;
+  for (const Transfer& each : up ? work.uploads : work.downloads) {
+    const std::size_t bytes = each.host.bytes;
+    if (each.pinned) {
+      if (Status status = copy(each.host.data, run.resolve(each.device), bytes)) return status;
+    } else if (work.fits_slot()) {
+      std::byte* staged = run.slot.host + each.slot_offset;
+      if (up) each.host.gather(0, bytes, staged);
+      if (each.device & kScratch) {
+        low = std::min(low, each.slot_offset);
+        high = std::max(high, each.slot_offset + bytes);
+      } else if (Status status = copy(staged, each.device, bytes)) {
+        return status;
+      }
+    }
+  }
+  return low < high ? copy(run.slot.host + low, run.slot.device + low, high - low) : kOk;
+}
+
+// A slice is as many commands as should take a moment, so that a cancel can drop the rest.
+Status Issuer::issue_slice(Operation& operation) {
+  Run& run = operation.run;
+  const Work& work = operation.work;
+  const auto& commands = work.commands;
+  const std::size_t limit = std::min(commands.size(), run.cursor + kMaxSlice);
+  std::size_t end = run.cursor;
+  while (end < limit && (work.whole || run.expected <= kLongWork)) {
+    run.expected += expected_duration(commands[end++]);
+  }
+  if (end > run.cursor) run.drained = false;
+  if (const auto* only =
+          end == run.cursor + 1 ? std::get_if<Launch>(&commands[end - 1]) : nullptr) {
+    run.predictable = only->kernel->steady_blocks.load(std::memory_order_relaxed) == only->blocks();
+  }
+
+  while (run.cursor < end) {
+    const std::size_t begin = run.cursor;
+    while (run.cursor < end && std::holds_alternative<Launch>(commands[run.cursor])) ++run.cursor;
+    const Status status = run.cursor > begin
+                              ? issue_launches(operation, begin, run.cursor)
+                              : issue_memory_command(run.stream, commands[run.cursor++]);
+    if (status != kOk) return status;
+  }
+  return kOk;
+}
+
+Status Issuer::issue_launches(Operation& operation, std::size_t begin, std::size_t end) {
+  Work& work = operation.work;
+  const Stream stream = operation.run.stream;
+  if (end - begin >= kMinGraph || work.parallel) {
+    if (CachedGraph* entry = graphs_.acquire(work, begin, end, stream)) {
+      operation.graphs.push_back(entry);
+      return device_.launch_graph(stream, entry->graph);
+    }
+  }
+  for (std::size_t i = begin; i < end; ++i) {
+    const auto& launch = std::get<Launch>(work.commands[i]);
+    std::byte* parameters = work.parameters.data() + launch.parameters;
+    if (Status status = device_.launch(stream, {launch.kernel, &launch.geometry, parameters})) {
+      operation.run.failure.culprit = launch.kernel->label;
+      return status;
+    }
+  }
+  return kOk;
+}
+
+Status Issuer::issue_memory_command(Stream stream, const Command& command) {
+  if (const auto* copy = std::get_if<Copy>(&command)) {
+    return device_.copy(stream, copy->target, copy->source, copy->bytes, Direction::kOnDevice);
+  }
+  if (const auto* fill = std::get_if<Fill>(&command)) {
+    return device_.fill(stream, fill->target, fill->value, fill->width, fill->count);
+  }
+  const auto& prefetch = std::get<Prefetch>(command);
+  return device_.prefetch(stream, prefetch.memory, prefetch.bytes, prefetch.to_host);
+}
+
+void Issuer::finish_step(Operation& operation, Nanoseconds measured) {
+  Run& run = operation.run;
+  if (measured >= 0) learn_duration(operation, measured);
+  for (CachedGraph* entry : operation.graphs) graphs_.release(*entry);
+  operation.graphs.clear();
+  if (run.step != Step::kEnd || run.failure || run.cut_short) return;
+  if (run.start_event) run.device_time = device_.elapsed(run.start_event, run.event);
+  if (!operation.work.fits_slot()) return;
+  for (const Transfer& each : operation.work.downloads) {
+    if (each.pinned) continue;
+    operation.write_host(each.host, 0, each.host.bytes, run.slot.host + each.slot_offset);
+  }
+}
+
+void Issuer::release(Operation& operation) {
+  Run& run = operation.run;
+  operation.token_flag.store(nullptr, std::memory_order_relaxed);
+  if (run.event) resources_.give_event(timed_, std::exchange(run.event, nullptr));
+  if (run.start_event) resources_.give_event(true, std::exchange(run.start_event, nullptr));
+  if (run.slot.host) resources_.give_slot(std::exchange(run.slot, {}));
+}
+
+}  // namespace aiogpu

@@ -1,0 +1,39 @@
+// Puts an operation on its stream, one step at a time. Runs without the pump's lock, on any of
+// the pump's threads, and touches only the operation in hand.
+#pragma once
+
+#include "graph_cache.hpp"
+#include "scheduler.hpp"
+
+namespace aiogpu {
+
+class Issuer {
+ public:
+  Issuer(Resources& resources, bool timed)
+      : resources_(resources), device_(resources.device()), graphs_(device_), timed_(timed) {}
+
+  // Sets `fatal` if the device is lost.
+  Issued advance(Operation& operation, Status& fatal);
+  // The host's part, once the device has passed the operation's event.
+  void finish_step(Operation& operation, Nanoseconds measured);
+  // Gives back what the operation borrowed. Never calls the device.
+  void release(Operation& operation);
+  void close() { graphs_.destroy_idle(); }
+
+ private:
+  Status place_fence(Operation& operation, Issued& outcome);
+  Status take_steps(Operation& operation, Issued& outcome);
+  Status begin(Operation& operation);
+  Status bind_memory(Operation& operation);
+  Status transfer(Operation& operation, Direction direction);
+  Status issue_slice(Operation& operation);
+  Status issue_launches(Operation& operation, std::size_t begin, std::size_t end);
+  Status issue_memory_command(Stream stream, const Command& command);
+
+  Resources& resources_;
+  Device& device_;
+  GraphCache graphs_;
+  bool timed_;
+};
+
+}  // namespace aiogpu

@@ -1,0 +1,165 @@
+// One unit of scheduling. The pump's lock guards every field, except that:
+//  - the thread that issues, copies or polls a claimed operation owns its `run`;
+//  - `cancelled`, `host_writers` and `token_flag` are atomic.
+#pragma once
+
+#include <atomic>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "resources.hpp"
+#include "work.hpp"
+
+namespace aiogpu {
+
+struct CachedGraph;
+struct Lane;
+struct Operation;
+
+// Operations are recycled but never freed, so a stale reference can be told by its id.
+struct Ref {
+  Operation* operation = nullptr;
+  std::uint64_t id = 0;
+
+  inline Operation* get() const;
+};
+
+enum class State : std::uint8_t { kQueued, kRunning, kFinished, kDropped, kFailed };
+
+enum class Cause : std::uint8_t {
+  kNone,
+  kRefused,            // by the device
+  kClient,             // the client knows why
+  kDependencyFailed,   //
+  kDependencyDropped,  // somebody's cancel: fails explicit dependents, but no one else
+  kFault,
+  kClosed,
+};
+
+struct Failure {
+  Cause cause = Cause::kNone;
+  Status status = kOk;
+  const Label* culprit = nullptr;
+
+  explicit operator bool() const { return cause != Cause::kNone; }
+};
+
+// Each kind implies those before it.
+enum class Link : std::uint8_t { kOrder, kReadsOutput, kNeeds };
+
+struct Edge {
+  Ref to;
+  Link link;
+};
+
+// Somebody else's stream or event.
+struct Foreign {
+  void* handle;
+  bool is_event;
+};
+
+enum class Step : std::uint8_t { kStart, kGranted, kUploads, kCommands, kDownloads, kEnd };
+
+// How far the device has got.
+struct Run {
+  Step step = Step::kStart;
+  std::size_t slice_begin = 0;  // the commands now on the device
+  std::size_t cursor = 0;
+  bool drained = false;  // nothing is ahead on the stream
+  Priority stream_priority = kNormal;
+  Stream stream = nullptr;
+  Event event = nullptr;
+  Event start_event = nullptr;
+  Slot slot;
+  Address scratch = 0;
+  Failure failure;
+  bool cut_short = false;
+  Nanoseconds expected = 0;  // for the slice now on the device
+  bool predictable = false;
+  Nanoseconds device_time = -1;
+  int lane_index = -1;
+
+  Address resolve(Address address) const {
+    return address & kScratch ? scratch + (address & ~kScratch) : address;
+  }
+};
+
+// The fields that start afresh when an operation is recycled.
+struct OperationFields {
+  std::uint64_t id = 0;
+  void* client = nullptr;
+  Priority priority = kNormal;
+  State state = State::kQueued;
+  Failure failure;
+  std::optional<Foreign> fence;
+
+  std::uint32_t waiting = 0;   // predecessors that have not retired
+  std::uint32_t unissued = 0;  // those of them that are not open
+  std::uint32_t members_left = 0;
+  Ref group;
+  Operation* older = nullptr;
+  Operation* newer = nullptr;
+
+  bool held = false;        // by the client, until it amends or resumes the operation
+  bool enqueued = false;    // in a queue for a stream
+  bool claimed = false;     // in hand or on the device
+  bool open = false;        // wholly on the device, so a successor may queue behind it
+  bool retired = false;     // settled, and so is everything it was ordered after
+  bool reaped = false;      // the client has seen it settle
+  bool incomplete = false;  // ran, but a cancel may have spoiled its output
+  bool abandoned = false;   // settled while the device may still be using its memory
+  bool reported_overdue = false;
+
+  Lane* lane = nullptr;
+  Lane* leased_lane = nullptr;  // where it must run, if anywhere
+  Run run;
+  Nanoseconds submitted_at = 0;
+  Nanoseconds started_at = 0;
+  Nanoseconds settled_at = 0;
+};
+
+struct Operation : OperationFields {
+  Work work;
+  std::vector<Edge> successors;
+  std::vector<Ref> predecessors;
+  std::vector<Ref> needs;
+  std::vector<Ref> members;
+  std::vector<CachedGraph*> graphs;
+
+  std::atomic<bool> cancelled{false};
+  std::atomic<int> host_writers{0};
+  std::atomic<std::uint64_t*> token_flag{nullptr};
+
+  Ref ref() { return {this, id}; }
+  bool settled() const { return state > State::kRunning; }
+  bool spoils_readers() const {
+    return state == State::kFailed && failure.cause != Cause::kDependencyDropped && !reaped;
+  }
+
+  // Ids are unique in the process, so no value left in a reused slot can stop a later kernel.
+  std::uint64_t stop_value() const { return id ^ 0xa109'9c0d'e5f1'a600; }
+
+  void raise_token() {
+    if (auto* flag = token_flag.load()) __atomic_store_n(flag, stop_value(), __ATOMIC_RELAXED);
+  }
+
+  // Once this returns, write_host does nothing. It waits for at most one chunk's copy.
+  void interrupt() {
+    cancelled = true;
+    raise_token();
+    while (host_writers > 0) std::this_thread::yield();
+  }
+
+  void write_host(const HostView& view, std::size_t offset, std::size_t count, std::byte* packed) {
+    ++host_writers;
+    if (!cancelled) view.scatter(offset, count, packed);
+    --host_writers;
+  }
+};
+
+inline Operation* Ref::get() const {
+  return operation && operation->id == id ? operation : nullptr;
+}
+
+}  // namespace aiogpu

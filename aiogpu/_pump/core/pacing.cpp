@@ -1,0 +1,72 @@
+#include "pacing.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+
+namespace aiogpu {
+namespace {
+
+constexpr auto kRelaxed = std::memory_order_relaxed;
+
+// Waking from a nap takes 10 to 40 us and about 10 us of CPU, so shorter waits are spun.
+constexpr Nanoseconds kSpin = 60 * kMicrosecond;
+constexpr Nanoseconds kShortestNap = 25 * kMicrosecond;
+// The longest nap bounds how late we are when a kernel ends sooner than it has been doing.
+constexpr Nanoseconds kLongestNap = 1500 * kMicrosecond;
+constexpr Nanoseconds kLongestBlindNap = 200 * kMicrosecond;
+
+}  // namespace
+
+Nanoseconds expected_duration(const Command& command) {
+  const auto* launch = std::get_if<Launch>(&command);
+  return launch ? launch->kernel->duration.load(kRelaxed) : 0;
+}
+
+void learn_duration(const Operation& operation, Nanoseconds measured) {
+  const Run& run = operation.run;
+  const auto& commands = operation.work.commands;
+  const auto count = static_cast<Nanoseconds>(run.cursor - run.slice_begin);
+  if (count == 0 || run.failure || operation.cancelled) return;
+  if (operation.work.parallel && measured <= kLongWork) return;  // says little about any one
+
+  std::vector<const Kernel*> updated;
+  for (std::size_t i = run.slice_begin; i < run.cursor; ++i) {
+    const auto* launch = std::get_if<Launch>(&commands[i]);
+    if (!launch) continue;
+    Kernel& kernel = *launch->kernel;
+    const Nanoseconds before = kernel.duration.load(kRelaxed);
+    if (count == 1) {
+      const bool steady = std::abs(measured - before) < before / 8;
+      kernel.duration.store(std::max<Nanoseconds>(measured, 1), kRelaxed);
+      kernel.steady_blocks.store(steady ? launch->blocks() : 0, kRelaxed);
+    } else if (std::find(updated.begin(), updated.end(), &kernel) == updated.end()) {
+      // Each kernel keeps its share of the slice's time.
+      updated.push_back(&kernel);
+      const double share = operation.work.parallel
+                               ? 1.0
+                               : static_cast<double>(before) / std::max(run.expected, before);
+      kernel.duration.store(std::max<Nanoseconds>(share * measured, 500), kRelaxed);
+      kernel.steady_blocks.store(0, kRelaxed);
+    }
+  }
+}
+
+Nanoseconds nap_length(const Run& run, Nanoseconds age) {
+  Nanoseconds overdue = age;
+  if (run.predictable && run.expected > 2 * kSpin) {
+    // Measured durations include our own lateness, so aim to be back a little early.
+    const Nanoseconds early = run.expected - kSpin / 2 - run.expected / 128;
+    if (age + kShortestNap < early) {
+      return std::min({early - age, std::max(age, 4 * kSpin), kLongestNap});
+    }
+    overdue = age - run.expected;
+    if (overdue < kSpin) return run.expected > kLongWork ? kShortestNap : 0;
+  }
+  // A run of short commands ends too soon to be worth the risk of oversleeping.
+  const bool short_run = run.cursor - run.slice_begin > 1 && run.expected < 8 * kSpin;
+  if (overdue < kSpin + (short_run ? run.expected : 0)) return 0;
+  return std::clamp(overdue / 8, kShortestNap,
+                    std::clamp(age / 128, kLongestBlindNap, kLongestNap));
+}
+
+}  // namespace aiogpu

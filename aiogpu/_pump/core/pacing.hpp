@@ -1,0 +1,16 @@
+// How long work is expected to take, and so how long the pump may sleep before it looks again.
+#pragma once
+
+#include "operation.hpp"
+
+namespace aiogpu {
+
+Nanoseconds expected_duration(const Command& command);
+
+// Learns from the slice of commands that has just left the device.
+void learn_duration(const Operation& operation, Nanoseconds measured);
+
+// Zero means that the end is too near to sleep.
+Nanoseconds nap_length(const Run& run, Nanoseconds age);
+
+}  // namespace aiogpu

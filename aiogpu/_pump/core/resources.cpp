@@ -1,0 +1,46 @@
+#include "resources.hpp"
+
+#include "work.hpp"
+
+namespace aiogpu {
+
+Status Resources::take_stream(Priority priority, Stream& stream) {
+  return streams_[priority].take(stream) ? kOk : device_->create_stream(priority, stream);
+}
+
+Status Resources::take_event(bool timed, Event& event) {
+  return events_[timed].take(event) ? kOk : device_->create_event(timed, event);
+}
+
+Status Resources::take_slot(Slot& slot) {
+  if (slots_.take(slot)) return kOk;
+
+  // Pinning holds up every launch in the process, so it is done seldom.
+  constexpr std::size_t kSlotsPerSlab = 16;
+  constexpr std::size_t kStride = kSlotBytes + 256;
+  Slot slab;
+  if (!unpaired_slabs_.take(slab.device)) {
+    if (Status status = device_->allocate(kSlotsPerSlab * kStride, slab.device)) return status;
+  }
+  if (Status status = pin(kSlotsPerSlab * kStride, slab.host)) {
+    unpaired_slabs_.give(slab.device);
+    return status;
+  }
+  for (std::size_t i = 1; i < kSlotsPerSlab; ++i) {
+    slots_.give({slab.host + i * kStride, slab.device + i * kStride});
+  }
+  slot = slab;
+  return kOk;
+}
+
+Status Resources::take_chunk(std::byte*& chunk) {
+  return chunks_.take(chunk) ? kOk : pin(kChunkBytes, chunk);
+}
+
+Status Resources::pin(std::size_t bytes, std::byte*& memory) {
+  const Status status = device_->allocate_pinned(bytes, memory);
+  if (status == kOk) pinned_bytes_ += bytes;
+  return status;
+}
+
+}  // namespace aiogpu

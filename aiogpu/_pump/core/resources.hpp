@@ -1,0 +1,75 @@
+// Streams, events and staging memory, reused for as long as the device lives.
+// Nothing is given back to the driver: freeing waits for every running kernel, and CuPy and
+// PyTorch remember the streams they have allocated on.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "device.hpp"
+
+namespace aiogpu {
+
+// Pinned memory and its twin on the device: kSlotBytes each, then room for a cancel token.
+struct Slot {
+  std::byte* host = nullptr;
+  Address device = 0;
+};
+
+// Small enough to stay in a core's cache between the host's copy and the device's.
+inline constexpr std::size_t kChunkBytes = 1024 * 1024;
+
+template <class T>
+class FreeList {
+ public:
+  bool take(T& item) {
+    std::lock_guard lock(mutex_);
+    if (items_.empty()) return false;
+    item = items_.back();
+    items_.pop_back();
+    return true;
+  }
+
+  void give(T item) {
+    std::lock_guard lock(mutex_);
+    items_.push_back(item);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<T> items_;
+};
+
+// Taking may call the driver; giving never does.
+class Resources {
+ public:
+  explicit Resources(std::shared_ptr<Device> device) : device_(std::move(device)) {}
+
+  Device& device() const { return *device_; }
+  std::size_t pinned_bytes() const { return pinned_bytes_; }
+
+  Status take_stream(Priority priority, Stream& stream);
+  Status take_event(bool timed, Event& event);
+  Status take_slot(Slot& slot);
+  Status take_chunk(std::byte*& chunk);
+
+  void give_stream(Priority priority, Stream stream) { streams_[priority].give(stream); }
+  void give_event(bool timed, Event event) { events_[timed].give(event); }
+  void give_slot(Slot slot) { slots_.give(slot); }
+  void give_chunk(std::byte* chunk) { chunks_.give(chunk); }
+
+ private:
+  Status pin(std::size_t bytes, std::byte*& memory);
+
+  std::shared_ptr<Device> device_;
+  FreeList<Stream> streams_[kPriorities];
+  FreeList<Event> events_[2];
+  FreeList<Slot> slots_;
+  FreeList<std::byte*> chunks_;
+  FreeList<Address> unpaired_slabs_;
+  std::atomic<std::size_t> pinned_bytes_{0};
+};
+
+}  // namespace aiogpu

@@ -1,0 +1,105 @@
+// Decides what runs where. It never calls the device and has no lock: the pump holds one for it.
+//
+// A stream is chosen as late as possible. Independent work waits here for an idle lane, and only
+// an operation whose unfinished predecessors all sit on one lane is queued behind them.
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "dependencies.hpp"
+#include "fences.hpp"
+#include "lanes.hpp"
+#include "ready_queue.hpp"
+
+namespace aiogpu {
+
+struct Submission {
+  Work work;
+  void* client = nullptr;
+  Priority priority = kNormal;
+  bool held = false;
+  Ref lease;
+  Failure failure;  // if it needs work that is already known to have failed
+  std::vector<Ref> needs;
+  std::vector<Foreign> foreign;
+};
+
+struct Notice {
+  enum Kind : std::uint8_t { kSettled, kGranted, kOverdue };
+  Kind kind;
+  Operation* operation;
+};
+
+// What a thread did with the operation it had in hand.
+enum class Issued : std::uint8_t {
+  kOnDevice,  // an event follows what was issued
+  kDone,      // nothing is left to wait for
+  kGranted,   // the client has the next move
+  kCopying,   // the copier has the next move
+  kContinue,  // the copier is finished
+};
+
+enum class Verdict : std::uint8_t { kProceed, kDrop, kFail };
+
+struct Probe {
+  Operation* operation;
+  const Lane* lane;
+  Nanoseconds since;  // when it reached the head of its stream, if it has
+  bool done;
+};
+
+class Scheduler {
+ public:
+  explicit Scheduler(std::size_t max_streams) : lanes_(max_streams) {}
+
+  // For the client. `submit` and `amend` swap in the work, leaving empty buffers.
+  Ref submit(Submission& submission);
+  void amend(Ref ref, Work& work);
+  void reorder();
+  // Lets a held operation go on, once whatever is on `foreign` has run.
+  void resume(Ref ref, Verdict verdict, Address scratch, const std::vector<Foreign>& foreign);
+  void cancel(Ref ref);
+  void reap(Operation& operation) { dependencies_.reap(operation); }
+
+  // For the pump's threads.
+  bool can_issue();
+  std::size_t backlog() const { return ready_.size() + stackable_.size(); }
+  Operation* next();
+  void issued(Operation& operation, Issued outcome);
+  void list_probes(std::vector<Probe>& probes);
+  void completed(Operation& operation, Nanoseconds time);
+  void report_overdue(Operation& operation);
+
+  // Fails everything, for good.
+  void halt(Failure failure);
+  const Failure& halted() const { return halted_; }
+  const std::vector<const Label*>& running_at_halt() const { return running_at_halt_; }
+
+  bool uses_foreign(void* handle) const { return fences_.uses(handle); }
+  std::deque<Lane>& lanes() { return lanes_.all(); }
+
+  std::deque<Notice> notices;
+  bool needs_polling = false;  // there is something on the device that the last poll did not know
+
+ private:
+  void add_fences(Operation& operation, const std::vector<Foreign>& foreign);
+  void drop(Operation& operation);
+  void absorb();
+  Operation* pick();
+  Lane* lane_behind_predecessors(Operation& operation);
+  Operation* start(Operation& operation, Lane& lane);
+  void conclude(Operation& operation, Nanoseconds time);
+
+  Dependencies dependencies_;
+  Lanes lanes_;
+  Fences fences_;
+  ReadyQueue ready_;
+  std::deque<Ref> placed_;     // have their lane already
+  std::deque<Ref> stackable_;  // may be able to queue behind a predecessor
+  std::size_t drops_since_rebuild_ = 0;
+  Failure halted_;
+  std::vector<const Label*> running_at_halt_;
+};
+
+}  // namespace aiogpu

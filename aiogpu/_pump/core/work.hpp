@@ -1,0 +1,184 @@
+// What an operation does: its uploads, then its commands, then its downloads, on one stream.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "device.hpp"
+#include "host_view.hpp"
+
+namespace aiogpu {
+
+// A name for statistics and messages. Labels live as long as the process.
+struct Label {
+  std::string text;
+  std::size_t index;
+};
+
+// Larger than any limit it is compared with, yet safe to add up.
+inline constexpr Nanoseconds kUnknownDuration = Nanoseconds{1} << 42;
+
+// Work expected to take longer than this is not queued behind on the device: it would be past
+// cancelling, and would block one of the few hardware queues that all streams share.
+inline constexpr Nanoseconds kLongWork = 2 * kMillisecond;
+
+struct Kernel : KernelCode {
+  std::uint64_t id = 0;  // unlike the function's address, never reused
+  const Label* label = nullptr;
+  std::vector<std::uint32_t> token_offsets;
+
+  // Hints from past runs. Races between threads only make a hint stale.
+  std::atomic<Nanoseconds> duration{kUnknownDuration};
+  std::atomic<std::uint64_t> steady_blocks{0};  // the grid size at which the duration repeats
+};
+
+// Mirrors aiogpu::cancel_token in _program/cancel_token.cuh.
+struct CancelToken {
+  std::uint64_t* flag;
+  Address relay;
+  std::uint64_t stop_value;
+};
+
+enum class Mode : std::uint8_t {
+  kRead,
+  kUpdate,     // reads and writes
+  kOverwrite,  // writes without reading
+  kAtomic,     // updates that may run beside each other
+};
+
+struct Access {
+  Address begin;
+  Address end;
+  Mode mode;
+};
+
+struct Launch {
+  Kernel* kernel;
+  Geometry geometry;
+  std::size_t parameters;    // offset in Work::parameters
+  std::size_t first_access;  // index in Work::accesses
+
+  std::uint64_t blocks() const {
+    return std::uint64_t{geometry.grid[0]} * geometry.grid[1] * geometry.grid[2];
+  }
+};
+
+struct Copy {
+  Address target;
+  Address source;
+  std::size_t bytes;
+};
+
+struct Fill {
+  Address target;
+  std::uint32_t value;
+  int width;
+  std::size_t count;
+};
+
+struct Prefetch {
+  Address memory;
+  std::size_t bytes;
+  bool to_host;
+};
+
+using Command = std::variant<Launch, Copy, Fill, Prefetch>;
+
+// Marks an address as an offset into scratch memory, which is chosen when the operation starts.
+inline constexpr Address kScratch = Address{1} << 63;
+
+// Transfers that fit in one slot together are staged by the pump itself; see resources.hpp.
+inline constexpr std::size_t kSlotBytes = 64 * 1024;
+
+struct Transfer {
+  HostView host;
+  Address device;
+  std::size_t slot_offset;
+  bool pinned;  // the device can copy it without staging
+};
+
+struct Work {
+  const Label* label = nullptr;
+  std::vector<Transfer> uploads;
+  std::vector<Command> commands;
+  std::vector<Transfer> downloads;
+  std::vector<Access> accesses;
+  std::vector<std::byte> parameters;
+  std::vector<std::size_t> scratch_pointers;  // offsets in `parameters`
+  std::vector<std::size_t> tokens;            // likewise
+  std::size_t staged_bytes = 0;
+
+  bool uses_scratch = false;
+  bool borrows_stream = false;  // the client is handed a stream, and enqueues the work itself
+  bool whole = false;           // never cut into slices, and always worth a graph
+  bool parallel = false;        // the launches do not conflict, and run as a graph's branches
+  bool spread = false;          // each launch becomes an operation of its own
+  bool signals = false;         // `signalled` is to wait for this operation's place in its stream
+  Stream signalled = nullptr;
+
+  bool fits_slot() const { return staged_bytes <= kSlotBytes; }
+  bool needs_slot() const { return !tokens.empty() || (staged_bytes > 0 && fits_slot()); }
+  bool needs_grant() const { return borrows_stream || (uses_scratch && !fits_slot()); }
+  bool needs_stream() const {
+    return !spread && (borrows_stream || signals || !commands.empty() || !uploads.empty() ||
+                       !downloads.empty());
+  }
+  // Whether a cancel can leave the output incomplete, or the host has a part in finishing it.
+  bool interruptible() const { return !tokens.empty() || !downloads.empty(); }
+
+  // Returns an offset that is valid both in a slot and in scratch memory.
+  std::size_t reserve(std::size_t bytes) {
+    constexpr std::size_t kAlignment = 256;
+    const std::size_t offset = (staged_bytes + kAlignment - 1) / kAlignment * kAlignment;
+    staged_bytes = offset + bytes;
+    return offset;
+  }
+
+  void access(Address begin, std::size_t bytes, Mode mode) {
+    if (bytes > 0) accesses.push_back({begin, begin + bytes, mode});
+  }
+
+  // Returns the offset of the launch's zeroed parameters.
+  std::size_t add_launch(Kernel& kernel, const Geometry& geometry) {
+    constexpr std::size_t kAlignment = 16;
+    const std::size_t offset = (parameters.size() + kAlignment - 1) / kAlignment * kAlignment;
+    parameters.resize(offset + kernel.parameter_bytes);
+    for (auto token : kernel.token_offsets) tokens.push_back(offset + token);
+    commands.push_back(Launch{&kernel, geometry, offset, accesses.size()});
+    return offset;
+  }
+
+  void set_pointer(std::size_t offset, Address address) {
+    std::memcpy(&parameters[offset], &address, sizeof address);
+    if (address & kScratch) scratch_pointers.push_back(offset);
+  }
+
+  // Appends one command of `other`, which uses no scratch memory.
+  void append(const Work& other, const Command& command) {
+    const auto* launch = std::get_if<Launch>(&command);
+    if (!launch) return commands.push_back(command);
+    const std::size_t offset = add_launch(*launch->kernel, launch->geometry);
+    std::copy_n(other.parameters.begin() + launch->parameters, launch->kernel->parameter_bytes,
+                parameters.begin() + offset);
+  }
+
+  // Keeps the buffers of a single launch for the next, but not those of a large batch.
+  void clear() {
+    if (commands.capacity() > 4) *this = Work{};
+    uploads.clear();
+    commands.clear();
+    downloads.clear();
+    accesses.clear();
+    parameters.clear();
+    scratch_pointers.clear();
+    tokens.clear();
+    staged_bytes = 0;
+    uses_scratch = borrows_stream = whole = parallel = spread = signals = false;
+  }
+};
+
+}  // namespace aiogpu

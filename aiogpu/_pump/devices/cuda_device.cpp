@@ -1,0 +1,181 @@
+// The device table, filled by the CUDA driver. It shares the primary context with CuPy and PyTorch.
+#include <algorithm>
+
+#include "cuda_driver.hpp"
+#include "devices.hpp"
+
+namespace aiogpu {
+namespace {
+
+using Handle = CudaDriver::Handle;
+
+// Another thread's per-thread default stream cannot be named from ours. The legacy stream is
+// ordered after it, though, so an event there stands in for it.
+const Stream kPerThreadStream = reinterpret_cast<Stream>(2);
+
+struct CudaGraph {
+  Handle graph = nullptr;
+  Handle instance = nullptr;
+  std::vector<Handle> nodes;
+};
+
+// Valid until this thread's next call.
+CudaDriver::KernelNode node_for(const KernelCall& call) {
+  thread_local std::vector<void*> pointers;
+  call.code->point_at(call.parameters, pointers);
+  return {call.code->function, *call.geometry, pointers.data()};
+}
+
+class CudaDevice final : public Device {
+ public:
+  explicit CudaDevice(int ordinal) {
+    check(driver_.init(0));
+    check(driver_.get_device(&device_, ordinal));
+    check(driver_.retain_context(&context_, device_));
+    check(driver_.set_context(context_));
+    int least, greatest;  // a greater priority is a smaller number
+    check(driver_.priority_range(&least, &greatest));
+    priorities_[kHigh] = greatest;
+    priorities_[kNormal] = greatest < least - 1 ? least - 1 : least;
+    priorities_[kLow] = least;
+  }
+
+  void enter_thread() override { driver_.set_context(context_); }
+
+  bool is_fatal(Status status) const override {
+    // Deinitialized, uncorrectable memory and link errors, and the ways a kernel can crash.
+    static constexpr Status kSticky[] = {4,   214, 220, 226, 700, 702, 709, 710,
+                                         714, 715, 716, 717, 718, 719, 721, 999};
+    return std::count(std::begin(kSticky), std::end(kSticky), status) > 0;
+  }
+
+  std::string describe(Status status) const override {
+    const char *name = nullptr, *text = nullptr;
+    driver_.error_name(status, &name);
+    driver_.error_text(status, &text);
+    if (!name || !text) return "CUDA error " + std::to_string(status);
+    return std::string(text) + " (" + name + ")";
+  }
+
+  bool shut_down(Nanoseconds) override { return true; }
+
+  Status create_stream(Priority priority, Stream& stream) override {
+    return driver_.create_stream(&stream, CudaDriver::kNonBlockingStream, priorities_[priority]);
+  }
+
+  Status create_event(bool timed, Event& event) override {
+    return driver_.create_event(&event, timed ? 0 : CudaDriver::kUntimedEvent);
+  }
+
+  Status allocate_pinned(std::size_t bytes, std::byte*& memory) override {
+    void* block = nullptr;
+    const Status status = driver_.allocate_host(&block, bytes, CudaDriver::kPortableMappedMemory);
+    memory = static_cast<std::byte*>(block);
+    return status;
+  }
+
+  Status allocate(std::size_t bytes, Address& memory) override {
+    return driver_.allocate(&memory, bytes);
+  }
+
+  Status launch(Stream stream, const KernelCall& call) override {
+    const auto node = node_for(call);
+    const auto& [grid, block, shared] = node.geometry;
+    return driver_.launch(node.function, grid[0], grid[1], grid[2], block[0], block[1], block[2],
+                          shared, stream, node.parameters, nullptr);
+  }
+
+  Status copy(Stream stream, Address target, Address source, std::size_t bytes,
+              Direction direction) override {
+    const auto function = direction == Direction::kToDevice ? driver_.copy_to_device
+                          : direction == Direction::kToHost ? driver_.copy_to_host
+                                                            : driver_.copy_on_device;
+    return function(target, source, bytes, stream);
+  }
+
+  Status fill(Stream stream, Address target, std::uint32_t value, int width,
+              std::size_t count) override {
+    if (width == 1) return driver_.fill8(target, value, count, stream);
+    if (width == 2) return driver_.fill16(target, value, count, stream);
+    return driver_.fill32(target, value, count, stream);
+  }
+
+  Status prefetch(Stream stream, Address memory, std::size_t bytes, bool to_host) override {
+    return driver_.prefetch(memory, bytes, to_host ? CudaDriver::kHostDevice : device_, stream);
+  }
+
+  Status record(Stream stream, Event event) override {
+    return driver_.record_event(event, stream == kPerThreadStream ? nullptr : stream);
+  }
+
+  Status wait(Stream stream, Event event) override {
+    return driver_.wait_event(stream == kPerThreadStream ? nullptr : stream, event, 0);
+  }
+
+  Status query(Event event) override { return driver_.query_event(event); }
+
+  Status query_stream(Stream stream) override {
+    return stream == kPerThreadStream ? kNotReady : driver_.query_stream(stream);
+  }
+
+  Status synchronize(Event event) override { return driver_.synchronize_event(event); }
+
+  Nanoseconds elapsed(Event start, Event end) override {
+    float milliseconds;
+    if (driver_.elapsed_time(&milliseconds, start, end) != kOk) return -1;
+    return static_cast<Nanoseconds>(double{milliseconds} * kMillisecond);
+  }
+
+  Status build_graph(const std::vector<KernelCall>& calls, bool parallel, Graph& graph) override {
+    auto* built = new CudaGraph;
+    auto& nodes = built->nodes;
+    nodes.resize(calls.size());
+    Status status = driver_.create_graph(&built->graph, 0);
+    for (std::size_t i = 0; i < calls.size() && status == kOk; ++i) {
+      const auto node = node_for(calls[i]);
+      const Handle* previous = i > 0 && !parallel ? &nodes[i - 1] : nullptr;
+      status = driver_.add_kernel_node(&nodes[i], built->graph, previous, previous ? 1 : 0, &node);
+    }
+    if (status == kOk) status = driver_.instantiate(&built->instance, built->graph, 0);
+    if (status == kOk) {
+      graph = built;
+    } else {
+      destroy_graph(built);
+    }
+    return status;
+  }
+
+  Status update_graph(Graph graph, std::size_t index, const KernelCall& call) override {
+    const auto* built = static_cast<CudaGraph*>(graph);
+    const auto node = node_for(call);
+    return driver_.set_kernel_node(built->instance, built->nodes[index], &node);
+  }
+
+  Status launch_graph(Stream stream, Graph graph) override {
+    return driver_.launch_graph(static_cast<CudaGraph*>(graph)->instance, stream);
+  }
+
+  void destroy_graph(Graph graph) override {
+    const std::unique_ptr<CudaGraph> built(static_cast<CudaGraph*>(graph));
+    if (built->instance) driver_.destroy_instance(built->instance);
+    if (built->graph) driver_.destroy_graph(built->graph);
+  }
+
+ private:
+  void check(Status status) const {
+    if (status != kOk) throw std::runtime_error(describe(status));
+  }
+
+  const CudaDriver driver_{};
+  int device_ = 0;
+  Handle context_ = nullptr;
+  int priorities_[kPriorities];
+};
+
+}  // namespace
+
+std::shared_ptr<Device> open_cuda_device(int ordinal) {
+  return std::make_shared<CudaDevice>(ordinal);
+}
+
+}  // namespace aiogpu

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+
+#include "../core/device.hpp"
+
+namespace aiogpu {
+
+// Blocks while the driver starts. Throws std::runtime_error if it cannot.
+std::shared_ptr<Device> open_cuda_device(int ordinal);
+
+std::shared_ptr<Device> open_cpu_device(bool reversed_threads);
+
+}  // namespace aiogpu

@@ -1,0 +1,58 @@
+// How to bind one kernel's arguments, worked out once by _scheduler/plan.py.
+//
+// `bind` accepts only the commonest values, and only when they are plainly right. It declines
+// everything else, which _scheduler/binding.py then converts or refuses with a reason.
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "common.hpp"
+
+namespace aiogpu {
+
+enum class SlotKind { kArray, kSigned, kUnsigned, kFloat, kBool, kOther };
+
+struct ParameterSlot {
+  SlotKind kind;
+  std::uint32_t offset;
+  std::uint32_t size;
+  nb::object type;  // an array's dtype, or a scalar's NumPy type
+  std::uint32_t element_size;
+  std::uint32_t alignment;
+  Mode mode;
+};
+
+struct Limits {
+  std::uint32_t max_threads;
+  std::uint32_t best_block;
+  std::uint32_t max_shared;
+  std::array<std::uint32_t, 3> max_block;
+  std::array<std::uint32_t, 3> max_grid;
+};
+
+struct LaunchShape {
+  nb::handle size, grid, block, shared;
+};
+
+struct Plan {
+  Kernel kernel;
+  std::vector<ParameterSlot> slots;
+  Limits limits;
+  nb::object function;
+  nb::object device_array_type;
+  nb::object host_array_type;
+  int ordinal;             // of the GPU, or -1 where device arrays are host memory
+  Address module_address;  // stands for the module's globals in the order of accesses
+  bool warned_of_size = false;
+
+  // Null if the shape is invalid or empty. `threads` is what `size` asks for, or 0.
+  std::optional<Geometry> geometry(const LaunchShape& shape, std::uint64_t& threads) const;
+  // Leaves the work unusable if it declines.
+  bool bind(Work& work, nb::handle args, const LaunchShape& shape, bool allow_host_arrays);
+};
+
+// The kernel's plan for a device, or a null object if it is not loaded there.
+nb::object find_plan(nb::handle kernel, nb::handle device_key);
+
+}  // namespace aiogpu

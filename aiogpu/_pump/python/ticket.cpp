@@ -1,0 +1,86 @@
+#include "ticket.hpp"
+
+#include <nanobind/stl/string.h>
+
+#include <utility>
+
+namespace aiogpu {
+namespace {
+
+const char* name_of(State state) {
+  constexpr const char* kNames[] = {"queued", "running", "finished", "dropped", "failed"};
+  return kNames[static_cast<int>(state)];
+}
+
+// A property that reads as None while it is unset.
+template <nb::object Ticket::* Field>
+void define_optional(nb::class_<Ticket>& type, const char* name) {
+  type.def_prop_rw(
+      name, [](const Ticket& ticket) { return ticket.*Field ? ticket.*Field : nb::none(); },
+      [](Ticket& ticket, nb::object value) { ticket.*Field = std::move(value); },
+      nb::for_setter(nb::arg("value").none()));
+}
+
+}  // namespace
+
+Progress Progress::of(const Operation& operation) {
+  // The device's time belongs to the polling thread until the operation settles normally.
+  const bool timed = operation.state == State::kFinished;
+  return {operation.state,
+          operation.submitted_at,
+          operation.started_at,
+          operation.settled_at,
+          timed ? operation.run.device_time : -1,
+          operation.run.lane_index};
+}
+
+Progress Ticket::progress() const {
+  if (reaped() || ledger->inherited()) return outcome;
+  return ledger->pump->with_scheduler([&](Scheduler&) { return Progress::of(*ref.operation); });
+}
+
+void Ticket::cancel() {
+  if (reaped() || ledger->inherited() || std::exchange(cancel_requested, true)) return;
+  ledger->pump->with_scheduler([&](Scheduler& scheduler) { scheduler.cancel(ref); });
+  if (std::exchange(has_place, false)) --ledger->places;
+  if (std::exchange(ledger->room_wanted, false)) ledger->pump->wake_loop();
+}
+
+void define_ticket(nb::module_& module) {
+  nb::enum_<Cause>(module, "Cause")
+      .value("NONE", Cause::kNone)
+      .value("REFUSED", Cause::kRefused)
+      .value("CLIENT", Cause::kClient)
+      .value("DEPENDENCY_FAILED", Cause::kDependencyFailed)
+      .value("DEPENDENCY_DROPPED", Cause::kDependencyDropped)
+      .value("FAULT", Cause::kFault)
+      .value("CLOSED", Cause::kClosed);
+
+  nb::class_<Ticket> type(module, "Ticket");
+  type.def("cancel", &Ticket::cancel)
+      .def_prop_ro("id", [](const Ticket& ticket) { return ticket.ref.id; })
+      .def_prop_ro("label", [](const Ticket& ticket) { return ticket.label->text; })
+      .def_prop_ro("state", [](const Ticket& ticket) { return name_of(ticket.progress().state); })
+      .def_prop_ro("progress",
+                   [](const Ticket& ticket) {
+                     const Progress p = ticket.progress();
+                     return nb::make_tuple(name_of(p.state), p.submitted_at, p.started_at,
+                                           p.settled_at, p.device_time, p.lane);
+                   })
+      .def_prop_ro("reaped", &Ticket::reaped)
+      .def_prop_ro("cause", [](const Ticket& ticket) { return ticket.failure.cause; })
+      .def_prop_ro("status", [](const Ticket& ticket) { return ticket.failure.status; })
+      .def_prop_ro("culprit",
+                   [](const Ticket& ticket) {
+                     return (ticket.failure.culprit ? ticket.failure.culprit : ticket.label)->text;
+                   })
+      .def_ro("incomplete", &Ticket::incomplete)
+      .def_ro("cancel_requested", &Ticket::cancel_requested)
+      .def_rw("internal", &Ticket::internal);
+  define_optional<&Ticket::keep>(type, "keep");
+  define_optional<&Ticket::result>(type, "result");
+  define_optional<&Ticket::on_grant>(type, "on_grant");
+  define_optional<&Ticket::listeners>(type, "listeners");
+}
+
+}  // namespace aiogpu

@@ -1,0 +1,159 @@
+// Lets Python describe work piece by piece. The values have been checked already.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "../core/graph_cache.hpp"
+#include "../core/hazards.hpp"
+#include "../core/pacing.hpp"
+#include "plan.hpp"
+
+namespace aiogpu {
+namespace {
+
+using Triple = std::array<std::uint32_t, 3>;
+
+// Each value is a pointer's address or a scalar's bytes.
+void add_launch(Work& work, Plan& plan, Triple grid, Triple block, std::uint32_t shared,
+                const nb::list& values) {
+  const Geometry geometry{{grid[0], grid[1], grid[2]}, {block[0], block[1], block[2]}, shared};
+  const std::size_t base = work.add_launch(plan.kernel, geometry);
+  work.access(plan.module_address, 1, Mode::kRead);
+  for (std::size_t i = 0; i < plan.slots.size(); ++i) {
+    const ParameterSlot& slot = plan.slots[i];
+    const nb::object value = values[i];
+    if (nb::isinstance<nb::int_>(value) && slot.size == sizeof(Address)) {
+      work.set_pointer(base + slot.offset, nb::cast<Address>(value));
+      continue;
+    }
+    const auto bytes = nb::cast<nb::bytes>(value);
+    if (bytes.size() != slot.size) throw nb::value_error("a packed argument has the wrong size");
+    std::memcpy(&work.parameters[base + slot.offset], bytes.c_str(), slot.size);
+  }
+}
+
+// Returns the plans used, or None if any launch is declined.
+nb::object bind_all(Work& work, nb::handle device_key, const nb::tuple& launches) {
+  constexpr Py_ssize_t kBoundKernelFields = 6;
+  nb::list plans;
+  nb::handle last_kernel;
+  Plan* plan = nullptr;
+  work.commands.reserve(launches.size());
+  for (nb::handle launch : launches) {
+    if (!PyTuple_Check(launch.ptr()) || PyTuple_GET_SIZE(launch.ptr()) != kBoundKernelFields) {
+      return nb::none();
+    }
+    const auto field = [&](int index) { return nb::handle(PyTuple_GET_ITEM(launch.ptr(), index)); };
+    if (!field(0).is(last_kernel)) {
+      const nb::object found = find_plan(field(0), device_key);
+      if (!found) return nb::none();
+      plans.append(found);
+      plan = nb::cast<Plan*>(found);
+      last_kernel = field(0);
+    }
+    const LaunchShape shape{field(2), field(3), field(4), field(5)};
+    if (!plan->bind(work, field(1), shape, launches.size() == 1)) return nb::none();
+  }
+  return plans;
+}
+
+void add_transfer(Work& work, Direction direction, Address data, std::size_t bytes, std::size_t run,
+                  const std::vector<std::pair<std::size_t, std::ptrdiff_t>>& axes, std::size_t swap,
+                  Address device, bool pinned) {
+  HostView view{reinterpret_cast<std::byte*>(data), bytes, run, {}, swap};
+  for (auto [extent, stride] : axes) view.axes.push_back({extent, stride});
+  const std::size_t offset = device & kScratch ? device & ~kScratch
+                             : pinned          ? 0
+                                               : work.reserve(bytes);
+  auto& transfers = direction == Direction::kToDevice ? work.uploads : work.downloads;
+  transfers.push_back({std::move(view), device, offset, pinned});
+}
+
+// Short, independent launches that keep coming back are fastest as a graph's branches. Any others
+// go through the scheduler one by one, which orders those that conflict.
+void run_side_by_side(Work& work) {
+  static constexpr Nanoseconds kShort = 200 * kMicrosecond;
+  static RecentShapes recent;
+  if (work.commands.size() < 2 || work.staged_bytes > 0) return;
+  const bool brief = std::all_of(work.commands.begin(), work.commands.end(),
+                                 [](auto& command) { return expected_duration(command) < kShort; });
+  if (recent.seen_before(shape_of(work, 0, work.commands.size())) && brief &&
+      !launches_conflict(work)) {
+    work.parallel = work.whole = true;
+  } else {
+    work.spread = true;
+  }
+}
+
+void extend(Work& work, const Work& other) {
+  for (const Command& command : other.commands) work.append(other, command);
+  work.accesses.insert(work.accesses.end(), other.accesses.begin(), other.accesses.end());
+}
+
+// A recorded graph tends to touch the same few buffers again and again.
+void drop_repeated_accesses(Work& work) {
+  const auto key = [](const Access& a) { return std::tie(a.begin, a.end, a.mode); };
+  auto& all = work.accesses;
+  std::sort(all.begin(), all.end(), [&](auto& a, auto& b) { return key(a) < key(b); });
+  all.erase(std::unique(all.begin(), all.end(), [&](auto& a, auto& b) { return key(a) == key(b); }),
+            all.end());
+}
+
+}  // namespace
+
+void define_work(nb::module_& module) {
+  module.attr("SLOT_BYTES") = kSlotBytes;
+  module.attr("SCRATCH") = kScratch;
+
+  nb::enum_<Mode>(module, "Mode")
+      .value("READ", Mode::kRead)
+      .value("UPDATE", Mode::kUpdate)
+      .value("OVERWRITE", Mode::kOverwrite)
+      .value("ATOMIC", Mode::kAtomic);
+
+  nb::enum_<Direction>(module, "Direction")
+      .value("TO_DEVICE", Direction::kToDevice)
+      .value("TO_HOST", Direction::kToHost);
+
+  nb::class_<Work>(module, "Work")
+      .def(
+          "__init__",
+          [](Work* self, const std::string& label) { (new (self) Work)->label = label_for(label); })
+      .def("access", &Work::access)
+      .def("launch", add_launch)
+      .def("bind_all", bind_all)
+      .def("transfer", add_transfer)
+      .def("reserve_scratch",
+           [](Work& work, std::size_t bytes) {
+             work.uses_scratch = true;
+             return kScratch | work.reserve(bytes);
+           })
+      .def("copy", [](Work& work, Address target, Address source,
+                      std::size_t bytes) { work.commands.push_back(Copy{target, source, bytes}); })
+      .def("fill",
+           [](Work& work, Address target, std::uint32_t value, int width, std::size_t count) {
+             work.commands.push_back(Fill{target, value, width, count});
+           })
+      .def("prefetch",
+           [](Work& work, Address memory, std::size_t bytes, bool to_host) {
+             work.commands.push_back(Prefetch{memory, bytes, to_host});
+           })
+      .def("signal",
+           [](Work& work, Address stream) {
+             work.signals = true;
+             work.signalled = reinterpret_cast<Stream>(stream);
+           })
+      .def("extend", extend)
+      .def("drop_repeated_accesses", drop_repeated_accesses)
+      .def("run_side_by_side", run_side_by_side)
+      .def_prop_ro("scratch_to_allocate",
+                   [](const Work& work) {
+                     return work.uses_scratch && !work.fits_slot() ? work.staged_bytes : 0;
+                   })
+      .def_rw("borrows_stream", &Work::borrows_stream)
+      .def_rw("whole", &Work::whole);
+}
+
+}  // namespace aiogpu

@@ -1,0 +1,1 @@
+"""Where the parts are wired together: a device, an event loop, the pump and the public methods."""

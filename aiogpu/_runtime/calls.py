@@ -1,0 +1,137 @@
+"""Runs users' CuPy and PyTorch functions on pooled streams."""
+
+import contextvars
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from aiogpu._errors import ArgumentError
+from aiogpu._loops.asyncio_loop import LaunchFuture
+from aiogpu._loops.loop import listen
+from aiogpu._program.values import Mismatch
+from aiogpu._pump._native import Mode, Ticket, Verdict, Work
+from aiogpu._runtime.engine import Engine, Route
+from aiogpu._scheduler.binding import Uses
+
+_NOT_CALLED = object()
+_SCALARS = frozenset({bool, complex, float, int, str, type(None)})
+
+
+class Calls:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._unsettled = 0
+
+    def submit(
+        self,
+        route: Route,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        *,
+        inline: bool,
+    ) -> LaunchFuture[Any]:
+        engine = self._engine
+        if not callable(function) or inspect.iscoroutinefunction(function):
+            raise ArgumentError(f"run: {function!r} is not a plain function. Pass one.")
+        label = f"run({_name_of(function)})"
+        work, uses = Work(label), Uses(engine.device)
+        try:
+            args, kwargs = _map_leaves((args, kwargs), lambda each: uses.add_any(each, Mode.UPDATE))
+        except Mismatch as mismatch:
+            raise ArgumentError(f"{label}: an argument {mismatch}") from None
+        uses.flush(work)
+        work.borrows_stream = True
+        call = functools.partial(contextvars.copy_context().run, function, *args, **kwargs)
+        future = engine.submit(route, work, [call, uses.keep], uses.foreign)
+        callers = engine.device.caller_streams()
+
+        def execute(ticket: Ticket, stream: int) -> Any:
+            if ticket.cancel_requested or ticket.reaped:
+                return _NOT_CALLED
+            with engine.device.using_stream(stream):
+                result = ticket.keep[0]()
+            return _map_leaves(
+                result, lambda each: engine.device.adopt(each, callers, self._on_drop)
+            )
+
+        def on_grant(ticket: Ticket, stream: int) -> None:
+            done = functools.partial(self._returned, ticket)
+            if not inline:
+                return engine.callers.submit(functools.partial(execute, ticket, stream), done)
+            # From a callback of its own, so that a Ctrl-C in it loses nobody else's outcome.
+            engine.loop.call_soon(functools.partial(_call_inline, execute, ticket, stream, done))
+
+        future._ticket.on_grant = on_grant
+        self._unsettled += 1
+        listen(future._ticket, self._settled)
+        return future
+
+    def _returned(self, ticket: Ticket, result: Any, error: BaseException | None) -> None:
+        if isinstance(error, StopIteration):  # which a future cannot carry
+            error, cause = RuntimeError(f"{ticket.label} raised StopIteration"), error
+            error.__cause__ = cause
+        if error is not None:
+            self._engine.fail(ticket, error)
+        elif result is _NOT_CALLED:
+            self._engine.frontend.resume(ticket, Verdict.DROP, 0, ())
+        elif not ticket.reaped:
+            ticket.result = result
+            self._engine.frontend.resume(ticket, Verdict.PROCEED, 0, ())
+
+    def _settled(self, _: Ticket) -> None:
+        self._unsettled -= 1
+
+    def _on_drop(self, memory: object) -> None:
+        # A call submitted from now on waits for the caller's stream anyway. One that is already
+        # pending does not, so it must not be given this memory before that stream has caught up.
+        if self._unsettled and not self._engine.frontend.inherited:
+            self._engine.loop.call_from_thread(functools.partial(self._release_later, memory))
+
+    def _release_later(self, memory: object) -> None:
+        engine = self._engine
+        if not engine.stopped and engine.fault is None:
+            route = Route(0, [], engine.device.caller_streams(), None)
+            engine.submit(route, Work("release"), [memory])._ticket.internal = True
+
+
+def _call_inline(
+    execute: Callable[[Ticket, int], Any],
+    ticket: Ticket,
+    stream: int,
+    done: Callable[[Any, BaseException | None], None],
+) -> None:
+    try:
+        result = execute(ticket, stream)
+    except Exception as error:
+        done(None, error)
+    except BaseException as interrupt:
+        done(None, RuntimeError(f"{ticket.label} was interrupted by {interrupt!r}"))
+        raise
+    else:
+        done(result, None)
+
+
+def _name_of(function: object) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    name = getattr(function, "__name__", None)
+    return (
+        name.encode(errors="replace").decode() if isinstance(name, str) else type(function).__name__
+    )
+
+
+def _map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """Convert what is inside tuples, lists and dicts. One that does not change is not copied."""
+    if type(value) in _SCALARS:
+        return value
+    if not isinstance(value, tuple | list | dict):
+        return convert(value)
+    before = list(value.values() if isinstance(value, dict) else value)
+    after = [_map_leaves(each, convert) for each in before]
+    if all(new is old for new, old in zip(after, before, strict=True)):
+        return value
+    if isinstance(value, dict):
+        return dict(zip(value, after, strict=True))
+    return value._make(after) if hasattr(value, "_make") else type(value)(after)

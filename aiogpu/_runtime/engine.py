@@ -1,0 +1,298 @@
+"""Joins the pump to one event loop: takes work in, and hands outcomes back."""
+
+import collections
+import functools
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from aiogpu._devices.device import Device
+from aiogpu._errors import AiogpuError, ArgumentError, DeviceFault, Overloaded, RuntimeClosed
+from aiogpu._loops.asyncio_loop import LaunchFuture
+from aiogpu._loops.loop import Loop, Waiter, WorkView, listen, resolve
+from aiogpu._program.values import Mismatch
+from aiogpu._pump._native import Cause, Frontend, Mode, Ticket, Verdict, Work
+from aiogpu._runtime import outcomes
+from aiogpu._runtime.options import Options, usable_cores
+from aiogpu._runtime.workers import GilCourtesy, Workers
+from aiogpu._scheduler.arrays import Foreign
+
+Priority = Literal["high", "normal", "low"]
+
+_PRIORITIES = {"high": 0, "normal": 1, "low": 2}
+_log = logging.getLogger("aiogpu")
+
+
+class Lease(Protocol):
+    """A leased stream, whose operations run on it in order."""
+
+    ticket: Ticket
+
+    def track(self, ticket: Ticket) -> None: ...
+
+
+@dataclass(slots=True)
+class Route:
+    """Where an operation goes and what it waits for."""
+
+    priority: int
+    needs: list[Ticket]
+    foreign: Foreign
+    lease: Lease | None
+
+    def mark(self, work: Work) -> None:
+        if self.lease is not None:
+            # Writing one byte that stands for the stream puts its operations in order.
+            work.access(id(self.lease), 1, Mode.OVERWRITE)
+
+
+class Engine:
+    def __init__(self, loop: Loop, device: Device, options: Options) -> None:
+        self.loop, self.device, self.options = loop, device, options
+        self._cores = usable_cores()
+        watchdog = options.watchdog
+        self.frontend = Frontend(
+            max_streams=options.max_streams,
+            max_pending=options.max_pending,
+            cores=self._cores,
+            timed=bool(options.timing),
+            watchdog=0 if watchdog is None else max(int(min(watchdog, 1e9) * 1e9), 1),
+            trace_capacity=options.trace,
+            new_future=loop.new_launch_future,
+            running_loop=loop.running,
+        )
+        # Apart, so that slow compiles or functions hold up no allocation.
+        courtesy = GilCourtesy(loop)
+        self.loaders = Workers("load", 4, loop, courtesy)
+        self.allocators = Workers("memory", 2, loop, courtesy)
+        self.callers = Workers("run", options.max_streams + 4, loop, courtesy)
+        self.started = self.closing = self.stopped = False
+        self.fault: str | None = None
+        self.open_error: BaseException | None = None
+        self._drains: list[tuple[int, Waiter]] = []
+        self._room: collections.deque[Waiter] = collections.deque()
+        loop.watch(self.frontend.descriptor, self._on_wake)
+
+    def start(self) -> None:
+        """Let work run. The device must be open."""
+        # Spinning pays only if the pump, and a CPU device's streams, have cores of their own.
+        spare = self._cores >= (3 if self.device.key == "cpu" else 2)
+        schedule_peek = functools.partial(self.loop.call_soon, self._peek) if spare else None
+        device = self.device
+        self.frontend.start(device.native, device.key, device.caller_streams, schedule_peek)
+        self.frontend.fast_path = not (self.options.nvtx or self.closing)
+        self.started = True
+
+    def refuse_new_work(self) -> None:
+        self.closing = True
+        self.frontend.fast_path = False
+        self._offer_room()
+
+    def check_thread(self, operation: str) -> None:
+        if self.frontend.inherited:
+            raise RuntimeClosed(
+                f"{operation}: this runtime was opened before a fork, and belongs to the parent. "
+                "Open runtimes after forking; modules may be declared before."
+            )
+        if self.loop.running() is not self.loop.identity and not self.stopped:
+            raise AiogpuError(
+                f"{operation}: this runtime belongs to another event loop or thread. Open one "
+                "here, or hand the call to its loop, as with asyncio.run_coroutine_threadsafe."
+            )
+
+    def check_usable(self, operation: str) -> None:
+        self.check_thread(operation)
+        if self.closing:
+            raise RuntimeClosed(f"{operation}: the runtime is closed. Open a new one.")
+        if self.fault is not None:
+            raise DeviceFault(f"{operation}: {self.fault}")
+
+    def route(self, operation: str, priority: object, after: Any, lease: Lease | None) -> Route:
+        """Admit one operation, or raise."""
+        self.check_usable(operation)
+        if self.frontend.places >= self.options.max_pending:
+            raise Overloaded(
+                f"{operation}: {self.options.max_pending} operations are pending, which is "
+                "max_pending. Shed load, or await wait_for_room() before submitting."
+            )
+        if not isinstance(priority, str) or priority not in _PRIORITIES:
+            raise ArgumentError(
+                f'{operation}: priority is {priority!r}. Use "high", "normal" or "low".'
+            )
+        route = Route(_PRIORITIES[priority], [], self.device.caller_streams(), lease)
+        if isinstance(after, WorkView) or not hasattr(after, "__iter__"):
+            after = () if after is None else (after,)
+        for each in after:
+            self._add_need(f"{operation}: after=", route, each)
+        return route
+
+    def _add_need(self, where: str, route: Route, need: object) -> None:
+        if not isinstance(need, WorkView):
+            route.foreign += self.foreign(where, need)
+        elif need._ticket.reaped or self.frontend.owns(need._ticket):
+            route.needs.append(need._ticket)
+        else:
+            raise ArgumentError(f"{where} has a future of another runtime. Await it first.")
+
+    def foreign(self, where: str, value: object) -> Foreign:
+        try:
+            if hasattr(value, "_lease"):
+                raise Mismatch("is an aiogpu stream. Use one of its futures instead.")
+            if (found := self.device.foreign(value)) is None:
+                raise Mismatch(
+                    f"has type {type(value).__name__}. Pass a LaunchFuture or, on a GPU, a CuPy "
+                    "or PyTorch stream or event."
+                )
+        except Mismatch as mismatch:
+            raise ArgumentError(f"{where} {mismatch}") from None
+        return found
+
+    def submit(
+        self, route: Route, work: Work, keep: object, foreign: Foreign = (), *, held: bool = False
+    ) -> LaunchFuture[Any]:
+        """Queue `work`, keeping `keep` alive until the device is done with it."""
+        lease = route.lease
+        if lease is not None:
+            route.mark(work)
+        future: LaunchFuture[Any] = self.frontend.submit(
+            work,
+            keep,
+            route.priority,
+            route.needs,
+            route.foreign + foreign,
+            held,
+            None if lease is None else lease.ticket,
+        )
+        if lease is not None:
+            lease.track(future._ticket)
+        if self.options.nvtx:
+            end_range = self.device.start_range(future._ticket.label)
+            listen(future._ticket, lambda _: end_range())
+        return future
+
+    def fail(self, ticket: Ticket, error: BaseException) -> None:
+        """End held work with an error of our own."""
+        if not ticket.reaped:
+            ticket.result = error
+            self.frontend.resume(ticket, Verdict.FAIL, 0, ())
+
+    async def drain(self) -> None:
+        newest = self.frontend.newest_id
+        if self._drained(newest):
+            return
+        self._drains.append(entry := (newest, self.loop.new_waiter()))
+        try:
+            await entry[1]
+        finally:
+            self._drains.remove(entry)
+
+    def _drained(self, newest: int) -> bool:
+        return not 0 < self.frontend.oldest_id <= newest
+
+    async def wait_for_room(self) -> None:
+        self.check_usable("wait_for_room")
+        while self.frontend.places >= self.options.max_pending:
+            self._room.append(waiter := self.loop.new_waiter())
+            self.frontend.want_room()
+            try:
+                await waiter
+            except BaseException:
+                if waiter in self._room:
+                    self._room.remove(waiter)
+                raise
+            finally:
+                # If this caller does not take the place after all, the next one should.
+                self.loop.call_soon(self._offer_room)
+            self.check_usable("wait_for_room")
+
+    def _offer_room(self) -> None:
+        ended = self.closing or self.fault is not None
+        free = len(self._room) if ended else self.options.max_pending - self.frontend.places
+        for _ in range(min(free, len(self._room))):
+            resolve(self._room.popleft())
+        if self._room:
+            self.frontend.want_room()
+
+    def _on_wake(self) -> None:
+        self.frontend.clear_descriptor()
+        self.collect()
+
+    def _peek(self) -> None:
+        frontend = self.frontend
+        if not self.loop.has_other_work() and not self.stopped:
+            frontend.peek()
+            self.collect()
+        if frontend.should_peek_again():
+            self.loop.call_soon(self._peek)
+
+    def collect(self) -> None:
+        if (news := self.frontend.collect()) is not None:
+            events, orphans, halted = news
+            if halted and self.fault is None:
+                self._notice_fault()
+            for kind, ticket, detail in events:
+                if kind == "settled":
+                    self._settle(ticket, detail, orphans)
+                elif kind == "granted":
+                    self._grant(ticket, detail)
+                elif not ticket.reaped:
+                    _log.warning(
+                        "%s has been on %s for more than %g s",
+                        *(ticket.label, self.device.key, self.options.watchdog),
+                    )
+            if orphans:
+                self.discard(orphans)
+        if self._drains:
+            for newest, waiter in self._drains:
+                if self._drained(newest):
+                    resolve(waiter)
+        if self._room:
+            self._offer_room()
+
+    def discard(self, objects: list[object]) -> None:
+        """Empty the list, on a worker thread if dropping anything in it could block."""
+        objects[:] = [each for each in objects if not self.device.drops_freely(each)]
+        if objects:
+            self.allocators.submit(objects.clear, lambda *_: None)
+
+    def _grant(self, ticket: Ticket, stream: int) -> None:
+        if ticket.cancel_requested or ticket.on_grant is None:
+            self.frontend.resume(ticket, Verdict.DROP, 0, ())
+        else:
+            ticket.on_grant(ticket, stream)
+
+    def _settle(self, ticket: Ticket, future: Waiter, orphans: list[object]) -> None:
+        listeners, ticket.listeners = ticket.listeners or (), None
+        if not self.loop.is_closed():
+            if not future.done():
+                self._resolve(ticket, future)
+            for listener in listeners:
+                listener(ticket)
+        if ticket.result is not None:
+            orphans.append(ticket.result)
+            ticket.result = None
+
+    def _resolve(self, ticket: Ticket, future: Waiter) -> None:
+        if ticket.state == "finished" and not ticket.incomplete:
+            future.set_result(ticket.result)
+        else:
+            error = self.open_error or outcomes.error_for(ticket, self._describe, self.fault or "")
+            future.set_exception(error)
+            if ticket.internal or (ticket.cancel_requested and ticket.cause is not Cause.FAULT):
+                future.exception()  # we dropped it ourselves, so it is no news to log
+        ticket.result = None
+
+    def _describe(self, status: int) -> str:
+        return self.device.native.describe(status)
+
+    def _notice_fault(self) -> None:
+        if (fault := self.frontend.fault()) is None:
+            return
+        status, running = fault
+        self.fault = outcomes.fault_message(self.device.key, self._describe(status), running)
+        self.frontend.fast_path = False
+        _log.error("%s", self.fault)
+        callback: Callable[[DeviceFault], object] | None = self.options.on_fault
+        if callback is not None and not self.loop.is_closed():
+            self.loop.call_soon(functools.partial(callback, DeviceFault(self.fault)))

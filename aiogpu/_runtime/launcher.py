@@ -1,0 +1,207 @@
+"""Launches that the native short cut declines, including those whose kernel is not loaded yet.
+
+Such a launch is queued at once as a placeholder that counts every array as written, so it keeps
+its turn. When its code arrives it is bound, and the order is worked out again.
+"""
+
+import copy
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from aiogpu._devices.device import Device
+from aiogpu._errors import ArgumentError
+from aiogpu._loops.asyncio_loop import LaunchFuture
+from aiogpu._program.foreign import as_kernel
+from aiogpu._program.module import BoundKernel, Kernel
+from aiogpu._pump._native import Plan, Ticket, Verdict, Work
+from aiogpu._runtime.allocation import supply_scratch
+from aiogpu._runtime.engine import Engine, Route
+from aiogpu._scheduler.binding import Uses, bind_launches, guess_uses
+from aiogpu._scheduler.plan import make_plan
+
+BATCH = "launch_batch"
+# Launches bound between two turns of the loop.
+_BINDINGS_PER_TURN = 100
+
+
+@dataclass(slots=True)
+class _Cold:
+    ticket: Ticket
+    route: Route
+    is_batch: bool
+    ordered: bool
+    plans: dict[Kernel, Plan]
+    error: BaseException | None = None
+
+
+def load_plans(device: Device, caches: Mapping[Kernel, dict[str, Any]]) -> dict[Kernel, Plan]:
+    """Blocks. Each cache is the kernel's `_plans` as it was before the call."""
+    device.open()
+    plans = {}
+    for kernel, cache in caches.items():
+        if device.key not in cache:
+            plan = make_plan(kernel, device.library.function(kernel), device.target)
+            cache.setdefault(device.key, plan)
+        plans[kernel] = cache[device.key]
+    return plans
+
+
+def normalized(prefix: str, launch: object) -> BoundKernel:
+    """With a `Kernel`, and with arguments that the caller cannot change any more."""
+    if not isinstance(launch, BoundKernel):
+        raise ArgumentError(
+            f"{prefix}expected kernel.bind(args, size=...), but got a {type(launch).__name__}."
+        )
+    kernel, args = as_kernel(launch.kernel), launch.args
+    if not isinstance(args, tuple | list | Mapping):
+        raise ArgumentError(
+            f"{prefix}{kernel.name}: args has type {type(args).__name__}. Pass a tuple, as in "
+            "(x,), or a dict by parameter name."
+        )
+    if kernel is launch.kernel and type(args) is tuple:
+        return launch
+    return BoundKernel(
+        kernel, dict(args) if isinstance(args, Mapping) else tuple(args), *launch[2:]
+    )
+
+
+class Launcher:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._loading: dict[tuple[int, ...], list[_Cold]] = {}
+
+    def launch(self, route: Route, launch: BoundKernel) -> LaunchFuture[None]:
+        launch = normalized("", launch)
+        return self._submit(route, launch.kernel.name, (launch,), is_batch=False, ordered=True)
+
+    def launch_batch(
+        self, route: Route, launches: Iterable[BoundKernel], ordered: bool
+    ) -> LaunchFuture[None]:
+        if isinstance(launches, BoundKernel) or not isinstance(launches, Iterable):
+            raise ArgumentError(f"{BATCH}: pass a list of kernel.bind(args, size=...).")
+        return self._submit(route, BATCH, tuple(launches), is_batch=True, ordered=ordered)
+
+    def _submit(
+        self, route: Route, label: str, launches: tuple[Any, ...], *, is_batch: bool, ordered: bool
+    ) -> LaunchFuture[None]:
+        engine, key = self._engine, self._engine.device.key
+        work = Work(label)
+        if engine.started and (used := work.bind_all(key, launches)) is not None:
+            uses = Uses(engine.device, [launches, used])
+        else:
+            launches = tuple(
+                normalized(_prefix(is_batch, index), each) for index, each in enumerate(launches)
+            )
+            kernels = dict.fromkeys(each.kernel for each in launches)
+            plans = {each: each._plans[key] for each in kernels if key in each._plans}
+            if len(plans) < len(kernels) or not engine.started:
+                return self._submit_cold(route, label, launches, plans, is_batch, ordered)
+            work, uses = self._bind(label, launches, plans, is_batch)
+        if not ordered:
+            work.run_side_by_side()
+        scratch = work.scratch_to_allocate
+        future = engine.submit(route, work, uses.keep, uses.foreign)
+        supply_scratch(engine, future._ticket, scratch)
+        return future
+
+    def _bind(
+        self, label: str, launches: tuple[Any, ...], plans: dict[Kernel, Plan], is_batch: bool
+    ) -> tuple[Work, Uses]:
+        work, uses = Work(label), Uses(self._engine.device)
+        named = (
+            (_prefix(is_batch, i), each, plans[each.kernel]) for i, each in enumerate(launches)
+        )
+        bind_launches(work, uses, self._engine.device.target, named)
+        return work, uses
+
+    def _guess(
+        self, label: str, launches: tuple[BoundKernel, ...], plans: dict[Kernel, Plan]
+    ) -> tuple[Work, Uses]:
+        work, uses = Work(label), Uses(self._engine.device)
+        for launch in launches:
+            guess_uses(uses, launch, plans.get(launch.kernel))
+        uses.flush(work)
+        return work, uses
+
+    def _submit_cold(
+        self,
+        route: Route,
+        label: str,
+        launches: tuple[BoundKernel, ...],
+        plans: dict[Kernel, Plan],
+        is_batch: bool,
+        ordered: bool,
+    ) -> LaunchFuture[None]:
+        engine = self._engine
+        work, uses = self._guess(label, launches, plans)
+        future = engine.submit(route, work, [launches, uses.keep], uses.foreign, held=True)
+        caches = {each.kernel: each.kernel._plans for each in launches if each.kernel not in plans}
+        # By cache rather than by kernel, so that a launch after a reload gets the new code.
+        key = tuple(map(id, caches.values()))
+        if key not in self._loading:
+            self._loading[key] = []
+            engine.loaders.submit(
+                functools.partial(load_plans, engine.device, caches),
+                functools.partial(self._loaded, key, caches),
+            )
+        self._loading[key].append(_Cold(future._ticket, route, is_batch, ordered, plans))
+        return future
+
+    def _loaded(
+        self,
+        key: tuple[int, ...],
+        _caches_whose_ids_are_the_key: object,
+        plans: dict[Kernel, Plan] | None,
+        error: BaseException | None,
+    ) -> None:
+        waiting = self._loading.pop(key)
+        for cold in waiting:
+            cold.plans.update(plans or {})
+            if error is not None:
+                cold.error = copy.copy(error)
+                cold.error.__cause__ = error.__cause__
+        self._amend_from(waiting, 0)
+
+    def _amend_from(self, waiting: list[_Cold], start: int) -> None:
+        engine, end = self._engine, start + _BINDINGS_PER_TURN
+        for cold in waiting[start:end]:
+            if cold.error is None and not cold.ticket.reaped:
+                self._amend(cold)
+        if end < len(waiting):
+            return engine.loop.call_soon(functools.partial(self._amend_from, waiting, end))
+        engine.frontend.reorder()
+        # Newest first, so that each launch gets its own error and not one that is passed on.
+        for cold in reversed(waiting):
+            if cold.error is not None:
+                engine.fail(cold.ticket, cold.error)
+        self._resume_from(waiting, 0)
+
+    def _resume_from(self, waiting: list[_Cold], start: int) -> None:
+        engine, end = self._engine, start + 10 * _BINDINGS_PER_TURN
+        for cold in waiting[start:end]:
+            engine.frontend.resume(cold.ticket, Verdict.PROCEED, 0, ())
+        if end < len(waiting):
+            engine.loop.call_soon(functools.partial(self._resume_from, waiting, end))
+
+    def _amend(self, cold: _Cold) -> None:
+        ticket = cold.ticket
+        launches = ticket.keep[0]
+        try:
+            work, uses = self._bind(ticket.label, launches, cold.plans, cold.is_batch)
+        except Exception as error:
+            # It will fail, but only those who read what it would have written should fail too.
+            cold.error = error.with_traceback(None)
+            work, uses = self._guess(ticket.label, launches, cold.plans)
+        else:
+            if not cold.ordered:
+                work.run_side_by_side()
+            supply_scratch(self._engine, ticket, work.scratch_to_allocate)
+        ticket.keep = [ticket.keep, uses.keep]
+        cold.route.mark(work)
+        self._engine.frontend.amend(ticket, work)
+
+
+def _prefix(is_batch: bool, index: int) -> str:
+    return f"{BATCH}: item {index}: " if is_batch else ""

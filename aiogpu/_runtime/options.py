@@ -1,0 +1,53 @@
+"""A runtime's settings, checked."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from aiogpu._errors import ArgumentError, DeviceFault
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    max_streams: int
+    max_pending: int
+    memory_limit: int | None
+    watchdog: float | None
+    close_timeout: float | None
+    on_fault: Callable[[DeviceFault], object] | None
+    timing: bool
+    trace: int
+    nvtx: bool
+
+    def __post_init__(self) -> None:
+        _check_count("max_streams", self.max_streams, 1, 128)
+        _check_count("max_pending", self.max_pending, 1, 2**31)
+        _check_count("trace", self.trace, 0, 2**31)
+        if self.memory_limit is not None:
+            _check_count("memory_limit", self.memory_limit, 1, 2**62)
+        check_seconds("Runtime: watchdog", self.watchdog)
+        check_seconds("Runtime: close_timeout", self.close_timeout)
+        if self.on_fault is not None and not callable(self.on_fault):
+            raise ArgumentError(f"Runtime: on_fault is {self.on_fault!r}. Pass a function.")
+
+
+def check_seconds(where: str, value: object) -> None:
+    if value is not None and not (isinstance(value, int | float) and value >= 0):
+        raise ArgumentError(f"{where} is {value!r}. Pass seconds, from 0 up, or None.")
+
+
+def usable_cores() -> int:
+    """How many threads can spin without taking time from each other."""
+    cores = len(os.sched_getaffinity(0))
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):
+        return cores
+
+
+def _check_count(name: str, value: object, least: int, most: int) -> None:
+    if type(value) is not int or not least <= value <= most:
+        raise ArgumentError(f"Runtime: {name} is {value!r}. Pass an int from {least} to {most}.")

@@ -1,0 +1,61 @@
+"""Says why an operation did not finish."""
+
+import collections
+from collections.abc import Callable
+
+from aiogpu._errors import AiogpuError, DependencyError, DeviceFault, LaunchError, RuntimeClosed
+from aiogpu._pump._native import Cause, Ticket
+
+_MOST_NAMES = 8
+
+
+def fault_message(device: str, reason: str, running: list[str]) -> str:
+    counts = collections.Counter(running)
+    names = [name if count == 1 else f"{name} ({count}x)" for name, count in counts.items()]
+    if len(names) > _MOST_NAMES:
+        names[_MOST_NAMES:] = [f"{len(names) - _MOST_NAMES} more"]
+    remedy = "Only a new process recovers" + (" a GPU from this." if device == "cpu" else ".")
+    return f"{device} faulted: {reason}. Running then: {', '.join(names) or 'nothing'}. {remedy}"
+
+
+def error_for(ticket: Ticket, describe: Callable[[int], str], fault: str) -> BaseException:
+    name, culprit = ticket.label, ticket.culprit
+    match ticket.cause:
+        case Cause.CLIENT:
+            error: BaseException = ticket.result
+            return error
+        case Cause.FAULT:
+            return DeviceFault(f"{name}: {fault}")
+        case Cause.REFUSED:
+            what = "it" if culprit == name else culprit
+            return LaunchError(
+                f"{name}: the device refused {what}: {describe(ticket.status)}. The runtime is "
+                "unharmed. Check what it needs of the device, or free some memory."
+            )
+        case Cause.DEPENDENCY_FAILED:
+            reason = f": {describe(ticket.status)}" if ticket.status else ""
+            return DependencyError(
+                f"{name} did not run, because it depends on {culprit}, which failed{reason}. "
+                "Handle that error, then submit both again."
+            )
+        case Cause.DEPENDENCY_DROPPED:
+            return DependencyError(
+                f"{name} did not run, because it was to come after {culprit}, which was "
+                "cancelled. Submit both again, or leave it out of after=."
+            )
+        case Cause.CLOSED:
+            return RuntimeClosed(
+                f"{name}: the runtime closed before this ended. Give closing a longer timeout."
+            )
+    return RuntimeClosed(f"{name} was dropped, because its runtime or stream was left on an error.")
+
+
+def out_of_memory(operation: str, nbytes: int, error: BaseException) -> BaseException:
+    if isinstance(error, AiogpuError) or not isinstance(error, Exception):
+        return error
+    failure = LaunchError(
+        f"{operation}: cannot allocate {nbytes:,} bytes: {str(error).rstrip('.')}. Free some "
+        "arrays, or raise memory_limit. The runtime is unharmed."
+    )
+    failure.__cause__ = error.with_traceback(None)
+    return failure

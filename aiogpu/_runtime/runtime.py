@@ -1,0 +1,258 @@
+"""`Runtime`: one device, served from one event loop."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from aiogpu._devices.choice import check_name, choose_device
+from aiogpu._errors import AiogpuError, ArgumentError, DeviceFault, RuntimeClosed
+from aiogpu._loops import running_loop
+from aiogpu._loops.asyncio_loop import LaunchFuture
+from aiogpu._program.module import Arguments, BoundKernel, Dimensions
+from aiogpu._pump._native import Work
+from aiogpu._runtime import graph, registry
+from aiogpu._runtime.calls import Calls
+from aiogpu._runtime.engine import Engine, Priority, Route
+from aiogpu._runtime.launcher import Launcher
+from aiogpu._runtime.lifecycle import ABORT_TIMEOUT, Lifecycle
+from aiogpu._runtime.modules import ModuleMethods
+from aiogpu._runtime.operations import After, Operations
+from aiogpu._runtime.options import Options, check_seconds
+from aiogpu._runtime.outcomes import out_of_memory
+from aiogpu._runtime.stream import Stream
+from aiogpu._scheduler import snapshots, transfers
+
+_NOTHING = ()
+
+
+class _NotOpen:
+    """Stands where the engine will be."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise RuntimeClosed("The runtime is not open yet. Use `async with Runtime() as gpu`.")
+
+
+class Runtime(Operations, ModuleMethods):
+    """Runs work on one device. Use it as `async with Runtime() as gpu`, from one event loop.
+
+    Leaving the block waits for all work. Leaving on an exception or a cancel drops what is queued
+    and waits a few seconds for what is running. `close_timeout` replaces both limits; work that
+    outlasts it fails with `RuntimeClosed`, and its memory is leaked rather than freed.
+
+    Work that is on the device for `watchdog` seconds is logged. `timing` measures device time
+    with events, `trace` is how many operations `trace()` remembers, and `nvtx` marks operations
+    for NVIDIA's profilers.
+    """
+
+    def __init__(
+        self,
+        device: str = "auto",
+        *,
+        max_streams: int = 32,
+        max_pending: int = 100_000,
+        memory_limit: int | None = None,
+        watchdog: float | None = 30.0,
+        close_timeout: float | None = None,
+        on_fault: Callable[[DeviceFault], object] | None = None,
+        timing: bool = False,
+        trace: int = 0,
+        nvtx: bool = False,
+    ) -> None:
+        self._device_name = check_name(device)
+        self._options = Options(
+            max_streams=max_streams,
+            max_pending=max_pending,
+            memory_limit=memory_limit,
+            watchdog=watchdog,
+            close_timeout=close_timeout,
+            on_fault=on_fault,
+            timing=timing,
+            trace=trace,
+            nvtx=nvtx,
+        )
+        self._lifecycle: Lifecycle | None = None
+        self._short_cut: Callable[..., LaunchFuture[None] | None] = lambda *_: None
+        if not TYPE_CHECKING:
+            self._engine = _NotOpen()
+
+    def _begin_opening(self) -> Lifecycle:
+        """From here on launches are taken, although the device opens on another thread."""
+        if self._lifecycle is not None:
+            raise AiogpuError("A runtime opens only once. Make a new Runtime.")
+        engine = Engine(running_loop(), choose_device(self._device_name), self._options)
+        self._engine, self._launcher, self._calls = engine, Launcher(engine), Calls(engine)
+        self._short_cut = engine.frontend.launch
+        self._lifecycle = Lifecycle(engine)
+        return self._lifecycle
+
+    async def __aenter__(self) -> Self:
+        lifecycle = self._begin_opening()
+        try:
+            await lifecycle.wait_until_open()
+        except BaseException:
+            lifecycle.stop()
+            raise
+        self._registration = registry.register(self)
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        assert self._lifecycle is not None
+        timeout = self._options.close_timeout
+        if timeout is None and error is not None:
+            timeout = ABORT_TIMEOUT
+        try:
+            await self._lifecycle.close(timeout, drop=error is not None)
+        finally:
+            registry.unregister(self, self._registration)
+
+    async def aclose(self, timeout: float | None = None) -> None:
+        """Refuse new work, wait up to `timeout` (or `close_timeout`) for the rest, and close."""
+        check_seconds("aclose: timeout", timeout)
+        if self._lifecycle is not None:
+            limit = self._options.close_timeout if timeout is None else timeout
+            await self._lifecycle.close(limit, drop=False)
+
+    def _route(self, operation: str, priority: Priority, after: After) -> Route:
+        return self._engine.route(operation, priority, after, None)
+
+    def launch(
+        self,
+        kernel: Any,
+        args: Arguments = (),
+        *,
+        size: Dimensions = None,
+        grid: Dimensions = None,
+        block: Dimensions = None,
+        shared_mem: int = 0,
+        priority: Priority = "normal",
+        after: After = _NOTHING,
+    ) -> LaunchFuture[None]:
+        if after is _NOTHING:
+            future = self._short_cut(kernel, args, size, grid, block, shared_mem, priority)
+            if future is not None:
+                return future
+        route = self._route("launch", priority, after)
+        return self._launcher.launch(
+            route, BoundKernel(kernel, args, size, grid, block, shared_mem)
+        )
+
+    launch.__doc__ = Operations.launch.__doc__
+
+    def stream(self, *, priority: Priority = "normal") -> Stream:
+        """Lease one of the pool's streams: `async with gpu.stream() as stream`."""
+        self._engine.check_usable("stream")
+        assert self._lifecycle is not None
+        return Stream(self, self._lifecycle, priority)
+
+    def make_wait(self, stream: Any, future: LaunchFuture[Any]) -> LaunchFuture[None]:
+        """Make a CuPy or PyTorch stream wait for `future`, even if that is still queued.
+
+        Await the result before enqueuing on `stream`. It resolves as soon as the work is on the
+        device, which need not mean finished, and raises `DependencyError` if it never will be.
+        """
+        route, work = self._route("make_wait", "normal", (future,)), Work("make_wait")
+        found = self._engine.foreign("make_wait: stream", stream)
+        if not found or found[0][1] or not route.needs:
+            raise ArgumentError("make_wait: pass a stream, and then a LaunchFuture.")
+        route.foreign = ()
+        work.signal(found[0][0])
+        return self._engine.submit(route, work, [stream])
+
+    async def record(
+        self,
+        steps: Iterable[BoundKernel | graph.Copy],
+        *,
+        inputs: Sequence[Any] = (),
+        outputs: Sequence[Any] = (),
+    ) -> graph.Graph:
+        """Check a sequence of launches and copies once, for `Graph.replay`. Nothing runs yet.
+
+        `inputs` and `outputs` are the device arrays that each replay fills and reads back.
+        """
+        return await graph.record(self._engine, steps, inputs, outputs)
+
+    async def empty_pinned(self, shape: Any, dtype: DTypeLike = "float32") -> np.ndarray[Any, Any]:
+        """A NumPy array in pinned memory, which is copied without staging.
+
+        After a cancel it may still be written, until `settled()`.
+        """
+        engine = self._engine
+        engine.check_usable("empty_pinned")
+        axes = transfers.array_shape("empty_pinned", shape)
+        element = transfers.device_dtype("empty_pinned", dtype)
+        try:
+            return await engine.allocators.call(
+                lambda: engine.device.memory.allocate_pinned(axes, element)
+            )
+        except MemoryError as error:
+            nbytes = math.prod(axes) * element.itemsize
+            raise out_of_memory("empty_pinned", nbytes, error) from error
+
+    async def trim(self) -> None:
+        """Give cached memory back to the driver, which makes launches wait for running kernels."""
+        self._engine.check_usable("trim")
+        await self._engine.allocators.call(self._engine.device.memory.trim)
+
+    async def drain(self) -> None:
+        """Wait until all work submitted so far has settled, cancelled work too. Raises for none."""
+        self._engine.check_thread("drain")
+        if self._engine.stopped:
+            raise RuntimeClosed("drain: the runtime is closed. Open a new one.")
+        await self._engine.drain()
+
+    async def wait_for_room(self) -> None:
+        """Wait until one more operation fits. Submit it before the next `await`."""
+        await self._engine.wait_for_room()
+
+    @property
+    def device(self) -> str:
+        """Either "cpu" or "cuda:N"."""
+        return self._engine.device.key
+
+    @property
+    def healthy(self) -> bool:
+        """Whether the runtime is open and has met no device fault."""
+        with contextlib.suppress(RuntimeClosed):
+            engine = self._engine
+            return not (engine.closing or engine.fault is not None or engine.frontend.inherited)
+        return False
+
+    def stats(self, *, reset: bool = False) -> snapshots.Stats:
+        """Counters since opening, or since the last call with `reset`. Any thread may ask."""
+        engine = self._inspectable("stats")
+        memory = engine.device.memory.stats(reset)
+        staging = engine.device.native.pinned_bytes
+        memory = dataclasses.replace(memory, pinned=memory.pinned + staging)
+        return snapshots.read_stats(engine.frontend, self._options.max_streams, memory, reset)
+
+    def pending(self) -> tuple[snapshots.PendingOperation, ...]:
+        """The operations that have not settled, oldest first. Any thread may ask."""
+        return snapshots.read_pending(self._inspectable("pending").frontend)
+
+    def trace(self) -> dict[str, Any]:
+        """The latest operations as a timeline. Save it with `json.dump` and open it in Perfetto."""
+        if not self._options.trace:
+            raise AiogpuError("trace: nothing is recorded. Open the runtime with trace=10_000.")
+        return snapshots.read_trace(self._inspectable("trace").frontend, self.device)
+
+    def _inspectable(self, operation: str) -> Engine:
+        if self._engine.frontend.inherited:
+            self._engine.check_thread(operation)
+        return self._engine
+
+    def __repr__(self) -> str:
+        name = self._device_name if self._lifecycle is None else self.device
+        return f"<aiogpu.Runtime {name}, {'open' if self.healthy else 'not usable'}>"

@@ -1,0 +1,135 @@
+"""Python threads for the calls that block: compiling, allocating, freeing and users' functions.
+
+`ThreadPoolExecutor` would do, but that it waits for its threads at exit, and one of these may be
+stuck behind a kernel that never ends.
+"""
+
+import functools
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from aiogpu._errors import RuntimeClosed
+from aiogpu._loops.loop import Loop, Waiter, resolve
+
+T = TypeVar("T")
+Done = Callable[[Any, BaseException | None], None]
+
+_BUSY_PERIOD, _IDLE_PERIOD = 0.001, 0.008
+_HANDOVER = 50e-6
+
+
+class GilCourtesy:
+    """Lets workers have the GIL now and then while the loop is busy.
+
+    A busy loop drops the GIL at every poll and takes it back before a waiting thread has woken.
+    That restarts the thread's timer for demanding it, so the thread can wait for seconds.
+    """
+
+    def __init__(self, loop: Loop) -> None:
+        self.jobs = 0
+        self._loop = loop
+        self._ticking = False
+        self._wall = self._cpu = 0.0
+
+    def job_started(self) -> None:
+        self.jobs += 1
+        if not self._ticking:
+            self._schedule(_BUSY_PERIOD)
+
+    def _schedule(self, delay: float) -> None:
+        self._ticking = True
+        self._wall, self._cpu = time.monotonic(), time.thread_time()
+        self._loop.call_later(delay, self._tick)
+
+    def _tick(self) -> None:
+        self._ticking = False
+        if self.jobs > 0:
+            busy = time.thread_time() - self._cpu > (time.monotonic() - self._wall) / 2
+            if busy:
+                time.sleep(_HANDOVER)
+            self._schedule(_BUSY_PERIOD if busy else _IDLE_PERIOD)
+
+
+class Workers:
+    """Threads start on demand. Every method is for the loop's thread."""
+
+    def __init__(self, name: str, limit: int, loop: Loop, courtesy: GilCourtesy) -> None:
+        self._name, self._limit, self._loop, self._courtesy = name, limit, loop, courtesy
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], object], Done] | None] = (
+            queue.SimpleQueue()
+        )
+        self._threads: list[threading.Thread] = []
+        self._waiters: set[Waiter] = set()
+        self._unfinished = 0
+        self._closed = False
+
+    def submit(self, job: Callable[[], object], done: Done) -> None:
+        """`done` gets the result and the exception, on the loop, unless the pool closes first."""
+        if self._closed:
+            return
+        if len(self._threads) < min(self._unfinished + 1, self._limit):
+            thread = threading.Thread(target=self._serve, name=f"aiogpu-{self._name}", daemon=True)
+            try:
+                thread.start()
+                self._threads.append(thread)
+            except RuntimeError as error:
+                if not self._threads:
+                    return self._loop.call_soon(functools.partial(done, None, error))
+        self._unfinished += 1
+        self._courtesy.job_started()
+        self._jobs.put((job, done))
+
+    async def call(self, job: Callable[[], T]) -> T:
+        """A cancel returns at once, and leaves the job to finish."""
+        if self._closed:
+            raise RuntimeClosed("The runtime is closed. Open a new one.")
+        waiter = self._loop.new_waiter()
+        self._waiters.add(waiter)
+        self.submit(job, functools.partial(resolve, waiter))
+        try:
+            result: T = await waiter
+            return result
+        finally:
+            self._waiters.discard(waiter)
+
+    def close(self) -> None:
+        self._closed = True
+        self._courtesy.jobs = 0
+        for _ in self._threads:
+            self._jobs.put(None)
+        if not self._loop.is_closed():
+            for waiter in self._waiters:
+                resolve(waiter, error=RuntimeClosed("The runtime closed first. Open a new one."))
+
+    @property
+    def ended(self) -> bool:
+        return not any(thread.is_alive() for thread in self._threads)
+
+    def _serve(self) -> None:
+        while self._run_next():
+            pass
+
+    def _run_next(self) -> bool:
+        item = self._jobs.get()
+        if item is None:
+            return False
+        job, done = item
+        outcome: list[Any]
+        try:
+            outcome = [job(), None]
+        except BaseException as error:
+            outcome = [None, error]
+        del item, job
+        self._loop.call_from_thread(functools.partial(self._finish, done, outcome))
+        return True
+
+    def _finish(self, done: Done, outcome: list[Any]) -> None:
+        self._unfinished -= 1
+        if not self._closed:
+            self._courtesy.jobs -= 1
+            result, error = outcome
+            outcome.clear()  # the worker may still be holding this list
+            done(result, error)

@@ -1,0 +1,180 @@
+"""Immutable views of what a runtime is doing. Times are in seconds and sizes in bytes."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, Literal
+
+from aiogpu._pump._native import Frontend, Ticket
+
+State = Literal["queued", "running", "finished", "dropped", "failed"]
+
+LEASE = "stream()"
+_STATES = ("queued", "running", "finished", "dropped", "failed")
+_SECOND = 1e9
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    """One operation's times so far."""
+
+    queued: float
+    """From submission until it was given a stream."""
+    running: float
+    """From then until it was seen to end."""
+    device: float | None
+    """Between events on its stream. Needs `Runtime(timing=True)`, and work that finished."""
+
+    @property
+    def total(self) -> float:
+        return self.queued + self.running
+
+
+@dataclass(frozen=True, slots=True)
+class Durations:
+    count: int
+    total: float
+    min: float
+    max: float
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.count if self.count else 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class KernelStats:
+    """Counters for a kernel, or for another kind of operation, such as "upload"."""
+
+    launches: int
+    """Those that finished. A launch inside a batch or a graph counts, but is not timed."""
+    failures: int
+    cancellations: int
+    time: Durations
+    """From submission to the end."""
+    queue_time: Durations
+    device_time: Durations
+
+
+@dataclass(frozen=True, slots=True)
+class StreamStats:
+    index: int
+    reserved: bool
+    """For high priority, beyond `max_streams`."""
+    busy: bool
+    operations: int
+    busy_time: float
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryStats:
+    in_use: int
+    cached: int
+    peak: int
+    pinned: int
+    limit: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    queued: int
+    running: int
+    abandoned: int
+    """Of `running`, the work that was cancelled."""
+    kernels: Mapping[str, KernelStats]
+    bytes_uploaded: int
+    bytes_downloaded: int
+    bytes_copied: int
+    pool_size: int
+    pool_capacity: int
+    streams: tuple[StreamStats, ...]
+    memory: MemoryStats
+    wakes: int
+    """How often the loop was woken, since the runtime opened."""
+
+
+@dataclass(frozen=True, slots=True)
+class PendingOperation:
+    id: int
+    kernel: str
+    state: State
+    age: float
+    stream: int | None
+
+
+def timing_of(ticket: Ticket) -> Timing:
+    _, submitted, started, settled, device, _ = ticket.progress
+    end = settled or time.monotonic_ns()
+    return Timing(
+        queued=((started or end) - submitted) / _SECOND,
+        running=(end - (started or end)) / _SECOND,
+        device=None if device < 0 else device / _SECOND,
+    )
+
+
+def read_stats(frontend: Frontend, max_streams: int, memory: MemoryStats, reset: bool) -> Stats:
+    rows, uploaded, downloaded, copied = frontend.counters()
+    kernels = {
+        name: KernelStats(launches, failures, cancellations, *map(_durations, times))
+        for name, launches, failures, cancellations, *times in sorted(rows)
+    }
+    streams = tuple(
+        StreamStats(index, reserved, busy, operations, busy_time / _SECOND)
+        for index, reserved, busy, operations, busy_time in frontend.lane_counters(reset)
+    )
+    if reset:
+        frontend.reset_counters()
+    return Stats(
+        *frontend.count_states(),
+        kernels=MappingProxyType(kernels),
+        bytes_uploaded=uploaded,
+        bytes_downloaded=downloaded,
+        bytes_copied=copied,
+        pool_size=sum(not each.reserved for each in streams),
+        pool_capacity=max_streams,
+        streams=streams,
+        memory=memory,
+        wakes=frontend.wakes,
+    )
+
+
+def read_pending(frontend: Frontend) -> tuple[PendingOperation, ...]:
+    now = time.monotonic_ns()
+    return tuple(
+        PendingOperation(
+            ticket.id, ticket.label, state, (now - submitted) / _SECOND, None if lane < 0 else lane
+        )
+        for ticket in frontend.tickets()
+        for state, submitted, _, settled, _, lane in (ticket.progress,)
+        if not settled
+    )
+
+
+def read_trace(frontend: Frontend, device: str) -> dict[str, Any]:
+    """The Trace Event format, which Perfetto and chrome://tracing open."""
+    events: list[dict[str, Any]] = []
+    free_at: dict[int, int] = {}
+    for id_, name, state, submitted, started, settled, device_time, lane in frontend.trace():
+        if name == LEASE:
+            continue
+        # An operation that was queued behind another begins where that one ends.
+        begin = min(max(started, free_at.get(lane, 0)), settled)
+        free_at[lane] = settled
+        details = {"id": id_, "state": _STATES[state], "queued_us": (started - submitted) / 1e3}
+        if device_time >= 0:
+            details["device_us"] = device_time / 1e3
+        span = {"ts": begin / 1e3, "dur": (settled - begin) / 1e3}
+        events.append({"ph": "X", "name": name, "pid": 1, "tid": lane + 1, **span, "args": details})
+    names = [("process_name", 0, device)]
+    names += [("thread_name", lane + 1, f"stream {lane}") for lane in sorted(free_at)]
+    rows = [
+        {"ph": "M", "name": kind, "pid": 1, "tid": tid, "args": {"name": text}}
+        for kind, tid, text in names
+    ]
+    return {"traceEvents": rows + events}
+
+
+def _durations(row: tuple[int, float, int, int]) -> Durations:
+    count, total, least, most = row
+    return Durations(count, total / _SECOND, least / _SECOND, most / _SECOND)
