@@ -1,5 +1,6 @@
 """Await GPU work as you await a socket."""
 
+from aiogpu._batcher import Batcher
 from aiogpu._devices.backend import DeviceProperties
 from aiogpu._devices.cuda import nvrtc as _nvrtc
 from aiogpu._errors import (
@@ -27,6 +28,7 @@ __all__ = [
     "AiogpuError",
     "Arg",
     "ArgumentError",
+    "Batcher",
     "BoundKernel",
     "CompileError",
     "Copy",

@@ -1,0 +1,207 @@
+"""Joins concurrent requests into one call."""
+
+import asyncio
+import itertools
+import math
+import numbers
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Set
+from types import TracebackType
+from typing import Any, Generic, Self, TypeVar
+
+import anyio
+
+from aiogpu._errors import AiogpuError, ArgumentError, DependencyError, Overloaded, RuntimeClosed
+from aiogpu._tasks import Signal, Waiter, open_tasks
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class _Failure:
+    """Keeps the traceback, which would otherwise grow with each caller that raises the error."""
+
+    def __init__(self, error: BaseException) -> None:
+        if not isinstance(error, Exception):
+            # Raised as it is, a CancelledError would pass for a cancel of the caller.
+            cause, error = error, DependencyError(f"Batcher: fn's work ended with {error!r}.")
+            error.__cause__ = cause
+        self.error, self.traceback = error, error.__traceback__
+
+
+class Batcher(Generic[Item, Result]):
+    """Inside `async with`, `await batcher(item)` gives that item's share of `await fn(items)`.
+
+    `fn` returns one result for each item, in order. An exception among them is raised to that
+    item's caller alone. If `fn` raises or miscounts, its batch fails and later ones do not.
+
+    A batch starts once `max_size` items wait or the oldest has waited `max_wait` seconds, and
+    fewer than `max_in_flight` batches are running. With `max_queued` items waiting, a further call
+    raises `Overloaded`.
+
+    Leaving the block serves what is queued. Leaving on an error cancels `fn`, and the callers
+    raise `RuntimeClosed`.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[[list[Item]], Awaitable[Iterable[Result | BaseException]]],
+        *,
+        max_size: int,
+        max_wait: float,
+        max_queued: int = 10_000,
+        max_in_flight: int = 2,
+    ) -> None:
+        if not callable(fn):
+            raise ArgumentError(f"Batcher: fn is {fn!r}. Pass an async function of a list.")
+        bounds = {"max_size": max_size, "max_queued": max_queued, "max_in_flight": max_in_flight}
+        for name, bound in bounds.items():
+            if isinstance(bound, bool) or not isinstance(bound, numbers.Integral) or bound < 1:
+                raise ArgumentError(f"Batcher: {name} is {bound!r}. Pass an integer of 1 or more.")
+        if not isinstance(max_wait, numbers.Real) or not 0 <= float(max_wait) < math.inf:
+            raise ArgumentError(f"Batcher: max_wait is {max_wait!r}. Pass seconds, 0 or more.")
+        self._fn, self._max_wait = fn, float(max_wait)
+        self._max_queued, self._max_in_flight = int(max_queued), int(max_in_flight)
+        # A batch cannot outgrow the queue, so a full queue has nothing to wait for.
+        self._max_size = min(int(max_size), self._max_queued)
+        self._queue: OrderedDict[Waiter, tuple[Item, float]] = OrderedDict()
+        self._in_flight: dict[int, dict[Waiter, Item]] = {}
+        self._entered = self._open = False
+
+    async def __aenter__(self) -> Self:
+        if self._entered:
+            raise AiogpuError("Batcher: it was entered before. Make a new one.")
+        self._entered = True
+        self._tasks = await open_tasks()
+        self._changed, self._idle = Signal(self._tasks), Signal(self._tasks)
+        self._open = True
+        self._tasks.start(self._dispatch)
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._open = False
+        try:
+            if error is None and (self._queue or self._in_flight):
+                self._changed.notify()
+                await self._idle.wait()
+        finally:
+            self._abandon()
+            await self._tasks.stop()
+
+    async def __call__(self, item: Item) -> Result:
+        """A cancel returns at once. It withdraws the item, unless `fn` already has it."""
+        if not self._open:
+            raise RuntimeClosed("Batcher: it is not open. Call it inside `async with batcher`.")
+        queue = self._queue
+        queued = len(queue)
+        if queued >= self._max_queued:
+            raise Overloaded(
+                f"Batcher: {queued} items are waiting. Try again later, or raise max_queued."
+            )
+        waiter = self._tasks.new_waiter()
+        queue[waiter] = item, self._tasks.time()
+        if queued == 0 or queued + 1 == self._max_size:
+            self._changed.notify()
+        try:
+            outcome: Result = await waiter
+        except BaseException:
+            queue.pop(waiter, None)
+            raise
+        if type(outcome) is _Failure:
+            raise outcome.error.with_traceback(outcome.traceback)
+        return outcome
+
+    async def _dispatch(self) -> None:
+        try:
+            while self._open or self._queue or self._in_flight:
+                if not self._queue or len(self._in_flight) >= self._max_in_flight:
+                    await self._changed.wait()
+                elif (delay := self._until_due()) > 0:
+                    with anyio.move_on_after(delay):
+                        await self._changed.wait()
+                elif batch := self._take():
+                    self._in_flight[id(batch)] = batch
+                    self._tasks.start(self._serve, batch)
+                    del batch  # or an idle batcher would keep its last items alive
+        finally:
+            # Also reached when a shutdown cancels every task, and then no caller may hang.
+            self._open = False
+            self._abandon()
+            self._idle.notify()
+
+    def _until_due(self) -> float:
+        if len(self._queue) >= self._max_size or not self._open:
+            return 0
+        _, arrival = next(iter(self._queue.values()))
+        return arrival + self._max_wait - self._tasks.time()
+
+    def _take(self) -> dict[Waiter, Item]:
+        batch: dict[Waiter, Item] = {}
+        while self._queue and len(batch) < self._max_size:
+            waiter, (item, _) = self._queue.popitem(last=False)
+            if not waiter.done():
+                batch[waiter] = item
+        return batch
+
+    async def _serve(self, batch: dict[Waiter, Item]) -> None:
+        # A caller may have been cancelled while this task was waiting for its first turn.
+        waiters = [waiter for waiter in batch if not waiter.done()]
+        try:
+            if waiters:
+                results = await self._call([batch[waiter] for waiter in waiters])
+                for waiter, result in zip(waiters, results, strict=True):
+                    if not waiter.done():
+                        failed = isinstance(result, BaseException)
+                        waiter.set_result(_Failure(result) if failed else result)
+        except (Exception, asyncio.CancelledError) as error:
+            _fail(waiters, error)
+        except BaseException:
+            _fail(waiters, _closed())
+            raise
+        finally:
+            self._in_flight.pop(id(batch), None)
+            self._changed.notify()
+
+    async def _call(self, items: list[Item]) -> list[Any]:
+        count = len(items)  # fn may change the list
+        call = self._fn(items)
+        if not isinstance(call, Awaitable):
+            raise ArgumentError(
+                f"Batcher: fn returned a {type(call).__name__}, which cannot be awaited. "
+                "Define it with `async def`."
+            )
+        returned = await call
+        if not isinstance(returned, Iterable) or isinstance(returned, Mapping | Set | str):
+            raise ArgumentError(
+                f"Batcher: fn returned a {type(returned).__name__}. Return a list with one "
+                "result or exception for each item."
+            )
+        results = list(itertools.islice(returned, count + 1))
+        if len(results) != count:
+            amount = len(results) if len(results) < count else f"more than {count}"
+            raise ArgumentError(
+                f"Batcher: fn returned {amount} results for {count} items. Return one result "
+                "or exception for each item, without any padding."
+            )
+        return results
+
+    def _abandon(self) -> None:
+        _fail(itertools.chain(self._queue, *self._in_flight.values()), _closed())
+        self._queue.clear()
+        self._in_flight.clear()
+
+
+def _closed() -> RuntimeClosed:
+    return RuntimeClosed("Batcher: it was closed by an error or a cancel before this item's end.")
+
+
+def _fail(waiters: Iterable[Waiter], error: BaseException) -> None:
+    failure = _Failure(error)
+    for waiter in waiters:
+        if not waiter.done():
+            waiter.set_result(failure)
