@@ -121,7 +121,8 @@ class Engine:
                 f'{operation}: priority is {priority!r}. Use "high", "normal" or "low".'
             )
         route = Route(_PRIORITIES[priority], [], self.device.caller_streams(), lease)
-        if isinstance(after, WorkView) or not hasattr(after, "__iter__"):
+        # Every asyncio future is iterable, but iterating over one is how it is awaited.
+        if hasattr(after, "__await__") or not hasattr(after, "__iter__"):
             after = () if after is None else (after,)
         for each in after:
             self._add_need(f"{operation}: after=", route, each)
