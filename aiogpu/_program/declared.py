@@ -41,7 +41,7 @@ def _known_types() -> dict[str, _Layout]:
     types["cuDoubleComplex"] = types["double2"]
     types["dim3"] = types["uint3"]
     types["void"] = ("void", 0, 1, 1)
-    types["aiogpu::cancel_token"] = ("token", 24, 8, 1)
+    types["aiogpu::cancel_token"] = ("token", 32, 8, 1)
     return types
 
 

@@ -50,7 +50,7 @@ PARAMETERS = {
     "const float**": ("float", 4, 1, 2, False),
     "float* const*": ("float", 4, 1, 2, True),
     "volatile int*": ("int", 4, 1, 1, False),
-    "aiogpu::cancel_token": ("token", 24, 1, 0, False),
+    "aiogpu::cancel_token": ("token", 32, 1, 0, False),
 }
 
 
