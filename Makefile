@@ -1,0 +1,49 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# The CuPy extra that suits the driver, or none without one. `make test CUDA=cu12` forces it.
+DRIVER_MAJOR := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
+CUDA ?= $(if $(DRIVER_MAJOR),$(if $(filter 11 12,$(DRIVER_MAJOR)),cu12,cu13))
+
+comma := ,
+NATIVE := $(shell find aiogpu/_pump -name '*.[ch]pp')
+FORMATTED := $(shell find aiogpu tests/native -name '*.[ch]pp' -o -name '*.h' -o -name '*.cuh')
+installed = $(VENV)/.installed-$(1)-$(or $(CUDA),cpu)
+
+.PHONY: demo test test-gpu test-install check bench serve clean
+
+demo: $(call installed,watch)
+	$(BIN)/python examples/saxpy.py
+
+test: $(call installed,dev)
+	$(BIN)/pytest $(ARGS)
+
+test-gpu: $(call installed,dev)
+	$(BIN)/pytest --require-gpu -m gpu $(ARGS)
+
+test-install: $(call installed,dev)
+	PYTHON=$(abspath $(BIN))/python bash tests/install.sh
+
+check: $(call installed,dev)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
+
+bench: $(call installed,bench)
+	$(BIN)/python -m benchmarks
+
+serve: $(call installed,examples)
+	$(BIN)/python -m examples.service
+
+clean:
+	rm -rf $(VENV) build dist
+
+$(call installed,%): pyproject.toml CMakeLists.txt $(NATIVE) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*$(if $(CUDA),$(comma)$(CUDA))]"
+	touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
