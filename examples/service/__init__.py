@@ -1,0 +1,1 @@
+"""An image service to copy. Start it with `python -m examples.service`."""
