@@ -14,6 +14,7 @@ from aiogpu._errors import (
     RuntimeClosed,
 )
 from aiogpu._loops.asyncio_loop import LaunchFuture
+from aiogpu._pipeline import pipeline
 from aiogpu._program import ahead_of_time as _ahead_of_time
 from aiogpu._program.arguments import Arg, Pointer
 from aiogpu._program.module import BoundKernel, Kernel, Module
@@ -49,6 +50,7 @@ __all__ = [
     "Stream",
     "current_runtime",
     "launch",
+    "pipeline",
 ]
 
 _ahead_of_time.use_compiler(_nvrtc.compile_images)

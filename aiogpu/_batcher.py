@@ -11,22 +11,11 @@ from typing import Any, Generic, Self, TypeVar
 
 import anyio
 
-from aiogpu._errors import AiogpuError, ArgumentError, DependencyError, Overloaded, RuntimeClosed
-from aiogpu._tasks import Signal, Waiter, open_tasks
+from aiogpu._errors import AiogpuError, ArgumentError, Overloaded, RuntimeClosed
+from aiogpu._tasks import Failure, Signal, Waiter, check_bound, open_tasks
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-
-class _Failure:
-    """Keeps the traceback, which would otherwise grow with each caller that raises the error."""
-
-    def __init__(self, error: BaseException) -> None:
-        if not isinstance(error, Exception):
-            # Raised as it is, a CancelledError would pass for a cancel of the caller.
-            cause, error = error, DependencyError(f"Batcher: fn's work ended with {error!r}.")
-            error.__cause__ = cause
-        self.error, self.traceback = error, error.__traceback__
 
 
 class Batcher(Generic[Item, Result]):
@@ -54,16 +43,14 @@ class Batcher(Generic[Item, Result]):
     ) -> None:
         if not callable(fn):
             raise ArgumentError(f"Batcher: fn is {fn!r}. Pass an async function of a list.")
-        bounds = {"max_size": max_size, "max_queued": max_queued, "max_in_flight": max_in_flight}
-        for name, bound in bounds.items():
-            if isinstance(bound, bool) or not isinstance(bound, numbers.Integral) or bound < 1:
-                raise ArgumentError(f"Batcher: {name} is {bound!r}. Pass an integer of 1 or more.")
-        if not isinstance(max_wait, numbers.Real) or not 0 <= float(max_wait) < math.inf:
+        if not _is_duration(max_wait):
             raise ArgumentError(f"Batcher: max_wait is {max_wait!r}. Pass seconds, 0 or more.")
-        self._fn, self._max_wait = fn, float(max_wait)
-        self._max_queued, self._max_in_flight = int(max_queued), int(max_in_flight)
+        self._fn = fn
+        self._max_wait = float(max_wait)
+        self._max_queued = check_bound("Batcher: max_queued", max_queued)
+        self._max_in_flight = check_bound("Batcher: max_in_flight", max_in_flight)
         # A batch cannot outgrow the queue, so a full queue has nothing to wait for.
-        self._max_size = min(int(max_size), self._max_queued)
+        self._max_size = min(check_bound("Batcher: max_size", max_size), self._max_queued)
         self._queue: OrderedDict[Waiter, tuple[Item, float]] = OrderedDict()
         self._in_flight: dict[int, dict[Waiter, Item]] = {}
         self._entered = self._open = False
@@ -108,12 +95,12 @@ class Batcher(Generic[Item, Result]):
         if queued == 0 or queued + 1 == self._max_size:
             self._changed.notify()
         try:
-            outcome: Result = await waiter
+            outcome: Result | Failure = await waiter
         except BaseException:
             queue.pop(waiter, None)
             raise
-        if type(outcome) is _Failure:
-            raise outcome.error.with_traceback(outcome.traceback)
+        if isinstance(outcome, Failure):
+            raise outcome.exception()
         return outcome
 
     async def _dispatch(self) -> None:
@@ -157,7 +144,7 @@ class Batcher(Generic[Item, Result]):
                 for waiter, result in zip(waiters, results, strict=True):
                     if not waiter.done():
                         failed = isinstance(result, BaseException)
-                        waiter.set_result(_Failure(result) if failed else result)
+                        waiter.set_result(Failure("Batcher", result) if failed else result)
         except (Exception, asyncio.CancelledError) as error:
             _fail(waiters, error)
         except BaseException:
@@ -196,12 +183,16 @@ class Batcher(Generic[Item, Result]):
         self._in_flight.clear()
 
 
+def _is_duration(value: object) -> bool:
+    return isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
+
+
 def _closed() -> RuntimeClosed:
     return RuntimeClosed("Batcher: it was closed by an error or a cancel before this item's end.")
 
 
 def _fail(waiters: Iterable[Waiter], error: BaseException) -> None:
-    failure = _Failure(error)
+    failure = Failure("Batcher", error)
     for waiter in waiters:
         if not waiter.done():
             waiter.set_result(failure)

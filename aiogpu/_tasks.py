@@ -7,11 +7,14 @@ bare future for each request.
 
 import asyncio
 import contextvars
+import numbers
 import sys
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, Protocol
 
 import anyio
+
+from aiogpu._errors import ArgumentError, DependencyError
 
 Job = Callable[..., Coroutine[Any, Any, None]]
 
@@ -112,16 +115,40 @@ async def open_tasks() -> Tasks:
 
 
 class Signal:
-    """Wakes the one task that waits for a condition, which then looks at it again."""
+    """Wakes the tasks that wait for a condition, which then look at it again."""
 
     def __init__(self, tasks: Tasks) -> None:
         self._new_waiter = tasks.new_waiter
-        self._waiter: Waiter | None = None
+        self._waiters: list[Waiter] = []
 
     def wait(self) -> Waiter:
-        self._waiter = self._new_waiter()
-        return self._waiter
+        self._waiters = [each for each in self._waiters if not each.done()]
+        self._waiters.append(self._new_waiter())
+        return self._waiters[-1]
 
     def notify(self) -> None:
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+
+class Failure:
+    """A job's error, on its way to the tasks that will raise it."""
+
+    def __init__(self, owner: str, error: BaseException) -> None:
+        if not isinstance(error, Exception):
+            # Raised as it is, a CancelledError would pass for a cancel of the receiving task.
+            cause = error
+            error = DependencyError(f"{owner}: the work for this item ended with {cause!r}.")
+            error.__cause__ = cause
+        self._error, self._traceback = error, error.__traceback__
+
+    def exception(self) -> BaseException:
+        """With its first traceback, which would otherwise grow with each task that raises it."""
+        return self._error.with_traceback(self._traceback)
+
+
+def check_bound(where: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ArgumentError(f"{where} is {value!r}. Pass an integer of 1 or more.")
+    return int(value)

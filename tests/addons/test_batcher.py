@@ -121,14 +121,14 @@ async def test_a_cancelled_item_never_reaches_fn_whenever_the_cancel_comes(turns
         late.extend(item for item in items if callers.scopes[item].cancel_called)
         return items
 
-    async with Batcher(fn, max_size=2, max_wait=0.01) as batcher:
-        async with anyio.create_task_group() as group:
-            callers = Callers(group, batcher)
-            await callers.start([0])
-            group.start_soon(callers.start, [1])
-            for _ in range(turns):
-                await anyio.lowlevel.checkpoint()
-            callers.scopes[0].cancel()
+    batcher = Batcher(fn, max_size=2, max_wait=0.01)
+    async with batcher, anyio.create_task_group() as group:
+        callers = Callers(group, batcher)
+        await callers.start([0])
+        group.start_soon(callers.start, [1])
+        for _ in range(turns):
+            await anyio.lowlevel.checkpoint()
+        callers.scopes[0].cancel()
     assert late == []
     assert callers.outcomes[1] == 1
 
