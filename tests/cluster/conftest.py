@@ -1,0 +1,62 @@
+"""A Ray cluster of two nodes on loopback. Its GPUs are only counts: the actors use the CPU."""
+
+import contextlib
+import secrets
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(scope="module")
+def ray_environment():
+    # Not under pytest's directory, whose name is too long for Ray's sockets.
+    directory = tempfile.mkdtemp(prefix="ray", dir="/tmp")
+    settings = {
+        "RAY_TMPDIR": directory,
+        "RAY_AUTH_TOKEN": secrets.token_hex(16),  # or Ray writes one into the home directory
+        "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(100 << 20),
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+        "PYTHONPATH": f"{HERE}:{HERE.parents[1]}",
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("RAY_ADDRESS", raising=False)
+        for name, value in settings.items():
+            patch.setenv(name, value)
+        yield
+    shutil.rmtree(directory, ignore_errors=True)
+
+
+@pytest.fixture(scope="module")
+def cluster(ray_environment):
+    ray = pytest.importorskip("ray")
+    from ray._private import auto_init_hook
+    from ray.cluster_utils import Cluster
+
+    from aiogpu.ray._connection import loopback_only
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(loopback_only())
+        patch = stack.enter_context(pytest.MonkeyPatch.context())
+        patch.setattr(auto_init_hook, "enable_auto_connect", False)
+        cluster = Cluster(shutdown_at_exit=False)
+        stack.callback(cluster.shutdown)
+        stack.callback(ray.shutdown)
+        with pytest.MonkeyPatch.context() as nodes:
+            nodes.setenv("AIOGPU_DEVICE", "cpu")
+            nodes.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+            for gpus in (1, 2):
+                cluster.add_node(
+                    node_ip_address="127.0.0.1",
+                    num_cpus=1,
+                    num_gpus=gpus,
+                    resources={"TPU": 0},
+                    object_store_memory=100 << 20,
+                    include_dashboard=False,
+                    no_monitor=True,
+                )
+        yield cluster
