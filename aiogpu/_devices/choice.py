@@ -2,6 +2,8 @@
 
 import os
 import re
+import sys
+import traceback
 import warnings
 
 from aiogpu._devices.cpu.device import CpuDevice
@@ -36,11 +38,17 @@ def choose_device(name: str) -> Device:
 def _fall_back() -> str:
     global _warned
     if not _warned:
-        _warned = True
         warnings.warn(
             "No NVIDIA GPU was found, so aiogpu runs kernels on the CPU, which is for developing "
             "and testing. Set AIOGPU_DEVICE=cpu to choose that without this warning.",
             RuntimeWarning,
-            stacklevel=5,
+            stacklevel=_frames_of_ours() + 1,
         )
+        _warned = True  # afterwards, so that a warning that is an error stays one
     return "cpu"
+
+
+def _frames_of_ours() -> int:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames)
+    return next((depth for depth, name in enumerate(packages) if name != "aiogpu"), 0)

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from aiogpu._loops.loop import Waiter, WorkView
+from aiogpu._loops.loop import Waiter, WorkView, wrong_loop
 from aiogpu._pump._native import Ticket
 
 T = TypeVar("T")
@@ -30,6 +30,8 @@ class LaunchFuture(WorkView, asyncio.Future[T]):
         return True
 
     def _new_waiter(self) -> Waiter:
+        if asyncio._get_running_loop() is not self.get_loop():
+            raise wrong_loop("settled")
         return self.get_loop().create_future()
 
     def __repr__(self) -> str:
@@ -68,6 +70,9 @@ class AsyncioLoop:
 
     def has_other_work(self) -> bool:
         return bool(self._ready)
+
+    def is_watching(self) -> bool:
+        return not self.is_closed()
 
     def is_closed(self) -> bool:
         return self.identity.is_closed()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
+from aiogpu._errors import AiogpuError
 from aiogpu._pump._native import Ticket
 from aiogpu._scheduler.snapshots import State, Timing, timing_of
 
@@ -39,6 +40,9 @@ class Loop(Protocol):
 
     def has_other_work(self) -> bool:
         """False if the loop would sleep next, or if it cannot tell."""
+
+    def is_watching(self) -> bool:
+        """False once a loop that is shutting down no longer serves the descriptor."""
 
     def is_closed(self) -> bool: ...
 
@@ -79,6 +83,13 @@ class WorkView:
         finally:
             if not ticket.reaped:
                 listeners.remove(listener)
+
+
+def wrong_loop(operation: str) -> AiogpuError:
+    return AiogpuError(
+        f"{operation}: this runtime belongs to another event loop or thread. Open one here, or "
+        "hand the call to its loop, as with asyncio.run_coroutine_threadsafe."
+    )
 
 
 def listen(ticket: Ticket, listener: Callable[[Ticket], None]) -> list[Callable[[Ticket], None]]:

@@ -3,13 +3,14 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Generator
 from typing import Any, Self
 
 import trio
 
-from aiogpu._loops.loop import Waiter, WorkView
+from aiogpu._loops.loop import Waiter, WorkView, wrong_loop
 from aiogpu._pump._native import Ticket
 
 _log = logging.getLogger("aiogpu")
@@ -92,13 +93,28 @@ class TrioWaiter:
 class TrioLaunchFuture(WorkView, TrioWaiter):
     _ticket: Ticket
 
+    def __init__(self, token: object) -> None:
+        super().__init__()
+        self._token = token
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        self._check_loop("await")
+        return super().__await__()
+
+    def _check_loop(self, operation: str) -> None:
+        # trio checks nothing itself, and waking a task from another thread wrecks its run.
+        if not self._ticket.reaped and running_token() is not self._token:
+            raise wrong_loop(operation)
+
     def cancel(self, msg: Any = None) -> bool:
+        self._check_loop("cancel")
         if not super().cancel(msg):
             return False
         self._ticket.cancel()
         return True
 
     def _new_waiter(self) -> Waiter:
+        self._check_loop("settled")
         return TrioWaiter()
 
     def __repr__(self) -> str:
@@ -109,9 +125,9 @@ class TrioLoop:
     def __init__(self) -> None:
         self.identity = trio.lowlevel.current_trio_token()
         self.running = running_token
-        self.new_launch_future = TrioLaunchFuture
+        self.new_launch_future = functools.partial(TrioLaunchFuture, self.identity)
         self._watching = trio.CancelScope()
-        self._closed = False
+        self._ending = False  # trio cancels system tasks first, and finalizes generators later
 
     def new_waiter(self) -> Waiter:
         return TrioWaiter()
@@ -124,12 +140,12 @@ class TrioLoop:
                         await trio.lowlevel.wait_readable(descriptor)
                         _guarded(callback)
             finally:
-                self._closed = not self._watching.cancel_called
+                self._ending = not self._watching.cancel_called
 
         trio.lowlevel.spawn_system_task(serve, name="aiogpu")
 
     def unwatch(self, descriptor: int) -> None:
-        if not self._closed and running_token() is self.identity:
+        if not self._ending and running_token() is self.identity:
             trio.lowlevel.notify_closing(descriptor)
             self._watching.cancel()
 
@@ -141,7 +157,7 @@ class TrioLoop:
             await trio.sleep(delay)
             _guarded(callback)
 
-        if not self._closed:
+        with contextlib.suppress(RuntimeError):  # the run is ending
             trio.lowlevel.spawn_system_task(wait)
 
     def call_from_thread(self, callback: Callable[[], object]) -> None:
@@ -151,8 +167,17 @@ class TrioLoop:
     def has_other_work(self) -> bool:
         return trio.lowlevel.current_statistics().tasks_runnable > 0
 
+    def is_watching(self) -> bool:
+        return not self._ending
+
     def is_closed(self) -> bool:
-        return self._closed
+        if not self._ending or running_token() is self.identity:
+            return False
+        try:
+            self.identity.run_sync_soon(int)
+        except trio.RunFinishedError:
+            return True
+        return False
 
 
 def running_token() -> object:

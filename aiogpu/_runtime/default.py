@@ -64,11 +64,19 @@ def _current() -> Runtime:
     keeper = _close_with_loop(loop, runtime, runtime._begin_opening())
     with contextlib.suppress(StopIteration):
         keeper.asend(None).send(None)
-    for key, (other, _) in tuple(_defaults.items()):
-        if other._engine.stopped:
-            _defaults.pop(key, None)
+    for key, (other, _) in _defaults.copy().items():
+        if key is loop or (other._engine.stopped and other._engine.loop.is_closed()):
+            _retire(key)
     _defaults[loop] = runtime, keeper
     return runtime
+
+
+def _retire(loop: object) -> None:
+    """Forget a default that has stopped. Loops complain of a generator that is just dropped."""
+    _, keeper = _defaults.pop(loop, (None, None))
+    if keeper is not None:
+        with contextlib.suppress(StopIteration, RuntimeError):  # the latter if it is closing
+            keeper.aclose().send(None)
 
 
 async def _close_with_loop(
@@ -83,7 +91,7 @@ async def _close_with_loop(
             await lifecycle.close(ABORT_TIMEOUT, drop=True)
         finally:
             if _defaults.get(loop, (None,))[0] is runtime:
-                del _defaults[loop]
+                _defaults.pop(loop, None)
 
 
 _inherited: list[object] = []

@@ -2,15 +2,15 @@
 
 import collections
 import functools
+import itertools
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from aiogpu._devices.device import Device
-from aiogpu._errors import AiogpuError, ArgumentError, DeviceFault, Overloaded, RuntimeClosed
+from aiogpu._errors import ArgumentError, DeviceFault, Overloaded, RuntimeClosed
 from aiogpu._loops.asyncio_loop import LaunchFuture
-from aiogpu._loops.loop import Loop, Waiter, WorkView, listen, resolve
+from aiogpu._loops.loop import Loop, Waiter, WorkView, listen, resolve, wrong_loop
 from aiogpu._program.values import Mismatch
 from aiogpu._pump._native import Cause, Frontend, Mode, Ticket, Verdict, Work
 from aiogpu._runtime import outcomes
@@ -71,7 +71,9 @@ class Engine:
         self.fault: str | None = None
         self.open_error: BaseException | None = None
         self._drains: list[tuple[int, Waiter]] = []
-        self._room: collections.deque[Waiter] = collections.deque()
+        # Those who wait for room, in turn. Each stays here until its task has resumed.
+        self._room: collections.OrderedDict[object, Waiter] = collections.OrderedDict()
+        self._offer_due = False
         loop.watch(self.frontend.descriptor, self._on_wake)
 
     def start(self) -> None:
@@ -96,10 +98,7 @@ class Engine:
                 "Open runtimes after forking; modules may be declared before."
             )
         if self.loop.running() is not self.loop.identity and not self.stopped:
-            raise AiogpuError(
-                f"{operation}: this runtime belongs to another event loop or thread. Open one "
-                "here, or hand the call to its loop, as with asyncio.run_coroutine_threadsafe."
-            )
+            raise wrong_loop(operation)
 
     def check_usable(self, operation: str) -> None:
         self.check_thread(operation)
@@ -193,25 +192,30 @@ class Engine:
 
     async def wait_for_room(self) -> None:
         self.check_usable("wait_for_room")
-        while self.frontend.places >= self.options.max_pending:
-            self._room.append(waiter := self.loop.new_waiter())
-            self.frontend.want_room()
-            try:
+        if self.options.max_pending - self.frontend.places > len(self._room):
+            return
+        turn = object()
+        try:
+            while True:  # a caller who did not wait may take the place first
+                self._room[turn] = waiter = self.loop.new_waiter()
+                self.frontend.want_room()
                 await waiter
-            except BaseException:
-                if waiter in self._room:
-                    self._room.remove(waiter)
-                raise
-            finally:
-                # If this caller does not take the place after all, the next one should.
+                self.check_usable("wait_for_room")
+                if self.frontend.places < self.options.max_pending:
+                    return
+        finally:
+            del self._room[turn]
+            # If this caller does not take the place after all, the next one should.
+            if self._room and not self._offer_due and not self.loop.is_closed():
+                self._offer_due = True
                 self.loop.call_soon(self._offer_room)
-            self.check_usable("wait_for_room")
 
     def _offer_room(self) -> None:
+        self._offer_due = False
         ended = self.closing or self.fault is not None
         free = len(self._room) if ended else self.options.max_pending - self.frontend.places
-        for _ in range(min(free, len(self._room))):
-            resolve(self._room.popleft())
+        for waiter in itertools.islice(self._room.values(), max(free, 0)):
+            resolve(waiter)
         if self._room:
             self.frontend.want_room()
 
@@ -230,8 +234,7 @@ class Engine:
     def collect(self) -> None:
         if (news := self.frontend.collect()) is not None:
             events, orphans, halted = news
-            if halted and self.fault is None:
-                self._notice_fault()
+            faulted = halted and self.fault is None and self._notice_fault()
             for kind, ticket, detail in events:
                 if kind == "settled":
                     self._settle(ticket, detail, orphans)
@@ -244,6 +247,8 @@ class Engine:
                     )
             if orphans:
                 self.discard(orphans)
+            if faulted:
+                self._call_on_fault()
         if self._drains:
             for newest, waiter in self._drains:
                 if self._drained(newest):
@@ -278,7 +283,10 @@ class Engine:
         if ticket.state == "finished" and not ticket.incomplete:
             future.set_result(ticket.result)
         else:
-            error = self.open_error or outcomes.error_for(ticket, self._describe, self.fault or "")
+            if self.open_error is not None:
+                error = outcomes.duplicate(self.open_error)
+            else:
+                error = outcomes.error_for(ticket, self._describe, self.fault or "")
             future.set_exception(error)
             if ticket.internal or (ticket.cancel_requested and ticket.cause is not Cause.FAULT):
                 future.exception()  # we dropped it ourselves, so it is no news to log
@@ -287,13 +295,19 @@ class Engine:
     def _describe(self, status: int) -> str:
         return self.device.native.describe(status)
 
-    def _notice_fault(self) -> None:
+    def _notice_fault(self) -> bool:
         if (fault := self.frontend.fault()) is None:
-            return
+            return False
         status, running = fault
         self.fault = outcomes.fault_message(self.device.key, self._describe(status), running)
         self.frontend.fast_path = False
         _log.error("%s", self.fault)
-        callback: Callable[[DeviceFault], object] | None = self.options.on_fault
-        if callback is not None and not self.loop.is_closed():
-            self.loop.call_soon(functools.partial(callback, DeviceFault(self.fault)))
+        return True
+
+    def _call_on_fault(self) -> None:
+        # Not scheduled, so that it has run before any task hears of the fault.
+        if self.options.on_fault is not None and not self.loop.is_closed():
+            try:
+                self.options.on_fault(DeviceFault(self.fault))
+            except Exception:
+                _log.exception("on_fault raised an exception")

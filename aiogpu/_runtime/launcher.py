@@ -4,7 +4,6 @@ Such a launch is queued at once as a placeholder that counts every array as writ
 its turn. When its code arrives it is bound, and the order is worked out again.
 """
 
-import copy
 import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from aiogpu._program.module import BoundKernel, Kernel
 from aiogpu._pump._native import Plan, Ticket, Verdict, Work
 from aiogpu._runtime.allocation import supply_scratch
 from aiogpu._runtime.engine import Engine, Route
+from aiogpu._runtime.outcomes import duplicate
 from aiogpu._scheduler.binding import Uses, bind_launches, guess_uses
 from aiogpu._scheduler.plan import make_plan
 
@@ -160,8 +160,7 @@ class Launcher:
         for cold in waiting:
             cold.plans.update(plans or {})
             if error is not None:
-                cold.error = copy.copy(error)
-                cold.error.__cause__ = error.__cause__
+                cold.error = duplicate(error)
         self._amend_from(waiting, 0)
 
     def _amend_from(self, waiting: list[_Cold], start: int) -> None:

@@ -2,16 +2,18 @@
 
 import atexit
 import contextlib
-import copy
 import logging
+import math
 import os
 import time
+import weakref
 from collections.abc import Callable
 
 import anyio
 
 from aiogpu._loops.loop import Waiter, resolve
 from aiogpu._runtime.engine import Engine
+from aiogpu._runtime.outcomes import duplicate
 
 # How long running work may take to end when a runtime is left on an error or a cancel.
 ABORT_TIMEOUT = 5.0
@@ -19,18 +21,21 @@ _THREAD_TIMEOUT = 0.25
 _JOIN_NANOSECONDS = 300_000
 
 _log = logging.getLogger("aiogpu")
-_living: set["Lifecycle"] = set()
+_living: set["Lifecycle"] = set()  # until their threads have ended
 
 
 class Lifecycle:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.before_closing: set[Callable[[], None]] = set()
+        self.exiting = False
         self._opened: list[Waiter] = []
         self._limit_to_restore: list[int | None] = []
         for other in tuple(_living):
             if other.engine.loop.is_closed():
                 other.stop()
+            if other.engine.stopped:
+                other._forget_if_ended(0)
         _living.add(self)
         engine.loaders.submit(engine.device.open, self._on_open)
 
@@ -40,7 +45,7 @@ class Lifecycle:
             self._opened.append(waiter := engine.loop.new_waiter())
             await waiter
         if engine.open_error is not None:
-            raise copy.copy(engine.open_error) from engine.open_error.__cause__
+            raise duplicate(engine.open_error)
         engine.check_usable("Runtime")
 
     def _on_open(self, _: object, error: BaseException | None) -> None:
@@ -67,6 +72,7 @@ class Lifecycle:
             return
         engine.check_thread("aclose")
         engine.refuse_new_work()
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         try:
             if drop:
                 # Newest first, so that nothing starts in the place of what is dropped.
@@ -75,19 +81,29 @@ class Lifecycle:
             for callback in tuple(self.before_closing):
                 callback()
             with anyio.move_on_after(timeout, shield=drop):
-                if not engine.loop.is_closed():
+                if engine.loop.is_watching():
                     await engine.drain()
-                    while engine.frontend.newest_id:  # leases, which end with their last work
-                        await anyio.sleep(0.001)
+                # Leases, which end with their last work, and what a loop that is ending misses.
+                while engine.frontend.newest_id:
+                    await anyio.sleep(0.001)
+                    engine.collect()
         except BaseException:
             if not drop:
-                await self.close(min(timeout or ABORT_TIMEOUT, ABORT_TIMEOUT), drop=True)
+                await self.close(self._patience_left(deadline), drop=True)
             raise
         finally:
             self.stop()
         with anyio.move_on_after(_THREAD_TIMEOUT, shield=True):
-            while not self._threads_ended():
+            while not self._forget_if_ended(_JOIN_NANOSECONDS):
                 await anyio.sleep(0.001)
+
+    def _patience_left(self, deadline: float) -> float:
+        return max(min(deadline - time.monotonic(), self.abort_timeout), 0)
+
+    @property
+    def abort_timeout(self) -> float:
+        chosen = self.engine.options.close_timeout
+        return ABORT_TIMEOUT if chosen is None else chosen
 
     def stop(self) -> None:
         """Fail whatever is left, and tell every thread to end. Never waits for the device."""
@@ -95,7 +111,6 @@ class Lifecycle:
         if engine.stopped:
             return
         engine.stopped = True
-        _living.discard(self)
         running = frontend.count_states()[1]
         frontend.stop()
         with contextlib.suppress(RuntimeError):  # waking a waiter fails if its loop is closed
@@ -109,29 +124,44 @@ class Lifecycle:
             )
         engine.loop.unwatch(frontend.descriptor)
         frontend.detach()
-        frontend.join(0)
         for workers in (engine.loaders, engine.allocators, engine.callers):
             workers.close()
         for limit in self._limit_to_restore:
             engine.device.memory.set_limit(limit)
         self._wake_openers()
+        self._forget_if_ended(0)
 
-    def _threads_ended(self) -> bool:
+    def _forget_if_ended(self, patience: int) -> bool:
+        """Joining is also what ends the CPU device's streams, so it is tried until it works."""
+        if self.exiting:
+            return True  # a daemon thread that is in native code when Python ends would abort it
         engine = self.engine
         pools = (engine.loaders, engine.allocators, engine.callers)
-        return engine.frontend.join(_JOIN_NANOSECONDS) and all(each.ended for each in pools)
+        if ended := engine.frontend.join(patience) and all(each.ended for each in pools):
+            _living.discard(self)
+        return ended
+
+
+# Exit handlers run newest first. This registers weakref's before ours, which must run first so
+# that no finalizer takes anything from under a thread.
+weakref.finalize(Lifecycle, int)
 
 
 @atexit.register
-def _stop_pumps() -> None:
-    # A pump that outlived the interpreter would call a driver that is being unloaded. Nothing is
-    # collected, so the memory of unfinished work stays where it is.
-    frontends = [each.engine.frontend for each in _living]
-    for frontend in frontends:
-        frontend.stop()
-    deadline = time.monotonic() + _THREAD_TIMEOUT
-    for frontend in frontends:
-        frontend.join(int(max(deadline - time.monotonic(), 0) * 1e9))
+def _stop_threads() -> None:
+    # A pump or a compile that outlived the interpreter would call a library that is being
+    # unloaded. Nothing is collected, so the memory of unfinished work stays where it is.
+    engines = []
+    for lifecycle in tuple(_living):
+        lifecycle.exiting = True
+        engines.append(engine := lifecycle.engine)
+        engine.frontend.stop()
+        engine.loaders.abandon()
+    start = time.monotonic()
+    for engine in engines:
+        engine.frontend.join(int(max(start + _THREAD_TIMEOUT - time.monotonic(), 0) * 1e9))
+    for engine in engines:
+        engine.loaders.join(start + ABORT_TIMEOUT)
 
 
 os.register_at_fork(after_in_child=_living.clear)

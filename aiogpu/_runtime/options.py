@@ -1,5 +1,6 @@
 """A runtime's settings, checked."""
 
+import inspect
 import math
 import os
 from collections.abc import Callable
@@ -31,10 +32,17 @@ class Options:
         check_seconds("Runtime: close_timeout", self.close_timeout)
         if self.on_fault is not None and not callable(self.on_fault):
             raise ArgumentError(f"Runtime: on_fault is {self.on_fault!r}. Pass a function.")
+        if inspect.iscoroutinefunction(self.on_fault):
+            raise ArgumentError(
+                "Runtime: on_fault is an async function, which nothing would await. Pass a plain "
+                "one, such as one that sets an event."
+            )
 
 
 def check_seconds(where: str, value: object) -> None:
-    if value is not None and not (isinstance(value, int | float) and value >= 0):
+    if isinstance(value, bool) or not (
+        value is None or (isinstance(value, int | float) and value >= 0)
+    ):
         raise ArgumentError(f"{where} is {value!r}. Pass seconds, from 0 up, or None.")
 
 

@@ -1,6 +1,7 @@
 """Says why an operation did not finish."""
 
 import collections
+import copy
 from collections.abc import Callable
 
 from aiogpu._errors import AiogpuError, DependencyError, DeviceFault, LaunchError, RuntimeClosed
@@ -47,7 +48,20 @@ def error_for(ticket: Ticket, describe: Callable[[int], str], fault: str) -> Bas
             return RuntimeClosed(
                 f"{name}: the runtime closed before this ended. Give closing a longer timeout."
             )
-    return RuntimeClosed(f"{name} was dropped, because its runtime or stream was left on an error.")
+    return RuntimeClosed(
+        f"{name} was dropped, because its runtime or stream was left on an error or a cancel, or "
+        "its loop ended. Await it before that."
+    )
+
+
+def duplicate(error: BaseException) -> BaseException:
+    """For one of several callers, so that their tracebacks do not pile up on one object."""
+    try:
+        twin = copy.copy(error)
+    except Exception:  # its constructor does not take its `args`
+        return error
+    twin.__cause__ = error.__cause__
+    return twin
 
 
 def out_of_memory(operation: str, nbytes: int, error: BaseException) -> BaseException:

@@ -35,7 +35,8 @@ def find(loop: object) -> "Runtime | None":
     enclosing = _enclosing.get()
     if enclosing is not None and enclosing in _open and enclosing._engine.loop.identity is loop:
         return enclosing
-    here = [each for each in _open if each._engine.loop.identity is loop]
+    # A copy, because another thread's runtime may close meanwhile.
+    here = [each for each in tuple(_open) if each._engine.loop.identity is loop]
     if len(here) > 1:
         raise AiogpuError(
             f"{len(here)} runtimes are open on this loop, and none encloses this task. "

@@ -20,7 +20,7 @@ from aiogpu._runtime import graph, registry
 from aiogpu._runtime.calls import Calls
 from aiogpu._runtime.engine import Engine, Priority, Route
 from aiogpu._runtime.launcher import Launcher
-from aiogpu._runtime.lifecycle import ABORT_TIMEOUT, Lifecycle
+from aiogpu._runtime.lifecycle import Lifecycle
 from aiogpu._runtime.modules import ModuleMethods
 from aiogpu._runtime.operations import After, Operations
 from aiogpu._runtime.options import Options, check_seconds
@@ -81,7 +81,7 @@ class Runtime(Operations, ModuleMethods):
         self._lifecycle: Lifecycle | None = None
         self._short_cut: Callable[..., LaunchFuture[None] | None] = lambda *_: None
         if not TYPE_CHECKING:
-            self._engine = _NotOpen()
+            self._engine = self._launcher = self._calls = _NotOpen()
 
     def _begin_opening(self) -> Lifecycle:
         """From here on launches are taken, although the device opens on another thread."""
@@ -110,9 +110,7 @@ class Runtime(Operations, ModuleMethods):
         traceback: TracebackType | None,
     ) -> None:
         assert self._lifecycle is not None
-        timeout = self._options.close_timeout
-        if timeout is None and error is not None:
-            timeout = ABORT_TIMEOUT
+        timeout = self._options.close_timeout if error is None else self._lifecycle.abort_timeout
         try:
             await self._lifecycle.close(timeout, drop=error is not None)
         finally:
@@ -214,7 +212,7 @@ class Runtime(Operations, ModuleMethods):
         await self._engine.drain()
 
     async def wait_for_room(self) -> None:
-        """Wait until one more operation fits. Submit it before the next `await`."""
+        """Wait, in turn, until one more operation fits. Submit it before the next `await`."""
         await self._engine.wait_for_room()
 
     @property

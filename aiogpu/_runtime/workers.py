@@ -54,7 +54,7 @@ class GilCourtesy:
 
 
 class Workers:
-    """Threads start on demand. Every method is for the loop's thread."""
+    """Threads start on demand. Work is submitted from the loop's thread."""
 
     def __init__(self, name: str, limit: int, loop: Loop, courtesy: GilCourtesy) -> None:
         self._name, self._limit, self._loop, self._courtesy = name, limit, loop, courtesy
@@ -96,10 +96,8 @@ class Workers:
             self._waiters.discard(waiter)
 
     def close(self) -> None:
-        self._closed = True
+        self.abandon()
         self._courtesy.jobs = 0
-        for _ in self._threads:
-            self._jobs.put(None)
         if not self._loop.is_closed():
             for waiter in self._waiters:
                 resolve(waiter, error=RuntimeClosed("The runtime closed first. Open a new one."))
@@ -107,6 +105,16 @@ class Workers:
     @property
     def ended(self) -> bool:
         return not any(thread.is_alive() for thread in self._threads)
+
+    def join(self, deadline: float) -> None:
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+
+    def abandon(self) -> None:
+        """Tell the threads to end after the jobs they are on. For any thread."""
+        self._closed = True
+        for _ in self._threads:
+            self._jobs.put(None)
 
     def _serve(self) -> None:
         while self._run_next():
@@ -116,6 +124,8 @@ class Workers:
         item = self._jobs.get()
         if item is None:
             return False
+        if self._closed:
+            return True  # nobody wants it now, and what it holds is dropped here, off the loop
         job, done = item
         outcome: list[Any]
         try:

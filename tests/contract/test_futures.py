@@ -11,6 +11,7 @@ import pytest
 from scheduling_kernels import ONE, hold, ints, nothing, opened, put, read, until
 
 import aiogpu
+from aiogpu.testing import Latch
 
 
 @pytest.mark.asyncio
@@ -182,7 +183,7 @@ async def test_many_tasks_can_await_one_future(device):
 
 @pytest.mark.anyio
 async def test_drain_waits_for_cancelled_work_but_not_for_later_work(device):
-    async with opened(device) as (gpu, latch):
+    async with opened(device) as (gpu, latch), Latch(gpu) as second:
         running = await hold(latch)
         running.cancel()
         with anyio.move_on_after(0.01) as scope:
@@ -193,7 +194,7 @@ async def test_drain_waits_for_cancelled_work_but_not_for_later_work(device):
             await gpu.drain()
             assert (running.state, later.done()) == ("finished", False)
 
-        async with type(latch)(gpu) as second, anyio.create_task_group() as group:
+        async with anyio.create_task_group() as group:
             group.start_soon(drain)
             await anyio.wait_all_tasks_blocked()
             later = await hold(second)
