@@ -36,6 +36,13 @@ def pack_value(parameter: Parameter, value: object) -> bytes:
     return _pack_scalar(parameter, parameter.element_size, value)
 
 
+def is_native(dtype: np.dtype[Any]) -> bool:
+    """NumPy's own `isnative` does not look inside a field that is an array."""
+    if dtype.names is None:
+        return dtype.base.isnative
+    return all(is_native(dtype[name].base) for name in dtype.names)
+
+
 def array_dtype(parameter: Parameter) -> np.dtype[Any] | None:
     """The dtype with which an array of any length fits this pointer, if there is a usual one."""
     if parameter.pointer_depth > 1:
@@ -182,7 +189,7 @@ def _pack_vector(parameter: Parameter, value: Any) -> bytes:
 def _pack_raw(parameter: Parameter, value: object) -> bytes:
     size, opaque = parameter.element_size, parameter.kind == "opaque"
     if isinstance(value, np.generic) and value.dtype.kind in ("Vbiufc" if opaque else "V"):
-        if value.dtype.hasobject or not value.dtype.isnative:
+        if value.dtype.hasobject or not is_native(value.dtype):
             raise _wrong_type(parameter, value, "Use fields that are numbers in native byte order.")
         data = value.tobytes()
     elif isinstance(value, bytes | bytearray | memoryview | ctypes.Structure):

@@ -1,17 +1,23 @@
 """Runs users' CuPy and PyTorch functions on pooled streams."""
 
+import contextlib
 import contextvars
+import copy
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from aiogpu._errors import ArgumentError
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._loops.loop import listen
+from aiogpu._program.arguments import Pointer
 from aiogpu._program.values import Mismatch
 from aiogpu._pump._native import Mode, Ticket, Verdict, Work
 from aiogpu._runtime.engine import Engine, Route
+from aiogpu._scheduler.arrays import BUFFERS, Foreign, HostMismatch
 from aiogpu._scheduler.binding import Uses
 
 _NOT_CALLED = object()
@@ -37,8 +43,20 @@ class Calls:
             raise ArgumentError(f"run: {function!r} is not a plain function. Pass one.")
         label = f"run({_name_of(function)})"
         work, uses = Work(label), Uses(engine.device)
+        given: set[int] = set()
+
+        def record(argument: Any) -> Any:
+            value = _record(uses, argument)
+            given.add(id(value))
+            return value
+
+        def adopt(value: Any) -> Any:
+            return (
+                value if id(value) in given else engine.device.adopt(value, callers, self._on_drop)
+            )
+
         try:
-            args, kwargs = _map_leaves((args, kwargs), lambda each: uses.add_any(each, Mode.UPDATE))
+            args, kwargs = _map_leaves((args, kwargs), record, set())
         except Mismatch as mismatch:
             raise ArgumentError(f"{label}: an argument {mismatch}") from None
         uses.flush(work)
@@ -52,9 +70,7 @@ class Calls:
                 return _NOT_CALLED
             with engine.device.using_stream(stream):
                 result = ticket.keep[0]()
-            return _map_leaves(
-                result, lambda each: engine.device.adopt(each, callers, self._on_drop)
-            )
+            return _map_leaves(result, adopt, set())
 
         def on_grant(ticket: Ticket, stream: int) -> None:
             done = functools.partial(self._returned, ticket)
@@ -87,13 +103,31 @@ class Calls:
         # A call submitted from now on waits for the caller's stream anyway. One that is already
         # pending does not, so it must not be given this memory before that stream has caught up.
         if self._unsettled and not self._engine.frontend.inherited:
-            self._engine.loop.call_from_thread(functools.partial(self._release_later, memory))
+            streams = self._engine.device.caller_streams()
+            release = functools.partial(self._release_later, memory, streams)
+            self._engine.loop.call_from_thread(release)
 
-    def _release_later(self, memory: object) -> None:
+    def _release_later(self, memory: object, streams: Foreign) -> None:
         engine = self._engine
         if not engine.stopped and engine.fault is None:
-            route = Route(0, [], engine.device.caller_streams(), None)
+            route = Route(0, [], streams + engine.device.caller_streams(), None)
             engine.submit(route, Work("release"), [memory])._ticket.internal = True
+
+
+def _record(uses: Uses, argument: Any) -> Any:
+    """Order an argument if other work could be using it, and return it unwrapped."""
+    value, mode = uses.unwrap(argument, Mode.UPDATE)
+    if _is_shared_memory(value):
+        with contextlib.suppress(HostMismatch):  # no other operation would take it
+            uses.add_any(value, mode)
+    return value
+
+
+def _is_shared_memory(value: object) -> bool:
+    # Only looks: a property may compute, as a picture's `__array_interface__` decodes it.
+    if isinstance(value, (np.ndarray, Pointer, *BUFFERS)) or hasattr(type(value), "__dlpack__"):
+        return True
+    return inspect.getattr_static(value, "__cuda_array_interface__", None) is not None
 
 
 def _call_inline(
@@ -122,16 +156,23 @@ def _name_of(function: object) -> str:
     )
 
 
-def _map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
+def _map_leaves(value: Any, convert: Callable[[Any], Any], enclosing: set[int]) -> Any:
     """Convert what is inside tuples, lists and dicts. One that does not change is not copied."""
-    if type(value) in _SCALARS:
+    if type(value) in _SCALARS or id(value) in enclosing:
         return value
     if not isinstance(value, tuple | list | dict):
         return convert(value)
     before = list(value.values() if isinstance(value, dict) else value)
-    after = [_map_leaves(each, convert) for each in before]
+    if _SCALARS.issuperset(map(type, before)):
+        return value
+    enclosing.add(id(value))
+    after = [_map_leaves(each, convert, enclosing) for each in before]
+    enclosing.remove(id(value))
     if all(new is old for new, old in zip(after, before, strict=True)):
         return value
     if isinstance(value, dict):
-        return dict(zip(value, after, strict=True))
+        changed = copy.copy(value)  # which keeps a subclass
+        for key, new in zip(value, after, strict=True):
+            changed[key] = new
+        return changed
     return value._make(after) if hasattr(value, "_make") else type(value)(after)

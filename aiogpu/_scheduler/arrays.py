@@ -2,6 +2,7 @@
 
 import array
 import math
+import mmap
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,11 +10,17 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 
-from aiogpu._program.values import Mismatch
+from aiogpu._program.values import Mismatch, is_native
 from aiogpu._pump._native import Direction, Mode, Work
 
 Foreign = tuple[tuple[int, bool, object], ...]
 """Other people's streams and events to wait for: a handle, whether it is an event, its owner."""
+
+BUFFERS = (bytes, bytearray, memoryview, array.array, mmap.mmap)
+
+
+class HostMismatch(Mismatch):
+    """The value is in host memory, in a form that no device can take."""
 
 
 @dataclass(slots=True)
@@ -95,9 +102,9 @@ def describe_host(value: object, *, on_device: bool = False) -> Array | None:
     if host is None:
         return None
     if host.dtype.hasobject:
-        raise Mismatch("is an array of Python objects. Convert it to a numeric dtype.")
-    if not host.dtype.isnative and (host.dtype.names or on_device):
-        raise Mismatch(
+        raise HostMismatch("is an array of Python objects. Convert it to a numeric dtype.")
+    if not is_native(host.dtype) and (on_device or host.dtype.kind not in "iufc"):
+        raise HostMismatch(
             "is not in the machine's byte order. Convert it with "
             'x.astype(x.dtype.newbyteorder("=")).'
         )
@@ -118,10 +125,12 @@ def buffer_owner(host: np.ndarray[Any, Any]) -> object:
 def _as_numpy(value: Any) -> np.ndarray[Any, Any] | None:
     if isinstance(value, np.ndarray):
         if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
-            raise Mismatch("is a masked array, whose mask would be lost. Pass x.filled(value).")
+            raise HostMismatch("is a masked array, whose mask would be lost. Pass x.filled(value).")
         return value
+    if isinstance(value, type):  # which has the attributes of its instances
+        return None
     try:
-        if isinstance(value, bytes | bytearray | memoryview | array.array):
+        if isinstance(value, BUFFERS):
             return np.asarray(memoryview(value))
         if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
             tensor_view: np.ndarray[Any, Any] = cast(Any, value).detach().numpy()
@@ -131,5 +140,7 @@ def _as_numpy(value: Any) -> np.ndarray[Any, Any] | None:
         if hasattr(value, "__array_interface__") and not isinstance(value, np.generic):
             return np.asarray(value)
     except (BufferError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
-        raise Mismatch(f"cannot be viewed as a NumPy array ({error}). Convert it to one.") from None
+        raise HostMismatch(
+            f"cannot be viewed as a NumPy array ({error}). Convert it to one."
+        ) from None
     return None

@@ -34,7 +34,10 @@ class Uses:
 
     def add(self, array: Array, mode: Mode | None) -> None:
         self.keep.append(array.owner)
-        self.foreign += tuple(each for each in array.foreign if each not in self.foreign)
+        for entry in array.foreign:
+            # By handle: an owner may be an array, whose `==` is work for the device.
+            if all(entry[0] != known[0] for known in self.foreign):
+                self.foreign += (entry,)
         if mode is not None:
             self.accesses.append((*array.extent, mode))
 
@@ -43,7 +46,7 @@ class Uses:
         if mode is not None:
             self.accesses.append((pointer.address, pointer.nbytes, mode))
 
-    def unwrap(self, value: Any, mode: Mode) -> tuple[Any, Mode | None]:
+    def unwrap(self, value: Any, mode: Mode | None) -> tuple[Any, Mode | None]:
         """The value inside an `Arg`, and the access that then applies."""
         if not isinstance(value, Arg):
             return value, mode
@@ -61,7 +64,7 @@ class Uses:
                 self.add(array, indirect)
         return value.value, mode if value.access is None else _MODES[value.access]
 
-    def add_any(self, value: Any, mode: Mode) -> Any:
+    def add_any(self, value: Any, mode: Mode | None) -> Any:
         """Record a value that may or may not be an array, and return it unwrapped."""
         value, chosen = self.unwrap(value, mode)
         if isinstance(value, Pointer):

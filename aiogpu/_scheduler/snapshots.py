@@ -115,6 +115,8 @@ def timing_of(ticket: Ticket) -> Timing:
 
 def read_stats(frontend: Frontend, max_streams: int, memory: MemoryStats, reset: bool) -> Stats:
     rows, uploaded, downloaded, copied = frontend.counters()
+    if reset:
+        frontend.reset_counters()  # at once, since the loop's thread may be adding to them
     kernels = {
         name: KernelStats(launches, failures, cancellations, *map(_durations, times))
         for name, launches, failures, cancellations, *times in sorted(rows)
@@ -123,8 +125,6 @@ def read_stats(frontend: Frontend, max_streams: int, memory: MemoryStats, reset:
         StreamStats(index, reserved, busy, operations, busy_time / _SECOND)
         for index, reserved, busy, operations, busy_time in frontend.lane_counters(reset)
     )
-    if reset:
-        frontend.reset_counters()
     return Stats(
         *frontend.count_states(),
         kernels=MappingProxyType(kernels),

@@ -4,6 +4,7 @@ Arrays that overlap on the host overlap in the same way there, so an in-place la
 """
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,8 @@ from aiogpu._errors import ArgumentError
 from aiogpu._pump._native import SLOT_BYTES, Direction, Work
 from aiogpu._scheduler.arrays import Array
 
-_ALIGNMENT = 256
+# Telling whether two strided views overlap can take exponential time.
+_OVERLAP_EFFORT: Any = 10_000
 
 
 @dataclass(slots=True, eq=False)
@@ -81,8 +83,15 @@ def _regions(arguments: list[Staged]) -> list[_Region]:
 def _refuse_aliases(view: _Region, other: _Region) -> None:
     writes = any(member.writes for member in view.members)
     for member in other.members:
-        if (writes or member.writes) and np.shares_memory(view.array.owner, member.array.owner):
+        if (writes or member.writes) and _may_overlap(view.array, member.array):
             raise ArgumentError(
                 f"{view.members[0].where} is a strided or byte-swapped host array that shares "
                 "memory with another argument, and one of them is written. Pass a copy."
             )
+
+
+def _may_overlap(one: Array, other: Array) -> bool:
+    try:
+        return np.shares_memory(one.owner, other.owner, max_work=_OVERLAP_EFFORT)
+    except np.exceptions.TooHardError:
+        return True

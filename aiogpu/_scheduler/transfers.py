@@ -1,5 +1,6 @@
 """Checks copies and fills, and turns them into work."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ from aiogpu._errors import ArgumentError
 from aiogpu._program.values import Mismatch
 from aiogpu._pump._native import Direction, Mode, Work
 from aiogpu._scheduler.arrays import Array, Space
+
+_MAX_AXES = 32
 
 
 def require_array(
@@ -50,6 +53,11 @@ def array_shape(where: str, shape: Any) -> tuple[int, ...]:
     axes = shape if isinstance(shape, tuple | list) else (shape,)
     if not all(isinstance(each, int | np.integer) and each >= 0 for each in axes):
         raise ArgumentError(f"{where}: the shape is {shape!r}. Use whole numbers from 0 up.")
+    if len(axes) > _MAX_AXES or math.prod(max(int(each), 1) for each in axes) >= 2**58:
+        raise ArgumentError(
+            f"{where}: no array can have the shape {shape!r}. Use at most {_MAX_AXES} axes and "
+            "fewer than 2**58 elements."
+        )
     return tuple(map(int, axes))
 
 
@@ -85,11 +93,14 @@ def add_copy(work: Work, where: str, source: Array, target: Array, *, fresh: boo
 
 def fill_pattern(dtype: np.dtype[Any], value: Any) -> bytes:
     """One element's bytes. Refuses a value that the dtype would change, beyond rounding."""
+    if dtype.kind == "V" and type(value) is int and value == 0:
+        return bytes(dtype.itemsize)
     try:
-        if isinstance(value, np.generic) and not dtype.names:
+        if isinstance(value, np.generic) and not isinstance(value, np.void):
             value = value.item()
+        kind = "f" if "float" in dtype.name else dtype.kind  # bfloat16's own kind is "V"
         allowed = {"b": int, "i": int, "u": int, "f": int | float, "c": int | float | complex}
-        if not isinstance(value, allowed.get(dtype.kind, tuple | np.void)):
+        if not isinstance(value, allowed.get(kind, tuple | np.void)):
             raise TypeError(f"it has type {type(value).__name__}")
         with np.errstate(over="raise"):
             element = np.array(value, dtype)

@@ -94,5 +94,12 @@ def library_of(gpu):
     return cupy
 
 
+async def keep_queued(latch, array):
+    """Keep work on `array` on the host. Behind a single hold it would be put on the stream."""
+    holds = [latch.hold(writes=[array[:1]]), latch.hold(writes=[array[1:]])]
+    await latch.entered()
+    return holds
+
+
 async def listed(gpu, array):
     return (await gpu.download(array)).tolist()

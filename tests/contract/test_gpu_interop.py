@@ -1,13 +1,23 @@
 """CuPy's and PyTorch's arrays, streams and events, which exist only on a GPU."""
 
 import ctypes
-import gc
+import threading
 import weakref
 
 import anyio
 import numpy as np
 import pytest
-from data_kernels import MODULE, ONE_THREAD, add, address_of, affine, gather, ints, listed
+from data_kernels import (
+    MODULE,
+    ONE_THREAD,
+    add,
+    address_of,
+    affine,
+    gather,
+    ints,
+    keep_queued,
+    listed,
+)
 
 import aiogpu
 from aiogpu import Arg, ArgumentError, DependencyError
@@ -170,11 +180,10 @@ async def test_an_array_of_another_device_is_refused(gpu):
 @pytest.mark.parametrize("wrap", WRAPPERS)
 async def test_a_foreign_array_is_kept_alive_and_ordered(gpu, gate, latch, wrap):
     x = await gpu.upload(ints(N))
-    latch.hold(writes=[x])
+    await keep_queued(latch, x)
     wrapped = wrap(x)
     future, alive = gpu.launch(affine, (wrapped, 1, 1, N), size=N), weakref.ref(wrapped)
     del wrapped
-    await latch.entered()
     assert (future.state, alive() is None) == ("queued", False)
     latch.release()
     assert await listed(gpu, x) == [*range(1, N + 1)]
@@ -276,8 +285,7 @@ async def test_a_wait_can_be_cancelled_while_the_stream_is_busy(gpu, cp, gate):
 async def test_a_stream_waits_for_work_that_is_still_queued(gpu, cp, gate, latch):
     x, out = await gpu.upload(ints(N)), await gpu.zeros(N, "i4")
     side = cp.cuda.Stream(non_blocking=True)
-    latch.hold(writes=[x])
-    await latch.entered()
+    await keep_queued(latch, x)
     future = gpu.launch(affine, (x, 2, 0, N), size=N)
     waiting = gpu.make_wait(side, future)
     assert future.state == "queued"
@@ -292,17 +300,16 @@ async def test_a_stream_waits_for_work_that_is_running(gpu, cp, gate, latch):
     held = latch.hold()
     await latch.entered()
     waiting = gpu.make_wait(side, held)
-    await anyio.sleep(0.02)
-    assert not (waiting.done() and side.done)
-    latch.release()
     await waiting
+    assert (held.state, side.done) == ("running", False)
+    latch.release()
     await gpu.wait(side)
     await held
 
 
 async def test_a_stream_cannot_wait_for_work_that_is_dropped(gpu, cp, gate, latch):
     x, side = await gpu.upload(ints(N)), cp.cuda.Stream(non_blocking=True)
-    held = latch.hold(writes=[x])
+    held, _ = await keep_queued(latch, x)
     future = gpu.launch(affine, (x, 2, 0, N), size=N)
     waiting = gpu.make_wait(side, future)
     future.cancel()
@@ -384,13 +391,14 @@ async def test_a_dropped_result_is_not_reused_while_the_caller_still_needs_it(gp
         source = await narrow.zeros(N, "i4")
         result = await narrow.run(lambda: source + 1)
         address = result.data.ptr
-        pending = narrow.run_inline(lambda: cp.empty(N, "i4"))
+        dropped = threading.Event()
+        pending = narrow.run(lambda: dropped.wait(10) and cp.empty(N, "i4"))
         side = cp.cuda.Stream(non_blocking=True)
         gate.fill(side.ptr, address, 7)
+        await anyio.lowlevel.checkpoint()  # so that the loop lets go of the result's future
         with side:
             del result
-            gc.collect()
-            await anyio.lowlevel.checkpoint()
+        dropped.set()
         assert (await pending).data.ptr != address
         gate.open()
 
@@ -456,7 +464,7 @@ async def test_a_pytorch_stream_or_event_can_be_waited_for(gpu, torch, gate, kin
 
 async def test_a_pytorch_stream_waits_for_a_future(gpu, torch, gate, latch):
     x, side = torch.from_numpy(ints(N)).cuda(), torch.cuda.Stream()
-    latch.hold(writes=[x])
+    await keep_queued(latch, x)
     waiting = gpu.make_wait(side, gpu.launch(affine, (x, 2, 0, N), size=N))
     latch.release()
     await waiting

@@ -31,7 +31,11 @@ class CpuArray(np.ndarray[Any, Any]):
 
     def get(self) -> np.ndarray[Any, Any]:
         """A host copy, as in CuPy."""
-        return np.array(self)
+        return self.view(_HostCopy).copy().view(np.ndarray)
+
+
+class _HostCopy(np.ndarray[Any, Any]):
+    """Owns what `get` returns, so that it stays a host array when `run` returns it."""
 
 
 class _PinnedBlock(mmap.mmap):
@@ -114,7 +118,7 @@ class CpuDevice:
         """There is nothing slow to start."""
 
     def describe(self, value: object) -> Array | None:
-        if not isinstance(value, np.ndarray) and hasattr(value, "__cuda_array_interface__"):
+        if not isinstance(value, np.ndarray | type) and hasattr(value, "__cuda_array_interface__"):
             raise Mismatch('is on a GPU, but this runtime is on "cpu". Use a CUDA runtime.')
         array = describe_host(value, on_device=isinstance(value, CpuArray))
         if array is not None and not array.on_device:
@@ -138,7 +142,9 @@ class CpuDevice:
 
     def adopt(self, value: Any, callers: Foreign, on_drop: Callable[[object], None]) -> Any:
         # What NumPy makes here, CuPy would have made on the device.
-        return value.view(CpuArray) if type(value) is np.ndarray else value
+        if type(value) is not np.ndarray or value.dtype.hasobject:
+            return value
+        return value if isinstance(value.base, _HostCopy) else value.view(CpuArray)
 
     def start_range(self, name: str) -> Callable[[], None]:
         return lambda: None

@@ -46,6 +46,7 @@ class CudaDevice:
         self._lock = threading.Lock()
         self._cupy: Any = None  # set last, when the device is open
         self._cupy_default: object = None
+        self._adopted: set[int] = set()
 
     def open(self) -> None:
         with self._lock:
@@ -55,6 +56,7 @@ class CudaDevice:
             import cupy
 
             from aiogpu._devices.cuda.memory import CudaMemory
+            from aiogpu._devices.cuda.selection import Selector
 
             try:
                 self.native = _native.Device.cuda(self._ordinal)
@@ -63,7 +65,8 @@ class CudaDevice:
             self.library = Library(CudaBackend(self._ordinal))
             limits = self.library.backend.properties
             self.target = Target(cupy.ndarray, self._ordinal, limits.max_block, limits.max_grid)
-            self.memory = CudaMemory(self._ordinal)
+            self._selector = Selector(self._ordinal)
+            self.memory = CudaMemory(self._selector)
             self._cupy_default = default = cupy.cuda.get_current_stream(self._ordinal)
             self.default_stream = (interop.stream_entry(default.ptr, None),)
             self._cupy = cupy
@@ -112,10 +115,12 @@ class CudaDevice:
     def using_stream(self, stream: int) -> Iterator[None]:
         cuda = self._cupy.cuda
         with contextlib.ExitStack() as stack:
-            stack.enter_context(cuda.Device(self._ordinal))
+            stack.enter_context(self._selector.selected())
+            self._selector.prepare_thread()
+            # Leaving a `with` block forgets a stream that was made current by `use()`.
+            stack.callback(cuda.get_current_stream().use)
             stack.enter_context(cuda.Stream.from_external(_RawStream(stream)))
-            torch = sys.modules.get("torch")
-            if torch is not None and torch.cuda.is_available():
+            if (torch := interop.imported_torch()) is not None and torch.cuda.is_available():
                 external = torch.cuda.ExternalStream(stream, self._ordinal)
                 stack.enter_context(torch.cuda.stream(external))
             yield
@@ -125,10 +130,14 @@ class CudaDevice:
         # a pooled one, although the caller may have work on it queued elsewhere.
         if isinstance(value, self._cupy.ndarray):
             base = value if value.base is None else value.base
-            weakref.finalize(base, on_drop, base.data.mem).atexit = False
+            if id(base) not in self._adopted:
+                self._adopted.add(id(base))
+                weakref.finalize(base, self._adopted.discard, id(base)).atexit = False
+                weakref.finalize(base, on_drop, base.data.mem).atexit = False
         elif isinstance(value, interop.loaded("torch", "Tensor")) and value.is_cuda:
-            cuda = sys.modules["torch"].cuda
-            if value.get_device() == self._ordinal and not value.is_sparse:
+            torch = sys.modules["torch"]
+            cuda, is_dense = torch.cuda, value.layout is torch.strided and not value.is_nested
+            if value.get_device() == self._ordinal and is_dense and not value.is_quantized:
                 value.record_stream(cuda.default_stream(self._ordinal))
                 # The caller's PyTorch stream comes last, and only those are never destroyed.
                 for handle, _, owner in callers[-1:]:

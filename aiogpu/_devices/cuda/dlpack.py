@@ -66,7 +66,10 @@ def describe_dlpack(value: Any) -> Array:
         raise Mismatch("gave a DLPack capsule that is already used. Export it afresh.")
     if tensor.code not in _KINDS or tensor.lanes != 1 or tensor.bits % 8:
         raise Mismatch("has a DLPack element type that is not supported. View it as integers.")
-    dtype = np.dtype(f"{_KINDS[tensor.code]}{tensor.bits // 8}")
+    try:
+        dtype = np.dtype(f"{_KINDS[tensor.code]}{tensor.bits // 8}")
+    except TypeError:
+        dtype = np.dtype(f"V{tensor.bits // 8}")  # such as complex32, which NumPy lacks
     shape = tuple(tensor.shape[axis] for axis in range(tensor.ndim))
     strides = None
     if tensor.strides:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import operator
 import sys
 from typing import Any
 
@@ -18,6 +19,12 @@ _POINTER_DEVICE_ORDINAL = 9
 def loaded(module: str, name: str) -> Any:
     """A class of a module that is already imported, or what nothing is an instance of."""
     return getattr(sys.modules.get(module), name, ())
+
+
+def imported_torch() -> Any:
+    """PyTorch, unless it is not imported, or another thread is still importing it."""
+    torch = sys.modules.get("torch")
+    return None if getattr(getattr(torch, "__spec__", None), "_initializing", False) else torch
 
 
 def started_torch() -> Any:
@@ -40,7 +47,7 @@ def describe(value: Any, ordinal: int) -> Array | None:
     if isinstance(value, loaded("torch", "Tensor")):
         if value.is_cuda:
             return _describe_tensor(value, ordinal)
-    elif not isinstance(value, np.ndarray):
+    elif not isinstance(value, np.ndarray | type):
         kind, index = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (0, -1)
         if kind == dlpack.CUDA:
             _check_device(index, ordinal)
@@ -70,8 +77,18 @@ def foreign(value: Any, ordinal: int) -> Foreign | None:
     if hasattr(value, "__cuda_stream__"):
         if getattr(value, "device_id", -1) >= 0:
             _check_device(value.device_id, ordinal)
-        return (stream_entry(int(value.__cuda_stream__()[1]), value),)
+        try:
+            _, handle = value.__cuda_stream__()
+            return (stream_entry(_stream_handle(handle), value),)
+        except (TypeError, ValueError) as error:
+            raise Mismatch(f"has a malformed __cuda_stream__ ({error!r}).") from None
     return None
+
+
+def _stream_handle(value: Any) -> int:
+    if not 0 <= (handle := operator.index(value)) < 2**64:
+        raise ValueError(f"{handle} is no stream")
+    return handle
 
 
 def _check_device(found: int, ordinal: int) -> None:
@@ -84,9 +101,10 @@ def _check_device(found: int, ordinal: int) -> None:
 
 def _describe_tensor(tensor: Any, ordinal: int) -> Array:
     _check_device(tensor.get_device(), ordinal)
-    if tensor.layout is not sys.modules["torch"].strided or tensor.is_conj() or tensor.is_neg():
+    is_dense = tensor.layout is sys.modules["torch"].strided and not tensor.is_nested
+    if not is_dense or tensor.is_conj() or tensor.is_neg():
         raise Mismatch(
-            "is a sparse tensor, or one that is lazily conjugated or negated. "
+            "is a sparse or nested tensor, or one that is lazily conjugated or negated. "
             "Pass x.to_dense().resolve_conj().resolve_neg()."
         )
     dtype, shape = _tensor_dtype(tensor.dtype), tuple(tensor.shape)
@@ -110,6 +128,7 @@ def _describe_interface(value: Any, interface: Any, ordinal: int | None) -> Arra
         steps = interface.get("strides")
         strides = None if steps is None else gaps(shape, steps, dtype.itemsize)
         address, stream = int(address or 0), interface.get("stream")
+        waits = () if stream is None else (stream_entry(_stream_handle(stream), value),)
     except (KeyError, TypeError, ValueError) as error:
         raise Mismatch(f"has a malformed __cuda_array_interface__ ({error!r}).") from None
     if interface.get("mask") is not None or not dtype.isnative:
@@ -123,7 +142,6 @@ def _describe_interface(value: Any, interface: Any, ordinal: int | None) -> Arra
         except libcuda.DriverError as error:
             raise Mismatch(f"does not point to device memory ({error}).") from None
         _check_device(found.value, ordinal)
-    waits = () if stream is None else (stream_entry(stream, value),)
     return Array(value, address, shape, strides, dtype, True, bool(read_only), False, waits)
 
 

@@ -82,6 +82,16 @@ def current(context: int) -> Iterator[None]:
             library().cuCtxSetCurrent(previous)
 
 
+@contextlib.contextmanager
+def pushed(context: int) -> Iterator[None]:
+    """Like `current`, but a thread that had no context has none again, and so keeps its device."""
+    call("cuCtxPushCurrent_v2", c_void_p(context))
+    try:
+        yield
+    finally:
+        library().cuCtxPopCurrent_v2(byref(c_void_p()))
+
+
 def jit_log(image: bytes) -> str:
     """Load an image that is known to fail, for the log that CuPy does not keep."""
     log = ctypes.create_string_buffer(1 << 16)

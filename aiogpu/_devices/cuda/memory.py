@@ -8,6 +8,7 @@ from typing import Any
 import cupy
 import numpy as np
 
+from aiogpu._devices.cuda.selection import Selector
 from aiogpu._devices.device import Shape
 from aiogpu._errors import ArgumentError
 from aiogpu._scheduler.snapshots import MemoryStats
@@ -29,8 +30,8 @@ class _RefuseMisses(cupy.cuda.MemoryHook):  # type: ignore[misc]
 
 
 class CudaMemory:
-    def __init__(self, ordinal: int) -> None:
-        self._ordinal = ordinal
+    def __init__(self, selector: Selector) -> None:
+        self._selector = selector
         self._pool = cupy.get_default_memory_pool()
         self._refuse_misses = _RefuseMisses()
         # The pool holds its own lock while it frees, which takes as long as any running kernel.
@@ -41,7 +42,7 @@ class CudaMemory:
         self.stats(reset=False)  # the first use of a pool sets it up, which asks the driver
 
     def allocate_cached(self, shape: Shape, dtype: np.dtype[Any]) -> Any | None:
-        if cupy.cuda.runtime.getDevice() != self._ordinal:
+        if not self._selector.is_selected():
             return None
         nbytes, limit = math.prod(shape) * dtype.itemsize, self._pool.get_limit()
         # Near its limit the pool answers a miss by freeing, before any hook is called.
@@ -61,13 +62,13 @@ class CudaMemory:
         nbytes = math.prod(shape) * dtype.itemsize
         if nbytes >= 2**62:
             raise MemoryError("no device is that large")
-        with self._may_free, cupy.cuda.Device(self._ordinal):
+        with self._may_free, self._selector.selected():
             return self._array(shape, dtype, nbytes)
 
     def allocate_pinned(self, shape: Shape, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
         nbytes = math.prod(shape) * dtype.itemsize
         try:
-            with cupy.cuda.Device(self._ordinal):
+            with self._selector.selected():
                 block = cupy.get_default_pinned_memory_pool().malloc(max(nbytes, 1))
         except (cupy.cuda.runtime.CUDARuntimeError, OverflowError) as error:
             raise MemoryError(str(error)) from None
@@ -77,18 +78,18 @@ class CudaMemory:
         return array
 
     def set_limit(self, limit: int | None) -> int | None:
-        with cupy.cuda.Device(self._ordinal):
+        with self._selector.selected():
             before: int = self._pool.get_limit()
             self._pool.set_limit(size=limit or 0)
         return before or None
 
     def trim(self) -> None:
-        with self._may_free, cupy.cuda.Device(self._ordinal):
+        with self._may_free, self._selector.selected():
             self._pool.free_all_blocks()
             cupy.get_default_pinned_memory_pool().free_all_blocks()
 
     def stats(self, reset: bool) -> MemoryStats:
-        with cupy.cuda.Device(self._ordinal):
+        with self._selector.selected():
             in_use, total = self._pool.used_bytes(), self._pool.total_bytes()
             limit = self._pool.get_limit()
         peak = max(self._peak, in_use)
@@ -101,7 +102,7 @@ class CudaMemory:
         self._peak = max(self._peak, self._pool.used_bytes())
         try:
             return cupy.ndarray(shape, dtype, pointer)
-        except (TypeError, ValueError) as error:
+        except (OverflowError, TypeError, ValueError) as error:
             raise ArgumentError(
                 f"CuPy cannot make a {dtype} array of shape {shape}: {error}. View it as bytes."
             ) from None
