@@ -27,6 +27,7 @@ Operation& Dependencies::create(Operation* position) {
 }
 
 void Dependencies::connect(Operation& operation) {
+  connecting_ = &operation;
   earlier_.clear();
   for (Ref ref : operation.needs) earlier_.push_back({ref, Link::kNeeds});
   for (const Access& access : operation.work.accesses) {
@@ -37,6 +38,16 @@ void Dependencies::connect(Operation& operation) {
     if (Operation* before = edge.to.get()) link(*before, operation, edge.link);
   }
   review(operation);
+}
+
+Ref Dependencies::join(const std::vector<Edge>& edges) {
+  Operation& junction = create(connecting_);
+  junction.junction = true;
+  for (const Edge& edge : edges) {
+    if (Operation* before = edge.to.get()) link(*before, junction, edge.link);
+  }
+  review(junction);
+  return junction.ref();
 }
 
 void Dependencies::link(Operation& before, Operation& after, Link link) {
@@ -85,8 +96,6 @@ void Dependencies::open(Operation& operation) {
 }
 
 void Dependencies::fail(Operation& operation, Failure failure) {
-  // A dropped operation in between would hide who really reads this one's output.
-  if (lingering_drops_ > 0) rebuild();
   operation.failure = failure;
   settle(operation, State::kFailed);
 }
@@ -94,30 +103,36 @@ void Dependencies::fail(Operation& operation, Failure failure) {
 void Dependencies::settle(Operation& operation, State state) {
   operation.state = state;
   operation.settled_at = now();
-  if (state == State::kDropped) ++lingering_drops_;
   if (state != State::kFinished || operation.incomplete) {
     for (const Edge& edge : operation.successors) {
-      if (Operation* after = edge.to.get()) pass_on(operation, *after, edge.link);
+      Operation* after = edge.to.get();
+      if (!after) continue;
+      pass_on(operation, *after, edge.link);
+      // An operation in between that never ran hides who really reads this one's output.
+      failure_hidden_ |= operation.spoils_readers() && after->settled() && !after->spoils_readers();
     }
   }
   if (Operation* group = operation.group.get()) {
     report_to_group(operation, *group);
   } else if (operation.client) {
     settled.push_back(&operation);
-  } else {
+  } else if (!operation.junction || state != State::kFailed) {
     operation.reaped = true;
   }
   review(operation);
 }
 
-void Dependencies::pass_on(const Operation& before, Operation& after, Link link) {
+void Dependencies::pass_on(Operation& before, Operation& after, Link link) {
   if (after.settled() || after.failure) return;
+  if (after.lane && link != Link::kNeeds) return;  // found by a rebuild, too late to stop it
   const bool failed =
       before.state == State::kFailed && before.failure.cause != Cause::kDependencyDropped;
   const bool spoiled = before.state != State::kFinished || before.incomplete;
   if (link == Link::kNeeds ? spoiled : link == Link::kReadsOutput && before.spoils_readers()) {
     const Cause cause = failed ? Cause::kDependencyFailed : Cause::kDependencyDropped;
-    after.failure = {cause, before.failure.status, before.work.label};
+    const Label* culprit = before.junction ? before.failure.culprit : before.work.label;
+    after.failure = {cause, before.failure.status, culprit};
+    if (after.junction) before.members.push_back(after.ref());
     to_fail_.push_back(after.ref());
   }
 }
@@ -139,6 +154,8 @@ void Dependencies::propagate() {
       if (operation && !operation->settled() && !operation->lane) {
         settle(*operation, State::kFailed);
       }
+    } else if (failure_hidden_ && !frozen_) {
+      rebuild();
     } else if (Operation* operation = to_review_[reviewed++].get()) {
       examine(*operation);
     }
@@ -167,7 +184,6 @@ void Dependencies::examine(Operation& operation) {
 
 void Dependencies::retire(Operation& operation) {
   operation.retired = true;
-  if (operation.state == State::kDropped) --lingering_drops_;
   for (const Edge& edge : operation.successors) {
     Operation* after = edge.to.get();
     if (!after) continue;
@@ -203,6 +219,7 @@ void Dependencies::recycle(Operation& operation) {
 }
 
 void Dependencies::rebuild() {
+  failure_hidden_ = false;
   hazards_.clear();
   for (Operation* operation = oldest_; operation; operation = operation->newer) {
     operation->successors.clear();

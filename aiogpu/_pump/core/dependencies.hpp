@@ -17,6 +17,9 @@ inline constexpr std::size_t kMaxDepth = 32;
 
 class Dependencies {
  public:
+  Dependencies() = default;
+  Dependencies(const Dependencies&) = delete;
+
   // The new operation is the newest, or sits just before `position` in submission order.
   Operation& create(Operation* position = nullptr);
   // Orders the operation after what it needs and after all it conflicts with.
@@ -44,7 +47,8 @@ class Dependencies {
   std::vector<Operation*> settled;
 
  private:
-  void pass_on(const Operation& before, Operation& after, Link link);
+  Ref join(const std::vector<Edge>& edges);
+  void pass_on(Operation& before, Operation& after, Link link);
   void report_to_group(const Operation& member, Operation& group);
   void examine(Operation& operation);
   void retire(Operation& operation);
@@ -55,9 +59,10 @@ class Dependencies {
   Operation* oldest_ = nullptr;
   Operation* newest_ = nullptr;
   std::size_t size_ = 0;
-  std::size_t lingering_drops_ = 0;
+  bool failure_hidden_ = false;
   bool frozen_ = false;
-  Hazards hazards_;
+  Hazards hazards_{[this](const std::vector<Edge>& edges) { return join(edges); }};
+  Operation* connecting_ = nullptr;
   std::vector<Edge> earlier_;
   std::vector<Ref> to_fail_;
   std::vector<Ref> to_review_;

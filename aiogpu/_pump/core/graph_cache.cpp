@@ -13,7 +13,8 @@ constexpr int kMaxCopies = 8;  // of one shape, for batches that run side by sid
 }  // namespace
 
 std::uint64_t shape_of(const Work& work, std::size_t begin, std::size_t end) {
-  std::uint64_t hash = work.parallel ? 1 : 2;
+  // Far apart, because ids are consecutive and the first is added to the seed.
+  std::uint64_t hash = work.parallel ? std::uint64_t{1} << 63 : 0;
   for (std::size_t i = begin; i < end; ++i) {
     hash = (hash + std::get<Launch>(work.commands[i]).kernel->id) * 0x9e37'79b9'7f4a'7c15;
     hash ^= hash >> 29;

@@ -110,6 +110,7 @@ struct OperationFields {
   bool incomplete = false;  // ran, but a cancel may have spoiled its output
   bool abandoned = false;   // settled while the device may still be using its memory
   bool reported_overdue = false;
+  bool junction = false;  // see hazards.hpp
 
   Lane* lane = nullptr;
   Lane* leased_lane = nullptr;  // where it must run, if anywhere
@@ -124,7 +125,7 @@ struct Operation : OperationFields {
   std::vector<Edge> successors;
   std::vector<Ref> predecessors;
   std::vector<Ref> needs;
-  std::vector<Ref> members;
+  std::vector<Ref> members;  // reaped with it: a batch's launches, and junctions that it failed
   std::vector<CachedGraph*> graphs;
 
   std::atomic<bool> cancelled{false};

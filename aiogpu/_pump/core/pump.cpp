@@ -290,6 +290,8 @@ void Pump::wind_down(Lock& lock) {
   lock.unlock();
   copier_->stop();
   if (!faulted) issuer_->close();
+  // Nobody may be left to call join, as when the loop was closed first.
+  resources_->device().shut_down(0);
 }
 
 bool Pump::join(Nanoseconds patience) {

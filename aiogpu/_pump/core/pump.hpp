@@ -27,6 +27,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
  public:
   // Takes work at once, but runs nothing until it is started.
   explicit Pump(const PumpOptions& options);
+  ~Pump() { close_descriptor(); }
   void start(std::shared_ptr<Resources> resources);
 
   // Runs `action` on the scheduler under the lock, and wakes whoever then has something to do.

@@ -1,24 +1,7 @@
+// The scheduler as the client sees it: taking work in, and ending it early.
 #include "scheduler.hpp"
 
-#include <algorithm>
-
 namespace aiogpu {
-namespace {
-
-// Work queued behind a long kernel blocks one of the GPU's eight hardware queues for every stream
-// that shares it. Past this many deep lanes, the next link of a chain waits on the host instead.
-constexpr int kMaxBlockedQueues = 4;
-// Bounds the staging memory at this many slots a lane.
-constexpr std::size_t kMaxSlotDepth = 4;
-
-Operation* pop(std::deque<Ref>& queue) {
-  const Ref ref = queue.front();
-  queue.pop_front();
-  Operation* operation = ref.get();
-  return operation && !operation->settled() && !operation->claimed ? operation : nullptr;
-}
-
-}  // namespace
 
 Ref Scheduler::submit(Submission& submission) {
   Operation& operation = dependencies_.create();
@@ -49,13 +32,13 @@ Ref Scheduler::submit(Submission& submission) {
 
 void Scheduler::amend(Ref ref, Work& work) {
   Operation* operation = ref.get();
-  if (!operation || operation->settled()) return;
+  if (!operation || operation->state != State::kQueued || !operation->held) return;
   std::swap(operation->work, work);
 }
 
 void Scheduler::reorder() {
   if (halted_) return;
-  drops_since_rebuild_ = 0;
+  litter_ = 0;
   dependencies_.rebuild();
   ready_.purge();
   absorb();
@@ -71,18 +54,19 @@ void Scheduler::resume(Ref ref, Verdict verdict, Address scratch,
     operation->run.scratch = scratch;
     operation->run.failure = failure;
     operation->run.cut_short = verdict == Verdict::kDrop;
-  } else if (failure) {
-    dependencies_.fail(*operation, failure);
-  } else if (verdict == Verdict::kDrop) {
-    drop(*operation);
   }
-  operation->held = false;
-  if (verdict == Verdict::kProceed) add_fences(*operation, foreign);
-  dependencies_.review(*operation);
-  for (Ref member : operation->members) {
-    member.operation->held = false;
-    dependencies_.review(*member.operation);
-  }
+  const auto let_go = [&](Operation& each) {
+    each.held = false;
+    if (each.settled()) return;
+    if (verdict == Verdict::kProceed) {
+      add_fences(each, foreign);
+    } else if (!each.lane) {
+      failure ? dependencies_.fail(each, failure) : drop(each);
+    }
+    dependencies_.review(each);
+  };
+  for (Ref member : operation->members) let_go(*member.operation);
+  let_go(*operation);
   absorb();
 }
 
@@ -100,9 +84,21 @@ void Scheduler::cancel(Ref ref) {
   for (Ref member : operation->members) drop(*member.operation);
   if (operation->members.empty() || operation->held) drop(*operation);
   absorb();
-  // Dropped operations leave entries behind while the work before them is stuck.
-  constexpr std::size_t kLitter = 1024;
-  if (drops_since_rebuild_ > kLitter + dependencies_.size() / 2) reorder();
+  clear_litter();
+}
+
+void Scheduler::reap(Operation& operation) {
+  // A member that ended out of turn lingers even if its batch does not.
+  const bool lingers = operation.state != State::kFinished;
+  if (lingers) litter_ += 1 + operation.members.size();
+  dependencies_.reap(operation);
+  if (lingers) clear_litter();
+}
+
+// Operations that never ran leave entries behind while the work before them is stuck.
+void Scheduler::clear_litter() {
+  constexpr std::size_t kTolerated = 1024;
+  if (litter_ > kTolerated + dependencies_.size() / 2) reorder();
 }
 
 void Scheduler::drop(Operation& operation) {
@@ -111,7 +107,7 @@ void Scheduler::drop(Operation& operation) {
     needs_polling = true;
     return operation.interrupt();
   }
-  ++drops_since_rebuild_;
+  ++litter_;
   dependencies_.settle(operation, State::kDropped);
 }
 
@@ -136,187 +132,6 @@ void Scheduler::absorb() {
     notices.push_back({Notice::kSettled, operation});
   }
   dependencies_.settled.clear();
-}
-
-bool Scheduler::can_issue() {
-  if (halted_) return false;
-  return fences_.any_due() || !placed_.empty() || !stackable_.empty() ||
-         (lanes_.available(false) && ready_.size() > 0) ||
-         (lanes_.available(true) && ready_.front(kHigh));
-}
-
-Operation* Scheduler::next() {
-  Operation* operation = halted_ ? nullptr : pick();
-  if (operation) {
-    operation->enqueued = false;
-    operation->claimed = true;
-  }
-  return operation;
-}
-
-Operation* Scheduler::pick() {
-  if (fences_.any_due()) return &fences_.take_due();
-
-  const auto start_afresh = [this](Operation& operation, bool express, Priority priority) {
-    Lane& lane = lanes_.take(express);
-    lane.priority = priority;
-    operation.run.drained = true;
-    return start(operation, lane);
-  };
-  if (lanes_.available(true)) {
-    if (Operation* operation = ready_.pop(kHigh)) return start_afresh(*operation, true, kHigh);
-  }
-  while (!placed_.empty()) {
-    if (Operation* operation = pop(placed_)) {
-      return operation->lane ? operation : start(*operation, *operation->leased_lane);
-    }
-  }
-  while (!stackable_.empty()) {
-    Operation* operation = pop(stackable_);
-    if (Lane* lane = operation ? lane_behind_predecessors(*operation) : nullptr) {
-      return start(*operation, *lane);
-    }
-  }
-  if (!lanes_.available(false)) return nullptr;
-  const auto [operation, overdue] = ready_.choose();
-  if (!operation) return nullptr;
-  // On a low stream, work that has waited this long would go on starving on the device.
-  const Priority priority = overdue ? kNormal : operation->priority;
-  return start_afresh(*operation, false, priority);
-}
-
-Lane* Scheduler::lane_behind_predecessors(Operation& operation) {
-  const Work& work = operation.work;
-  if (operation.lane || operation.held || operation.enqueued || operation.unissued > 0 ||
-      work.needs_grant() || !work.fits_slot()) {
-    return nullptr;
-  }
-  auto& earlier = operation.predecessors;
-  const auto gone = [](Ref ref) { return !ref.get() || ref.operation->retired; };
-  earlier.erase(std::remove_if(earlier.begin(), earlier.end(), gone), earlier.end());
-  Lane* lane = earlier.empty() ? nullptr : earlier.front().operation->lane;
-  if (!lane || lane->in_flight.empty()) return nullptr;
-
-  const Operation* tail = lane->in_flight.back();
-  bool follows_tail = false;
-  for (Ref ref : earlier) {
-    if (ref.operation->lane != lane) return nullptr;
-    follows_tail |= ref.operation == tail;
-  }
-  if (!follows_tail || lane->in_flight.size() >= (work.needs_slot() ? kMaxSlotDepth : kMaxDepth)) {
-    return nullptr;
-  }
-  if (operation.leased_lane) return operation.leased_lane == lane ? lane : nullptr;
-  if (lane->holds > 0) return nullptr;
-  if (work.signals) return lane;  // it puts nothing there that could be in anyone's way
-  if (tail->priority != operation.priority) return nullptr;
-  // A chain must not keep its lane for ever while others wait for one.
-  if (!lane->express && !lanes_.available(false) && ready_.has_rival(operation)) return nullptr;
-  if (tail->run.expected > kLongWork && lane->in_flight.size() == 1) {
-    const auto deep = [](const Lane& other) { return other.in_flight.size() > 1; };
-    if (std::count_if(lanes().begin(), lanes().end(), deep) >= kMaxBlockedQueues) return nullptr;
-  }
-  return lane;
-}
-
-Operation* Scheduler::start(Operation& operation, Lane& lane) {
-  ++lane.holds;
-  ++lane.operations;
-  operation.lane = &lane;
-  operation.run.lane_index = lane.index;
-  operation.run.stream_priority = lane.priority;
-  operation.state = State::kRunning;
-  operation.started_at = now();
-  Operation* group = operation.group.get();
-  if (group && group->state == State::kQueued) {
-    group->state = State::kRunning;
-    group->started_at = operation.started_at;
-  }
-  return &operation;
-}
-
-void Scheduler::issued(Operation& operation, Issued outcome) {
-  if (halted_) return;
-  needs_polling |= outcome == Issued::kOnDevice;
-  if (outcome == Issued::kDone) {
-    if (operation.lane) --operation.lane->holds;
-    conclude(operation, now());
-  } else if (outcome == Issued::kGranted) {
-    operation.claimed = false;
-    operation.held = true;
-    notices.push_back({Notice::kGranted, &operation});
-  } else if (outcome == Issued::kContinue) {
-    operation.claimed = false;
-    dependencies_.review(operation);
-  } else if (operation.fence) {
-    operation.started_at = now();
-    fences_.watch(operation);
-  } else {
-    Lane& lane = *operation.lane;
-    if (lane.in_flight.empty()) lane.head_since = now();
-    lane.in_flight.push_back(&operation);
-    if (operation.run.step == Step::kEnd) {
-      --lane.holds;
-      const bool sound = !operation.run.failure && !operation.run.cut_short;
-      if (sound && !operation.work.interruptible()) dependencies_.open(operation);
-    }
-  }
-  absorb();
-}
-
-void Scheduler::list_probes(std::vector<Probe>& probes) {
-  probes.clear();
-  if (halted_) return;
-  for (Operation* fence : fences_.watched()) {
-    probes.push_back({fence, nullptr, fence->started_at, false});
-  }
-  // Looking past the head lets one sweep collect a finished chain.
-  constexpr std::size_t kLookAhead = 8;
-  for (Lane& lane : lanes()) {
-    const std::size_t count = std::min(lane.in_flight.size(), kLookAhead);
-    for (std::size_t i = 0; i < count; ++i) {
-      probes.push_back({lane.in_flight[i], &lane, i == 0 ? lane.head_since : 0, false});
-    }
-  }
-}
-
-void Scheduler::completed(Operation& operation, Nanoseconds time) {
-  if (Lane* lane = operation.lane) {
-    lane->in_flight.pop_front();
-    lane->head_since = time;
-    // A chain that was held back by the lane's depth can move up.
-    if (!lane->in_flight.empty() && !lane->in_flight.back()->successors.empty()) {
-      if (Operation* after = lane->in_flight.back()->successors.front().to.get()) {
-        dependencies_.review(*after);
-      }
-    }
-  }
-  if (operation.run.step == Step::kEnd) {
-    conclude(operation, time);
-  } else {
-    operation.claimed = false;
-    operation.run.drained = true;
-    dependencies_.review(operation);
-  }
-  absorb();
-}
-
-void Scheduler::conclude(Operation& operation, Nanoseconds time) {
-  if (operation.fence) fences_.passed(operation);
-  if (operation.lane) lanes_.give_if_idle(*operation.lane, time);
-  operation.incomplete = operation.cancelled && operation.work.interruptible();
-  if (operation.failure || operation.run.failure) {
-    dependencies_.fail(operation, operation.failure ? operation.failure : operation.run.failure);
-  } else {
-    dependencies_.settle(operation, operation.run.cut_short ? State::kDropped : State::kFinished);
-  }
-}
-
-void Scheduler::report_overdue(Operation& operation) {
-  if (halted_ || operation.reported_overdue) return;
-  operation.reported_overdue = true;
-  Operation* group = operation.group.get();
-  notices.push_back({Notice::kOverdue, group ? group : &operation});
 }
 
 void Scheduler::halt(Failure failure) {

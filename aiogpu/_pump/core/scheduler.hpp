@@ -60,9 +60,9 @@ class Scheduler {
   // Lets a held operation go on, once whatever is on `foreign` has run.
   void resume(Ref ref, Verdict verdict, Address scratch, const std::vector<Foreign>& foreign);
   void cancel(Ref ref);
-  void reap(Operation& operation) { dependencies_.reap(operation); }
+  void reap(Operation& operation);
 
-  // For the pump's threads.
+  // For the pump's threads; in dispatch.cpp.
   bool can_issue();
   std::size_t backlog() const { return ready_.size() + stackable_.size(); }
   Operation* next();
@@ -76,6 +76,7 @@ class Scheduler {
   const Failure& halted() const { return halted_; }
   const std::vector<const Label*>& running_at_halt() const { return running_at_halt_; }
 
+  std::size_t size() const { return dependencies_.size(); }
   bool uses_foreign(void* handle) const { return fences_.uses(handle); }
   std::deque<Lane>& lanes() { return lanes_.all(); }
 
@@ -85,6 +86,7 @@ class Scheduler {
  private:
   void add_fences(Operation& operation, const std::vector<Foreign>& foreign);
   void drop(Operation& operation);
+  void clear_litter();
   void absorb();
   Operation* pick();
   Lane* lane_behind_predecessors(Operation& operation);
@@ -97,7 +99,7 @@ class Scheduler {
   ReadyQueue ready_;
   std::deque<Ref> placed_;     // have their lane already
   std::deque<Ref> stackable_;  // may be able to queue behind a predecessor
-  std::size_t drops_since_rebuild_ = 0;
+  std::size_t litter_ = 0;     // operations that ended out of turn since the last rebuild
   Failure halted_;
   std::vector<const Label*> running_at_halt_;
 };

@@ -15,6 +15,8 @@ namespace {
 
 using Triple = std::array<std::uint32_t, 3>;
 
+constexpr Nanoseconds kShort = 200 * kMicrosecond;
+
 // Each value is a pointer's address or a scalar's bytes.
 void add_launch(Work& work, Plan& plan, Triple grid, Triple block, std::uint32_t shared,
                 const nb::list& values) {
@@ -74,7 +76,6 @@ void add_transfer(Work& work, Direction direction, Address data, std::size_t byt
 // Short, independent launches that keep coming back are fastest as a graph's branches. Any others
 // go through the scheduler one by one, which orders those that conflict.
 void run_side_by_side(Work& work) {
-  static constexpr Nanoseconds kShort = 200 * kMicrosecond;
   static RecentShapes recent;
   if (work.commands.size() < 2 || work.staged_bytes > 0) return;
   const bool brief = std::all_of(work.commands.begin(), work.commands.end(),
