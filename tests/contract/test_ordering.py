@@ -1,11 +1,14 @@
 """Results are those of submission order, and work that does not conflict runs side by side."""
 
 import asyncio
+import contextlib
 
+import anyio
 import numpy as np
 import pytest
 from scheduling_kernels import (
     ONE,
+    PATIENCE,
     append,
     cold_module,
     copy_one,
@@ -198,10 +201,29 @@ async def test_waiting_work_takes_the_first_free_stream(device):
         assert long.state == "running"
 
 
+async def check_side_by_side(gpu, count):
+    async with Latch(gpu) as latch:
+        holds = [latch.hold() for _ in range(count)]
+        with anyio.move_on_after(2 if gpu.device != "cpu" else PATIENCE):
+            await latch.entered()
+        # Too few handed over means that the pump is stuck, and too few begun that the device is.
+        handed_over = sum(each.state == "running" for each in holds)
+        begun = int(latch._flags[2:].sum())
+        assert (handed_over, begun) == (count, count)
+        assert len({each.stream for each in gpu.pending()}) == count
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_the_default_pool_fills_up_beside_running_kernels(device):
+    async with opened(device) as (gpu, _):
+        await check_side_by_side(gpu, 32)
+
+
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_128_streams_run_side_by_side(device):
-    async with opened(device, max_streams=128) as (gpu, latch):
-        for _ in range(128):
-            latch.hold()
-        await latch.entered()
-        assert len({each.stream for each in gpu.pending()}) == 128
+    async with opened(device, max_streams=128) as (gpu, _):
+        # Making a stream can wait for running kernels, so make them all while there is none.
+        async with contextlib.AsyncExitStack() as leases:
+            for _ in range(128):
+                await leases.enter_async_context(gpu.stream())
+        await check_side_by_side(gpu, 128)
