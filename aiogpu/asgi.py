@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import time
 import traceback
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from contextlib import AbstractAsyncContextManager
@@ -17,8 +18,8 @@ _Receive = Callable[[], Awaitable[_Message]]
 _Send = Callable[[_Message], Awaitable[None]]
 _App = Callable[[_Message, _Receive, _Send], Awaitable[None]]
 
-# Listening for a disconnect takes a task, which costs more than a small launch. Requests that
-# end sooner than this never get one.
+# Listening for a disconnect takes a task and a timeout takes a timer, which cost more than a small
+# launch. Requests that end sooner than this get neither.
 _SECONDS_UNWATCHED = 0.05
 _CLIENT_LEFT = 499
 # An exception's own text names kernels and files, so clients get these instead.
@@ -75,6 +76,10 @@ class GpuMiddleware:
         self._app, self._open, self._modules = app, runtime, tuple(modules)
         self._timeout, self._retry_after, self._health_path = timeout, retry_after, health_path
         self._gpu: Runtime | None = None
+        self._patience = min(timeout or _SECONDS_UNWATCHED, _SECONDS_UNWATCHED)
+        # When each unwatched request arrived, oldest first. One timer serves them all.
+        self._unwatched: dict[_Request, float] = {}
+        self._timer_loop: asyncio.AbstractEventLoop | None = None
 
     async def __call__(self, scope: _Message, receive: _Receive, send: _Send) -> None:
         if scope["type"] != "http":
@@ -86,7 +91,10 @@ class GpuMiddleware:
                 return await self._respond(send, 200, "The runtime is healthy.")
             return await self._respond(send, 503, "The runtime is faulted or not open.")
 
-        request = _Request(receive, send, self._timeout)
+        request = _Request(receive, send)
+        self._unwatched[request] = time.monotonic()
+        if self._timer_loop is not request.task.get_loop():
+            self._watch_slow_requests()
         try:
             return await self._app(scope, request.receive, request.send)
         except asyncio.CancelledError:
@@ -97,10 +105,21 @@ class GpuMiddleware:
             if (status := status_for(error)) is None or request.responding:
                 raise
         finally:
+            self._unwatched.pop(request, None)
             request.close()
         if not request.responding:
             with contextlib.suppress(OSError):  # how servers say that the client has gone
                 await self._respond(send, status, _DETAILS[status])
+
+    def _watch_slow_requests(self) -> None:
+        self._timer_loop, now = None, time.monotonic()
+        for request, arrived in tuple(self._unwatched.items()):
+            if (age := now - arrived) < self._patience:
+                self._timer_loop = loop = asyncio.get_running_loop()
+                loop.call_later(self._patience - age, self._watch_slow_requests)
+                return
+            del self._unwatched[request]
+            request.watch(None if self._timeout is None else self._timeout - age)
 
     async def _respond(self, send: _Send, status: int, detail: str) -> None:
         body = json.dumps({"detail": detail}).encode()
@@ -174,16 +193,15 @@ class _Request:
     _over = False
     _reading = False
     _wants_watcher = False
+    _timer: asyncio.TimerHandle | None = None
     _watcher: "asyncio.Task[None] | None" = None
     _inbox: "asyncio.Queue[_Message]"
 
-    def __init__(self, receive: _Receive, send: _Send, timeout: float | None) -> None:
-        self._receive, self._send, self._timeout = receive, send, timeout
+    def __init__(self, receive: _Receive, send: _Send) -> None:
+        self._receive, self._send = receive, send
         task = asyncio.current_task()
         assert task is not None
         self.task = task
-        delay = _SECONDS_UNWATCHED if timeout is None else min(timeout, _SECONDS_UNWATCHED)
-        self._timer = task.get_loop().call_later(delay, self._on_slow, delay)
 
     async def receive(self) -> _Message:
         if self._watcher is not None:
@@ -213,15 +231,16 @@ class _Request:
 
     def close(self) -> None:
         self._over = True
-        self._timer.cancel()
+        if self._timer is not None:
+            self._timer.cancel()
         if self._watcher is not None:
             self._watcher.cancel()
         if self.ended_with is not None:
             self.task.uncancel()
 
-    def _on_slow(self, elapsed: float) -> None:
-        if self._timeout is not None:
-            self._timer = self.task.get_loop().call_later(self._timeout - elapsed, self._on_timeout)
+    def watch(self, seconds_left: float | None) -> None:
+        if seconds_left is not None:
+            self._timer = self.task.get_loop().call_later(seconds_left, self._on_timeout)
         self._wants_watcher = True
         if not self._reading:  # a server takes one reader at a time
             self._start_watcher()
@@ -234,9 +253,9 @@ class _Request:
         if not self._over:
             # One message, so that an upload which the app does not read is not held in memory.
             self._inbox = asyncio.Queue(1)
-            self._watcher = asyncio.create_task(self._watch())
+            self._watcher = asyncio.create_task(self._listen())
 
-    async def _watch(self) -> None:
+    async def _listen(self) -> None:
         with contextlib.suppress(OSError):
             while (message := await self._receive())["type"] != "http.disconnect":
                 await self._inbox.put(message)

@@ -12,8 +12,15 @@ from aiogpu.testing import Latch, inject_fault, overloaded
 from examples.service.app import create_app
 
 IMPORTED_BY = os.getpid()
+
+
+def on_fault(error):
+    if os.environ.get("EXIT_ON_FAULT"):
+        signal.raise_signal(signal.SIGTERM)
+
+
 app = create_app(
-    lambda: Runtime(max_streams=1, max_pending=64),
+    lambda: Runtime(max_streams=1, max_pending=64, on_fault=on_fault),
     timeout=float(os.environ.get("TIMEOUT", 30)),
     max_pictures=2,
 )

@@ -178,9 +178,24 @@ async def test_a_disconnect_ends_a_streamed_response():
 @pytest.mark.asyncio
 @pytest.mark.parametrize("timeout", [0.001, 0.08])
 async def test_a_timeout_is_504(timeout):
-    call = Call(GpuMiddleware(forever, timeout=timeout))
-    await call.ended()
-    assert await call.heard("status") == 504
+    service, calls = GpuMiddleware(forever, timeout=timeout), []
+    for pause in [0.01, 0.1, 0]:  # while others wait, and after all have been seen to
+        calls.append(Call(service))
+        await asyncio.sleep(pause)
+    for call in calls:
+        await call.ended()
+        assert await call.heard("status") == 504
+
+
+def test_an_app_can_move_to_a_new_loop():
+    async def app(scope, receive, send):
+        await (send(START) if scope["path"] == "/quick" else forever(scope, receive, send))
+
+    async def status(path):
+        return await Call(service, path=path).heard("status")
+
+    service = GpuMiddleware(app, timeout=0.05)
+    assert [asyncio.run(status(path)) for path in ["/quick", "/slow"]] == [200, 504]
 
 
 @pytest.mark.asyncio

@@ -6,12 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
+from aiohttp import test_utils
 from service_pictures import expected_cartoon, handmade_png, opened, saved, scene
 from service_process import answer, eventually, serving
+
+from aiogpu.testing import inject_fault
+from examples.service import with_aiohttp
 
 PIXELS = scene(alpha=True)
 PNG = saved(PIXELS)
 CONTROLLED = ("uvicorn", "service_with_controls:app", "--host", "127.0.0.1", "--port", "0")
+GUNICORN = ("gunicorn", "service_with_controls:app", "--bind", "127.0.0.1:0", "--no-control-socket")
+GUNICORN += ("--worker-class", "uvicorn_worker.UvicornWorker")
 
 
 def assert_serves(server, pixels=PIXELS):
@@ -158,11 +164,12 @@ def test_sigterm_lets_open_requests_end():
         assert "Application shutdown complete" in server.log
 
 
-@pytest.mark.parametrize("preload", [False, True])
-def test_forked_gunicorn_workers_each_serve(preload):
-    command = ["gunicorn", "service_with_controls:app", "--bind", "127.0.0.1:0", "--workers", "2"]
-    command += ["--worker-class", "uvicorn_worker.UvicornWorker", "--no-control-socket"]
-    with serving(*command, *["--preload"] * preload) as server:
+@pytest.mark.parametrize(
+    ("device", "preload"),
+    [("cpu", False), ("cpu", True), pytest.param("cuda", True, marks=pytest.mark.gpu)],
+)
+def test_forked_gunicorn_workers_each_serve(device, preload):
+    with serving(*GUNICORN, "--workers", "2", *["--preload"] * preload, device=device) as server:
         server.wait_for_log("Application startup complete", count=2)
         master = psutil.Process(server.process.pid)
         workers = master.children()
@@ -179,6 +186,24 @@ def test_forked_gunicorn_workers_each_serve(preload):
         server.process.terminate()
         assert server.process.wait(30) == 0
         assert server.log.count("Application shutdown complete") == 2
+
+
+def test_gunicorn_replaces_a_worker_that_exits_on_a_fault():
+    with serving(*GUNICORN, "--preload", EXIT_ON_FAULT="1") as server:
+        server.client.post("/fault")
+        server.wait_for_log("Application startup complete", count=2)
+        assert_serves(server)
+
+
+@pytest.mark.asyncio
+async def test_the_aiohttp_example_after_a_fault(monkeypatch, caplog):
+    monkeypatch.setenv("AIOGPU_DEVICE", "cpu")
+    app = with_aiohttp.create_app()
+    async with test_utils.TestClient(test_utils.TestServer(app, host="127.0.0.1")) as client:
+        await inject_fault(app[with_aiohttp.GPU])
+        response = await client.post("/cartoon", data=PNG)
+        assert (response.status, response.headers["Retry-After"]) == (503, "1")
+        assert (await client.get("/health")).status == 503
 
 
 def test_the_aiohttp_example():
