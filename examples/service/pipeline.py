@@ -10,8 +10,9 @@ import aiogpu
 Pixels = NDArray[np.uint8]
 """RGBA, of shape (height, width, 4)."""
 
+SOURCE = Path(__file__).with_name("kernels.cu")
 # Declaring touches no GPU, so a server may import this and then fork.
-module = aiogpu.Module.from_file(Path(__file__).with_name("kernels.cu"))
+module = aiogpu.Module.from_file(SOURCE)
 
 
 async def cartoon(gpu: aiogpu.Runtime, pixels: Pixels) -> Pixels:
