@@ -66,17 +66,28 @@ class Graph:
         for index, (value, recorded) in enumerate(zip(inputs, self._inputs, strict=True)):
             where = f"replay: input {index}"
             given = require_array(engine.device, value, where, on_device=None)
+            _refuse_overlap(where, given, index, "input", self._inputs)
             add_copy(work, where, given, recorded)
             uses.add(given, None)
         work.extend(self._steps)
         for index, (value, recorded) in enumerate(zip(out, self._outputs, strict=True)):
             where = f"replay: output {index}"
             given = require_array(engine.device, value, where, on_device=None, writes=True)
+            _refuse_overlap(where, given, index, "output", self._outputs)
             add_copy(work, where, recorded, given)
             uses.add(given, None)
         future = engine.submit(route, work, uses.keep, uses.foreign)
         future._ticket.result = tuple(out)
         return future
+
+
+def _refuse_overlap(where: str, array: Array, index: int, kind: str, recorded: list[Array]) -> None:
+    """The copies of a replay are in no set order, so none may write what another uses."""
+    if array.on_device:
+        for at, other in enumerate(recorded):
+            end = min(array.address + array.nbytes, other.address + other.nbytes)
+            if at != index and max(array.address, other.address) < end:
+                raise ArgumentError(f"{where} overlaps {kind} {at} of the graph. Pass a copy.")
 
 
 async def record(
@@ -108,6 +119,8 @@ async def record(
         ]
 
     recorded_inputs = device_arrays("input", inputs, writes=True)
+    for index, array in enumerate(recorded_inputs):
+        _refuse_overlap(f"record: input {index}", array, index, "input", recorded_inputs[:index])
     recorded_outputs = device_arrays("output", outputs, writes=False)
     caches = {s.kernel: s.kernel._plans for s in named.values() if isinstance(s, BoundKernel)}
     plans = await engine.loaders.call(lambda: load_plans(device, caches))

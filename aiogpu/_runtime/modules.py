@@ -168,7 +168,13 @@ class ModuleMethods:
 
         `value` is a NumPy scalar or array, or bytes, of just the variable's size.
         """
-        value = np.asarray(value) if isinstance(value, np.generic) else value
+        if isinstance(value, np.generic):
+            value = np.asarray(value)
+        elif isinstance(value, int | float | complex):
+            raise ArgumentError(
+                f"write_global: only the size of {name} is known, not its type. Pass a NumPy "
+                "scalar, such as np.int32(...) or np.float32(...)."
+            )
         host = require_array(self._engine.device, value, "write_global: value", on_device=False)
         module, address, nbytes, owner = await self._symbol("write_global", module, name)
         if host.nbytes != nbytes:

@@ -4,6 +4,7 @@ This is the whole of the rules. `Plan::bind` in the pump is a short cut for the 
 """
 
 import contextlib
+import inspect
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -158,10 +159,18 @@ def _check(
             f"{kernel}: size is {threads}, but the longest array has {max(lengths)} elements. "
             "If that is meant, pass grid= and block= instead.",
             RuntimeWarning,
-            stacklevel=7,
+            stacklevel=_callers_level(),
         )
     accesses, uses.accesses = uses.accesses, []
     return _Checked(plan, grid, block, shared, values, accesses)
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the first frame outside aiogpu, which depends on the way in."""
+    level, frame = 0, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("aiogpu."):
+        level, frame = level + 1, frame.f_back
+    return level
 
 
 @dataclass(slots=True)

@@ -43,7 +43,6 @@ def stage(work: Work, arguments: list[Staged]) -> None:
         # Small arrays travel together through one slot, pinned or not.
         pinned = whole.pinned and whole.nbytes > SLOT_BYTES
         whole.record_transfer(work, Direction.TO_DEVICE, device, pinned)
-        written = set()
         for member in region.members:
             member.address = device + member.array.address - whole.address
             if member.address % member.alignment:
@@ -51,14 +50,21 @@ def stage(work: Work, arguments: list[Staged]) -> None:
                     f"{member.where} overlaps another argument at an offset that is not a "
                     f"multiple of {member.alignment} bytes. Pass a copy."
                 )
-            if member.writes and (span := (member.address, member.array.nbytes)) not in written:
-                written.add(span)
-                member.array.record_transfer(work, Direction.TO_HOST, member.address, pinned)
+        for part in _written_parts(region):
+            address = device + part.array.address - whole.address
+            part.array.record_transfer(work, Direction.TO_HOST, address, pinned)
 
 
-def _regions(arguments: list[Staged]) -> list[_Region]:
+def _written_parts(region: _Region) -> list[_Region]:
+    """So that every byte comes back once, and none that is only read."""
+    writers = [each for each in region.members if each.writes]
+    if region.array.is_plain:
+        return _joined(writers)
+    return [region] if writers else []
+
+
+def _joined(plain: list[Staged]) -> list[_Region]:
     regions: list[_Region] = []
-    plain = [each for each in arguments if each.array.is_plain]
     for member in sorted(plain, key=lambda each: each.array.address):
         begin, end = member.array.address, member.array.address + member.array.nbytes
         last = regions[-1].array if regions else None
@@ -67,7 +73,11 @@ def _regions(arguments: list[Staged]) -> list[_Region]:
         elif end > last.address + last.nbytes:
             regions[-1].array = replace(last, shape=(end - last.address,), dtype=np.dtype("u1"))
         regions[-1].members.append(member)
+    return regions
 
+
+def _regions(arguments: list[Staged]) -> list[_Region]:
+    regions = _joined([each for each in arguments if each.array.is_plain])
     views: dict[object, _Region] = {}
     for member in arguments:
         if not (array := member.array).is_plain:

@@ -81,6 +81,15 @@ count_slowly = MODULE["count_slowly"]
 ONE_THREAD = {"grid": 1, "block": 1}
 
 
+_modules = []
+
+
+def lasting(module):
+    """Keep a module from the collector: unloading it would wait for some later test's latch."""
+    _modules.append(module)
+    return module
+
+
 def ints(n):
     return np.arange(n, dtype="i4")
 

@@ -185,7 +185,9 @@ def test_a_reload_and_the_cache_notice_a_changed_header(rig, tmp_path, empty_cac
 
 
 def test_options_reach_the_compiler_and_the_cache_key(rig):
-    modules = [Module(constant("N"), options=["-D", f"N={n}", "-Dtype=int"]) for n in (1, 2)]
+    # A macro that is also a word in our own headers. NVRTC's built-in header cannot take this one.
+    clash = ["-Dtype=int"] if rig.key == "cpu" else []
+    modules = [Module(constant("N"), options=["-D", f"N={n}", *clash]) for n in (1, 2)]
     assert [rig.answer(module["get"]) for module in modules] == [1, 2]
 
 
