@@ -27,7 +27,7 @@ class Actor:
         if self._device == "cuda":
             self._device = f"cuda:{_reserved_ordinal()}"
         self._state: tuple[object, ...] = ()
-        self._calls: set[asyncio.Task[Any]] = set()
+        self._calls: dict[int, asyncio.Task[Any]] = {}
         self._fault: str | None = None
         self._faulted, self._closing = asyncio.Event(), asyncio.Event()
 
@@ -58,12 +58,12 @@ class Actor:
             return Failure.of(error)
         return None
 
-    async def call(self, parcel: Parcel) -> Reply:
+    async def call(self, number: int, parcel: Parcel) -> Reply:
         if self._fault is not None or self._closing.is_set():
             return Reply(None, self._fault)
         task = asyncio.current_task()
         assert task is not None
-        self._calls.add(task)
+        self._calls[number] = task
         outcome: Parcel | Failure
         try:
             fn, args = _unpack_or_explain("the call", parcel)
@@ -74,12 +74,17 @@ class Actor:
         except BaseException as error:
             outcome = Failure.of(error)
         finally:
-            self._calls.discard(task)
+            del self._calls[number]
         if not self._gpu.healthy:
             await asyncio.sleep(0)  # the runtime tells of a fault from the loop's next turn
             if self._fault is None and not self._closing.is_set():
                 self._on_fault(DeviceFault("A call closed the actor's runtime. Leave it open."))
         return Reply(outcome, self._fault)
+
+    async def cancel(self, number: int) -> bool:
+        """False if the call has ended, or has not arrived yet."""
+        task = self._calls.get(number)
+        return task is not None and task.cancel()
 
     async def watch(self) -> str | None:
         """Returns once the device has faulted. Ray fails it if the actor dies."""
@@ -88,10 +93,11 @@ class Actor:
 
     async def close(self) -> Failure | None:
         """Cancel the calls that are left, then leave the setup and the runtime."""
-        for task in self._calls:
-            task.cancel()
+        for task in self._calls.values():
+            if not task.cancelling():  # a second cancel would interrupt its cleaning up
+                task.cancel()
         if self._calls:
-            await asyncio.wait(self._calls)
+            await asyncio.wait(self._calls.values())
         self._closing.set()
         return await self._life
 

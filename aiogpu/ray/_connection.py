@@ -67,9 +67,16 @@ def _connect(address: str) -> None:
     try:
         if address == "local":
             with loopback_only():
-                # A count of TPUs spares their detection, which asks a cloud metadata server.
-                # Ray starts an idle worker for each CPU, and the actors reserve none.
-                ray.init("local", num_cpus=1, resources={"TPU": 0}, include_dashboard=False)
+                ray.init(
+                    "local",
+                    include_dashboard=False,
+                    resources={"TPU": 0},  # detecting them can ask a cloud metadata server
+                    # Ray would hold the GIL until it had started an idle worker for each core.
+                    _system_config={
+                        "enable_worker_prestart": False,
+                        "prestart_worker_first_driver": False,
+                    },
+                )
             return
         if host is not None:
             # Ray itself would retry for many minutes.

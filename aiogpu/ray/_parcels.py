@@ -14,7 +14,7 @@ import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
-from ray.cloudpickle import CloudPickler  # type: ignore[attr-defined]
+from ray.cloudpickle import CloudPickler
 
 from aiogpu import AiogpuError, Module
 
@@ -33,7 +33,7 @@ class Parcel(NamedTuple):
 def pack(value: object) -> Parcel:
     file = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
-    _Pickler(file, protocol=5, buffer_callback=buffers.append).dump(value)
+    _Pickler(file, 5, buffers.append).dump(value)  # type: ignore[no-untyped-call]
     return Parcel(file.getvalue(), [np.frombuffer(each.raw(), np.uint8) for each in buffers])
 
 

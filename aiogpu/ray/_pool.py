@@ -19,6 +19,7 @@ T = TypeVar("T")
 Setup = Callable[[Runtime], Awaitable[Any] | AbstractAsyncContextManager[Any]]
 
 _DEVICES = ("auto", "cuda", "cpu", "cpu:reversed")
+_MOST = 1_000_000  # well within the 32 bits in which Ray counts calls
 
 
 class Pool:
@@ -132,8 +133,8 @@ class Pool:
 
 
 def _check_count(where: str, value: object, least: int) -> None:
-    if type(value) is not int or not least <= value <= 2**30:
-        raise ArgumentError(f"{where} is {value!r}. Pass an int from {least} to {2**30}.")
+    if type(value) is not int or not least <= value <= _MOST:
+        raise ArgumentError(f"{where} is {value!r}. Pass an int from {least} to {_MOST}.")
 
 
 def _checked_device(device: str) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,7 +21,10 @@ from aiogpu.ray._parcels import Failure, Parcel
 _FAULT_GRACE = 2.0
 # Pauses between failed starts, so that a broken setup does not spawn processes flat out.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
+# Pauses between tries to cancel a call whose arguments are still on their way.
+_FIRST_CANCEL_PAUSE, _LONGEST_CANCEL_PAUSE = 0.002, 0.1
 
+_numbers = itertools.count()
 _log = logging.getLogger("aiogpu")
 
 
@@ -59,6 +63,7 @@ class Running:
     end: AiogpuError | None = None
     """Why it takes no more calls."""
     ended: asyncio.Event = field(default_factory=asyncio.Event)
+    _cancels: set[asyncio.Task[None]] = field(default_factory=set)
 
     def __str__(self) -> str:
         return f"actor {self.pid} ({self.device}) of node {self.node[:8]}"
@@ -81,14 +86,14 @@ class Running:
     async def call(self, parcel: Parcel) -> Reply | None:
         """The reply, or None if the call was cancelled in the actor."""
         check_connected()
-        reference = self.handle.call.remote(parcel)
-        self.replies.add(reply := _future(reference))
+        number = next(_numbers)
+        self.replies.add(reply := _future(self.handle.call.remote(number, parcel)))
         reply.add_done_callback(self.notice)
         try:
             await asyncio.wait((reply,))
         except asyncio.CancelledError:
-            if ray.is_initialized():
-                ray.cancel(reference, recursive=False)
+            self._cancels.add(task := asyncio.create_task(self._cancel(number, reply)))
+            task.add_done_callback(self._cancels.discard)
             raise
         try:
             result: Reply = reply.result()
@@ -102,6 +107,16 @@ class Running:
                 "safe to run twice, pass retries."
             ) from error
         return result
+
+    async def _cancel(self, number: int, reply: asyncio.Future[Any]) -> None:
+        # Not `ray.cancel`, which delays or loses a cancel that overtakes its call.
+        pause = _FIRST_CANCEL_PAUSE
+        with contextlib.suppress(RayError):
+            while not reply.done() and ray.is_initialized():
+                if await _future(self.handle.cancel.remote(number)):
+                    return
+                await asyncio.wait((reply,), timeout=pause)
+                pause = min(2 * pause, _LONGEST_CANCEL_PAUSE)
 
 
 class Slot:
@@ -136,10 +151,11 @@ class Slot:
             "num_gpus": gpus,
             "memory": 1 << 20,  # Ray places an actor that reserves nothing at random
             "max_restarts": 0,
-            "max_concurrency": recipe.max_calls + 2,  # with `watch` and `close`
+            "max_concurrency": 2 * recipe.max_calls + 2,  # their cancels, `watch` and `close`
             "scheduling_strategy": place,
         }
-        self._handle = handle = ray.remote(Actor).options(**options).remote(recipe.device)
+        handle: Any = ray.remote(Actor).options(**options).remote(recipe.device)
+        self._handle = handle
         opening = _future(handle.open.remote(recipe.settings))
         await asyncio.wait((opening,), timeout=recipe.start_timeout)
         if not opening.done():

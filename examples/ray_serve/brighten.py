@@ -16,7 +16,7 @@ import aiogpu
 
 MAX_BYTES = 16 << 20
 SOURCE = """
-extern "C" __global__ void brighten(const unsigned char* in, unsigned char* out, float gain, int n) {
+__global__ void brighten(const unsigned char* in, unsigned char* out, float gain, int n) {
     int i = blockIdx.x * blockDim.x + threadIdx.x;
     if (i < n) out[i] = fminf(in[i] * gain, 255.0f);
 }"""

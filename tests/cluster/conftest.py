@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-HERE = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def ray_environment():
     # Not under pytest's directory, whose name is too long for Ray's sockets.
     directory = tempfile.mkdtemp(prefix="ray", dir="/tmp")
@@ -21,7 +21,7 @@ def ray_environment():
         "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(100 << 20),
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
-        "PYTHONPATH": f"{HERE}:{HERE.parents[1]}",
+        "PYTHONPATH": f"{TESTS}:{TESTS.parent}",
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("RAY_ADDRESS", raising=False)
@@ -31,9 +31,9 @@ def ray_environment():
     shutil.rmtree(directory, ignore_errors=True)
 
 
-@pytest.fixture(scope="module")
-def cluster(ray_environment):
-    ray = pytest.importorskip("ray")
+@pytest.fixture(scope="package")
+def head(ray_environment):
+    pytest.importorskip("ray")
     from ray._private import auto_init_hook
     from ray.cluster_utils import Cluster
 
@@ -45,18 +45,30 @@ def cluster(ray_environment):
         patch.setattr(auto_init_hook, "enable_auto_connect", False)
         cluster = Cluster(shutdown_at_exit=False)
         stack.callback(cluster.shutdown)
-        stack.callback(ray.shutdown)
-        with pytest.MonkeyPatch.context() as nodes:
-            nodes.setenv("AIOGPU_DEVICE", "cpu")
-            nodes.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-            for gpus in (1, 2):
-                cluster.add_node(
-                    node_ip_address="127.0.0.1",
-                    num_cpus=1,
-                    num_gpus=gpus,
-                    resources={"TPU": 0},
-                    object_store_memory=100 << 20,
-                    include_dashboard=False,
-                    no_monitor=True,
-                )
+        add_node(cluster, gpus=1)
         yield cluster
+
+
+@pytest.fixture(scope="module")
+def cluster(head):
+    import ray
+
+    if not head.worker_nodes:  # a test may have removed it
+        add_node(head, gpus=2)
+    yield head
+    ray.shutdown()
+
+
+def add_node(cluster, gpus):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AIOGPU_DEVICE", "cpu")
+        patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        cluster.add_node(
+            node_ip_address="127.0.0.1",
+            num_cpus=1,
+            num_gpus=gpus,
+            resources={"TPU": 0},
+            object_store_memory=100 << 20,
+            include_dashboard=False,
+            no_monitor=True,
+        )

@@ -10,7 +10,10 @@ import anyio
 import anyio.from_thread
 import numpy as np
 import pytest
-from cluster_calls import (
+
+import aiogpu
+from aiogpu.testing import Latch
+from cluster.cluster_calls import (
     SOURCE,
     Gate,
     QuotaError,
@@ -24,9 +27,6 @@ from cluster_calls import (
     visit,
     warm_up,
 )
-
-import aiogpu
-from aiogpu.testing import Latch
 
 pytest.importorskip("ray")
 
@@ -201,9 +201,11 @@ async def test_a_cancel_returns_at_once_and_drops_the_queued_kernel(pool, gate):
 async def test_a_cancel_at_any_moment_leaves_nothing_running(pool, gate):
     for moment in range(40):
         with anyio.move_on_after(moment * 0.0002):
-            await pool.call(held, gate, np.zeros(moment % 2 << 15))
+            await pool.call(held, gate, np.zeros(moment % 2 << 15))  # large ones travel apart
+        await until(lambda: not any(actor.calls for actor in pool.actors()))
+    await pool.call(visit)
     await until(lambda: not any(actor.calls for actor in pool.actors()))
-    await until(lambda: len(gate.pids("cancelled")) == len(gate.pids("entered")))
+    assert len(gate.pids("cancelled")) == len(gate.pids("entered")) > 0
 
 
 async def test_a_cancel_in_the_actor_reaches_the_caller(pool, anyio_backend_name):

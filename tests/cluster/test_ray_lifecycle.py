@@ -4,18 +4,20 @@ import asyncio
 import contextlib
 import http.client
 import os
+import re
 import runpy
 import signal
 import socket
+import sys
 import threading
 from pathlib import Path
 
 import anyio
 import numpy as np
 import pytest
-from cluster_calls import DEADLINE, Gate, alive, held, tripled, until, visit, warm_up
 
 import aiogpu
+from cluster.cluster_calls import DEADLINE, Gate, alive, held, tripled, until, visit, warm_up
 
 ray = pytest.importorskip("ray")
 
@@ -23,7 +25,8 @@ from aiogpu.ray import ActorLost, Pool, _actor  # noqa: E402
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 
-EXAMPLE = Path(__file__).parents[2] / "examples/ray_serve/brighten.py"
+ROOT = Path(__file__).parents[2]
+EXAMPLE = ROOT / "examples/ray_serve/brighten.py"
 
 
 @pytest.fixture
@@ -86,7 +89,7 @@ async def test_joining_never_uses_the_loop_and_leaving_waits_for_calls(
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, call)
 
-    names = {"init", "nodes", "remote", "cancel", "kill", "shutdown"}
+    names = {"init", "nodes", "remote", "kill", "shutdown"}
     for name in names:
         spy(ray, name)
     spy(ray.actor.ActorHandle, "_actor_method_call")
@@ -209,6 +212,15 @@ async def test_each_gpu_gets_one_actor_and_a_successor_gets_the_same_gpu(connect
         await until(lambda: all(actor.ready for actor in pool.actors()))
         assert {await pool.call(where) for _ in gpus} == gpus
     await until(lambda: ray.available_resources().get("GPU") == 3)
+
+
+async def test_the_manuals_program_joins_the_cluster_in_ray_address(cluster):
+    blocks = re.findall(r"```py\n(.*?)```", (ROOT / "docs/ray.md").read_text(), re.S)
+    (program,) = [block for block in blocks if "asyncio.run" in block]
+    environment = {**os.environ, "RAY_ADDRESS": cluster.address, "AIOGPU_DEVICE": "cpu"}
+    done = await anyio.run_process([sys.executable, "-c", program], env=environment)
+    assert b"[0. 0. 0. 0.] [0. 1. 2. 3.] [0. 2. 4. 6.]" in done.stdout
+    assert f"cluster at address: {cluster.address}".encode() in done.stderr
 
 
 async def test_the_serve_example_answers_and_outlives_a_fault(connection):

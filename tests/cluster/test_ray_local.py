@@ -6,7 +6,8 @@ import subprocess
 import sys
 
 import pytest
-from cluster_calls import alive, until
+
+from cluster.cluster_calls import alive, until
 
 pytest.importorskip("ray")
 
@@ -64,6 +65,8 @@ async def test_a_local_ray_keeps_to_loopback_and_ends_with_the_last_pool(ray_env
     # Should Ray's API server start after all, this file keeps it from asking metadata servers.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
     environment = {**os.environ, "HOME": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
+    for name in ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_USAGE_STATS_ENABLED"):
+        environment.pop(name, None)  # the pool must see to these by itself
     environment.setdefault("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
     with subprocess.Popen(
         [sys.executable, "-c", PROGRAM],

@@ -6,10 +6,10 @@ import threading
 
 import numpy as np
 import pytest
-from cluster_calls import DEADLINE, module
 
 import aiogpu
 from aiogpu.testing import Latch
+from cluster.cluster_calls import DEADLINE, module
 
 
 async def scaled(gpu, factor):
