@@ -1,0 +1,109 @@
+// The CPU device, refusing some launches, graphs and allocations as a driver may.
+#pragma once
+
+#include <pthread.h>
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <set>
+
+#include "devices/devices.hpp"
+
+namespace aiogpu::testing {
+
+class FlakyDevice final : public Device {
+ public:
+  // Refuses about one call in `odds`, or none if that is 0.
+  FlakyDevice(std::uint64_t seed, unsigned odds) : state_(seed), odds_(odds) {}
+
+  const std::shared_ptr<Device> real = open_cpu_device(false);
+
+  void enter_thread() override {
+    char name[16];
+    pthread_getname_np(pthread_self(), name, sizeof name);
+    helpers += std::string(name) == "aiogpu-issue";
+    copiers += std::string(name) == "aiogpu-copy";
+  }
+  bool is_fatal(Status status) const override { return real->is_fatal(status); }
+  std::string describe(Status status) const override { return real->describe(status); }
+  bool shut_down(Nanoseconds patience) override { return real->shut_down(patience); }
+
+  Status create_stream(Priority priority, Stream& stream) override {
+    return refuses(8) ? kOutOfMemory : real->create_stream(priority, stream);
+  }
+  Status create_event(bool timed, Event& event) override {
+    return refuses(4) ? kOutOfMemory : real->create_event(timed, event);
+  }
+  Status allocate_pinned(std::size_t bytes, std::byte*& memory) override {
+    return refuses(16) ? kOutOfMemory : real->allocate_pinned(bytes, memory);
+  }
+  Status allocate(std::size_t bytes, Address& memory) override {
+    return refuses(16) ? kOutOfMemory : real->allocate(bytes, memory);
+  }
+
+  Status launch(Stream stream, const KernelCall& call) override {
+    return refuses(1) ? kOutOfMemory : real->launch(stream, call);
+  }
+  Status copy(Stream stream, Address target, Address source, std::size_t bytes,
+              Direction direction) override {
+    return real->copy(stream, target, source, bytes, direction);
+  }
+  Status fill(Stream stream, Address target, std::uint32_t value, int width,
+              std::size_t count) override {
+    return refuses(1) ? kOutOfMemory : real->fill(stream, target, value, width, count);
+  }
+  Status prefetch(Stream stream, Address memory, std::size_t bytes, bool to_host) override {
+    return real->prefetch(stream, memory, bytes, to_host);
+  }
+
+  Status record(Stream stream, Event event) override { return real->record(stream, event); }
+  Status wait(Stream stream, Event event) override { return real->wait(stream, event); }
+  Status query(Event event) override { return real->query(event); }
+  // The test's own stream stands for somebody else's, and always seems busy.
+  Status query_stream(Stream) override { return refuses(1) ? kNotSupported : kNotReady; }
+  Status synchronize(Event event) override { return real->synchronize(event); }
+  Nanoseconds elapsed(Event start, Event end) override { return real->elapsed(start, end); }
+
+  Status build_graph(const std::vector<KernelCall>& calls, bool parallel, Graph& graph) override {
+    if (refuses(8)) return kOutOfMemory;
+    const Status status = real->build_graph(calls, parallel, graph);
+    const std::lock_guard lock(mutex_);
+    graphs_.insert(graph);
+    return status;
+  }
+  Status update_graph(Graph graph, std::size_t node, const KernelCall& call) override {
+    return refuses(1) ? kOutOfMemory : real->update_graph(graph, node, call);
+  }
+  Status launch_graph(Stream stream, Graph graph) override {
+    graph_launches.fetch_add(1, std::memory_order_relaxed);
+    return refuses(1) ? kOutOfMemory : real->launch_graph(stream, graph);
+  }
+  void destroy_graph(Graph graph) override {
+    const std::lock_guard lock(mutex_);
+    graphs_.erase(graph);
+    real->destroy_graph(graph);
+  }
+
+  // A pump that halts leaks the graphs in use, on purpose.
+  ~FlakyDevice() override {
+    for (Graph graph : graphs_) real->destroy_graph(graph);
+  }
+
+  std::atomic<int> graph_launches{0}, helpers{0}, copiers{0};
+
+ private:
+  // Relaxed, so that it orders no threads and hides no race.
+  bool refuses(unsigned weight) {
+    std::uint64_t bits = state_.fetch_add(0x9e37'79b9'7f4a'7c15, std::memory_order_relaxed);
+    bits = (bits ^ (bits >> 31)) * 0xd6e8'feb8'6659'fd93;
+    return odds_ && (bits >> 32) % odds_ < weight;
+  }
+
+  std::atomic<std::uint64_t> state_;
+  const unsigned odds_;
+  std::mutex mutex_;
+  std::set<Graph> graphs_;
+};
+
+}  // namespace aiogpu::testing
