@@ -117,6 +117,7 @@ Operation* Scheduler::start(Operation& operation, Lane& lane) {
   if (group && group->state == State::kQueued) {
     group->state = State::kRunning;
     group->started_at = operation.started_at;
+    group->run.lane_index = lane.index;  // a trace shows a batch where its first launch ran
   }
   return &operation;
 }

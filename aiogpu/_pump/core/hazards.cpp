@@ -24,7 +24,7 @@ void prune(std::vector<Ref>& refs) {
              refs.end());
 }
 
-void append(std::vector<Ref>& refs, Ref ref) {
+inline void append(std::vector<Ref>& refs, Ref ref) {
   if (refs.size() == refs.capacity()) {
     prune(refs);
     refs.reserve(2 * refs.size());  // so that pruning stays amortized

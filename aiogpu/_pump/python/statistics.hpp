@@ -60,7 +60,11 @@ class Statistics {
     return rows;
   }
 
-  void reset() { *this = Statistics(trace_capacity_); }
+  // The trace is not a counter, and stays.
+  void reset() {
+    counters_.clear();
+    uploaded_ = downloaded_ = copied_ = 0;
+  }
 
  private:
   struct Durations {
