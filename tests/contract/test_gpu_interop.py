@@ -1,12 +1,12 @@
 """CuPy's and PyTorch's arrays, streams and events, which exist only on a GPU."""
 
-import ctypes
 import threading
 import weakref
 
 import anyio
 import numpy as np
 import pytest
+from data_foreign import DlpackOnly, Gate, InterfaceOnly, N, OldDlpackOnly
 from data_kernels import (
     MODULE,
     ONE_THREAD,
@@ -23,8 +23,6 @@ import aiogpu
 from aiogpu import Arg, ArgumentError, DependencyError
 
 pytestmark = [pytest.mark.anyio, pytest.mark.gpu]
-
-N = 64
 
 
 @pytest.fixture
@@ -50,37 +48,6 @@ def torch():
     return torch
 
 
-class Gate:
-    """Holds somebody else's stream with a kernel that aiogpu knows nothing of."""
-
-    def __init__(self, cupy, function, flags):
-        self._cupy, self._function, self._flags = cupy, function, flags
-
-    def fill(self, handle, address, value, count=N):
-        """Fill the ints at `address`, on the stream `handle`, once the gate opens."""
-        values = [
-            ctypes.c_void_p(self._flags.ctypes.data),
-            ctypes.c_void_p(address),
-            ctypes.c_int(value),
-            ctypes.c_int(count),
-        ]
-        pointers = (ctypes.c_void_p * 4)(*map(ctypes.addressof, values))
-        self._cupy.cuda.Device().use()
-        self._cupy.cuda.driver.launchKernel(
-            self._function, 1, 1, 1, 1, 1, 1, 0, handle, ctypes.addressof(pointers), 0
-        )
-
-    def open(self):
-        self._flags[0] = 1
-
-    async def holds_back(self, future):
-        """Give `future` time to end too early, open the gate, and return its result."""
-        await anyio.sleep(0.02)
-        assert not future.done()
-        self.open()
-        return await future
-
-
 @pytest.fixture
 async def gate(gpu, cp):
     await gpu.load(MODULE)
@@ -96,31 +63,6 @@ async def gate(gpu, cp):
     yield gate
     gate.open()
     cp.cuda.runtime.deviceSynchronize()
-
-
-class InterfaceOnly:
-    def __init__(self, array, **changes):
-        self.array = array
-        self.__cuda_array_interface__ = array.__cuda_array_interface__ | changes
-
-    def __eq__(self, other):
-        raise AssertionError("comparing arrays is work for the device")
-
-
-class DlpackOnly:
-    def __init__(self, array):
-        self.array = array
-
-    def __dlpack__(self, **options):
-        return self.array.__dlpack__(**options)
-
-    def __dlpack_device__(self):
-        return self.array.__dlpack_device__()
-
-
-class OldDlpackOnly(DlpackOnly):
-    def __dlpack__(self, stream=None):
-        return self.array.__dlpack__(stream=stream)
 
 
 WRAPPERS = [InterfaceOnly, DlpackOnly, OldDlpackOnly]
@@ -299,8 +241,8 @@ async def test_a_stream_waits_for_work_that_is_running(gpu, cp, gate, latch):
     side = cp.cuda.Stream(non_blocking=True)
     held = latch.hold()
     await latch.entered()
-    waiting = gpu.make_wait(side, held)
-    await waiting
+    with anyio.fail_after(2):
+        await gpu.make_wait(side, held)
     assert (held.state, side.done) == ("running", False)
     latch.release()
     await gpu.wait(side)

@@ -5,20 +5,10 @@ import sys
 
 import numpy as np
 import pytest
+from data_foreign import DlpackOnly
 from data_kernels import affine, ints, listed
 
 pytestmark = pytest.mark.anyio
-
-
-class DlpackOnly:
-    def __init__(self, array):
-        self._array = array
-
-    def __dlpack__(self, **options):
-        return self._array.__dlpack__(**options)
-
-    def __dlpack_device__(self):
-        return self._array.__dlpack_device__()
 
 
 class InterfaceOnly:

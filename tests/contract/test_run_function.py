@@ -49,11 +49,17 @@ async def test_arguments_that_are_no_device_arrays_arrive_untouched(gpu, run):
         def __array_interface__(self):
             raise AssertionError("this would decode the picture on the loop's thread")
 
+    class ColumnWithGaps:
+        def __dlpack__(self, **options):
+            raise TypeError("it has missing values")
+
+        __dlpack_device__ = __dlpack__
+
     circular = [1]
     circular.append(circular)
     values = [np.float32, library_of(gpu).ndarray, np.dtype("f4"), np.array([None]), Picture()]
     values += [np.ma.masked_array([1], [True]), ints(3), b"bytes", circular, {"a": [2]}, print]
-    for value in values:
+    for value in [*values, ColumnWithGaps()]:
         assert await run(lambda given: given, value) is value
 
 

@@ -1,5 +1,6 @@
 """Recognizes the arrays, streams and events of CuPy, PyTorch and others. Imports none of them."""
 
+import contextlib
 import ctypes
 import functools
 import operator
@@ -48,7 +49,7 @@ def describe(value: Any, ordinal: int) -> Array | None:
         if value.is_cuda:
             return _describe_tensor(value, ordinal)
     elif not isinstance(value, np.ndarray | type):
-        kind, index = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (0, -1)
+        kind, index = _dlpack_device(value)
         if kind == dlpack.CUDA:
             _check_device(index, ordinal)
         on_gpu = kind in (dlpack.CUDA, dlpack.CUDA_MANAGED)
@@ -83,6 +84,15 @@ def foreign(value: Any, ordinal: int) -> Foreign | None:
         except (TypeError, ValueError) as error:
             raise Mismatch(f"has a malformed __cuda_stream__ ({error!r}).") from None
     return None
+
+
+def _dlpack_device(value: Any) -> tuple[int, int]:
+    """Zero for the kind if there is no telling, as with a column that has missing values."""
+    if hasattr(value, "__dlpack_device__"):
+        with contextlib.suppress(BufferError, RuntimeError, TypeError, ValueError):
+            kind, index = value.__dlpack_device__()
+            return kind, index
+    return 0, -1
 
 
 def _stream_handle(value: Any) -> int:
