@@ -45,7 +45,9 @@ def connected(address: str | None) -> Iterator[None]:
     global _users, _opened
     if not ray.is_initialized():
         address = address or os.environ.get("RAY_ADDRESS") or "local"
-        _connect(address)
+        # Ray's crash reporter takes SIGTERM too, and aborts a server 3 s into its draining.
+        with mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True):
+            _connect(address)
         _opened = address
     elif address not in (None, "auto", _opened, current := ray.get_runtime_context().gcs_address):
         raise ArgumentError(

@@ -36,6 +36,17 @@ def connection(cluster):
         ray.init(cluster.address)
 
 
+def listening_hosts():
+    import psutil  # Ray brings it
+
+    hosts = set()
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            links = process.net_connections()
+            hosts |= {link.laddr.ip for link in links if link.status == psutil.CONN_LISTEN}
+    return {host.removeprefix("::ffff:") for host in hosts}
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
@@ -235,11 +246,21 @@ async def test_the_serve_example_answers_and_outlives_a_fault(connection):
             response = client.getresponse()
             return response.status, response.read()
 
+    class OnLoopback(example["Brighten"].func_or_class):
+        async def __init__(self, *args):
+            # A replica opens a port on every interface, and Serve has no setting for that.
+            from ray.serve._private import replica
+
+            add_port = replica.add_port_to_grpc_server
+            replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
+            await super().__init__(*args)
+
     serve.start(http_options={"host": "127.0.0.1", "port": port}, proxy_location="HeadOnly")
     try:
-        app = example["Brighten"].bind(source, DEADLINE)
+        app = example["Brighten"].options(func_or_class=OnLoopback).bind(source, DEADLINE)
         await anyio.to_thread.run_sync(serve.run, app)
         assert post(2) == (200, bytes([0, 20, 255]))
+        assert listening_hosts() == {"127.0.0.1"}
         assert [post(gain)[0] for gain in ("x", "nan", -1)] == [400] * 3
         assert post(2, b"")[0] == 400
         assert post(2, bytes(example["MAX_BYTES"] + 1))[0] == 413

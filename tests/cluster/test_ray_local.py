@@ -12,7 +12,7 @@ from cluster.cluster_calls import alive, until
 pytest.importorskip("ray")
 
 PROGRAM = """
-import asyncio, json, os, warnings
+import asyncio, json, os, signal, warnings
 import numpy as np, ray, aiogpu, aiogpu.ray
 import psutil  # Ray brings it
 
@@ -28,7 +28,8 @@ async def twice(gpu, x):
     return x
 
 async def main():
-    environment = dict(os.environ)
+    environment, terminated = dict(os.environ), asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         async with aiogpu.ray.Pool() as pool:
@@ -41,6 +42,9 @@ async def main():
                         report["addresses"] += [end.ip for end in (link.laddr, link.raddr) if end]
                 except psutil.NoSuchProcess:
                     pass
+            signal.raise_signal(signal.SIGTERM)
+            await terminated.wait()
+            report["seconds until an abort"] = signal.alarm(0)
             async with aiogpu.ray.Pool(device="cpu") as second:
                 x = await second.call(twice, np.full(1, 5, "i4"))
             x = await pool.call(twice, x)
@@ -91,4 +95,5 @@ async def test_a_local_ray_keeps_to_loopback_and_ends_with_the_last_pool(ray_env
     assert {address.removeprefix("::ffff:") for address in report["addresses"]} == {"127.0.0.1"}
     assert "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER" not in report["leaked settings"]
     assert sum("Ray counts no GPU" in each for each in report["warnings"]) == 1
+    assert report["seconds until an abort"] == 0
     assert "no GPU in the cluster" in report["cuda"]
