@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from aiogpu import _pump
 from aiogpu._devices.library import Library
-from aiogpu._pump import _native
 from aiogpu._scheduler.arrays import Array, Foreign
 from aiogpu._scheduler.plan import Target
 from aiogpu._scheduler.snapshots import MemoryStats
@@ -38,7 +38,7 @@ class Device(Protocol):
     """Of the attributes, only `key` exists before `open` has returned."""
 
     key: str
-    native: _native.Device
+    native: _pump.Device
     library: Library
     target: Target
     memory: Memory

@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 from aiogpu._loops.loop import Waiter, WorkView, wrong_loop
-from aiogpu._pump._native import Ticket
+from aiogpu._pump import Ticket
 
 T = TypeVar("T")
 
@@ -39,6 +39,16 @@ class LaunchFuture(WorkView, asyncio.Future[T]):
         return f"<LaunchFuture {self._ticket.label} {self.state}{outcome}>"
 
 
+class _BriefFuture(LaunchFuture[T]):
+    """A class apart, because overriding `__await__` slows every wait a little."""
+
+    __slots__ = ()
+
+    def __await__(self) -> Generator[Any, None, T]:
+        self._ticket.hurry(self)
+        return super().__await__()
+
+
 class AsyncioLoop:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.identity = loop
@@ -47,6 +57,9 @@ class AsyncioLoop:
         # Our callbacks serve every task, so they should not keep any one task's context alive.
         self._context = contextvars.Context()
         self._ready = getattr(loop, "_ready", ())
+        # Not yielding could hold other tasks up, on a loop that does not show if any are ready.
+        brief = _BriefFuture if hasattr(loop, "_ready") else LaunchFuture
+        self.new_brief_future = functools.partial(brief, loop=loop)
 
     def new_waiter(self) -> Waiter:
         return self.identity.create_future()
@@ -68,8 +81,8 @@ class AsyncioLoop:
         with contextlib.suppress(RuntimeError):
             self.identity.call_soon_threadsafe(callback, context=self._context)
 
-    def has_other_work(self) -> bool:
-        return bool(self._ready)
+    def ready_callbacks(self) -> int:
+        return len(self._ready)
 
     def is_watching(self) -> bool:
         return not self.is_closed()

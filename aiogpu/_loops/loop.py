@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
 from aiogpu._errors import AiogpuError
-from aiogpu._pump._native import Ticket
+from aiogpu._pump import Ticket
 from aiogpu._scheduler.snapshots import State, Timing, timing_of
 
 
@@ -29,6 +29,10 @@ class Loop(Protocol):
     @property
     def new_launch_future(self) -> Callable[[], object]: ...
 
+    @property
+    def new_brief_future(self) -> Callable[[], object]:
+        """For work that is expected to end within microseconds."""
+
     def new_waiter(self) -> Waiter: ...
     def watch(self, descriptor: int, callback: Callable[[], None]) -> None: ...
     def unwatch(self, descriptor: int) -> None: ...
@@ -38,11 +42,8 @@ class Loop(Protocol):
     def call_from_thread(self, callback: Callable[[], object]) -> None:
         """Does nothing once the loop has closed."""
 
-    def has_other_work(self) -> bool:
-        """False if the loop would sleep next, or if it cannot tell."""
-
-    def is_watching(self) -> bool:
-        """False once a loop that is shutting down no longer serves the descriptor."""
+    def ready_callbacks(self) -> int:
+        """How many things the loop would run before it sleeps, or 0 if it cannot tell."""
 
     def is_closed(self) -> bool: ...
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 import trio
 
 from aiogpu._loops.loop import Waiter, WorkView, wrong_loop
-from aiogpu._pump._native import Ticket
+from aiogpu._pump import Ticket
 
 _log = logging.getLogger("aiogpu")
 
@@ -125,7 +125,9 @@ class TrioLoop:
     def __init__(self) -> None:
         self.identity = trio.lowlevel.current_trio_token()
         self.running = running_token
-        self.new_launch_future = functools.partial(TrioLaunchFuture, self.identity)
+        self.new_launch_future = self.new_brief_future = functools.partial(
+            TrioLaunchFuture, self.identity
+        )
         self._watching = trio.CancelScope()
         self._ending = False  # trio cancels system tasks first, and finalizes generators later
 
@@ -164,8 +166,8 @@ class TrioLoop:
         with contextlib.suppress(trio.RunFinishedError):
             self.identity.run_sync_soon(_guarded, callback)
 
-    def has_other_work(self) -> bool:
-        return trio.lowlevel.current_statistics().tasks_runnable > 0
+    def ready_callbacks(self) -> int:
+        return trio.lowlevel.current_statistics().tasks_runnable
 
     def is_watching(self) -> bool:
         return not self._ending

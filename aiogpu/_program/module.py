@@ -18,6 +18,8 @@ from aiogpu._program.source import Source
 Dimensions = int | Sequence[int] | None
 Arguments = Sequence[Any] | Mapping[str, Any]
 
+_new_tuple = tuple.__new__  # much cheaper than calling a NamedTuple
+
 
 class Module:
     """CUDA C++, PTX, a cubin or a fatbin, and the kernels in it.
@@ -221,7 +223,7 @@ class Kernel:
         shared_mem: int = 0,
     ) -> "BoundKernel":
         """Describe one launch for `launch_batch`, which is what checks it."""
-        return tuple.__new__(BoundKernel, (self, args, size, grid, block, shared_mem))
+        return _new_tuple(BoundKernel, (self, args, size, grid, block, shared_mem))
 
     def __repr__(self) -> str:
         return f"<aiogpu.Kernel {self.name}>"

@@ -1,1 +1,29 @@
 """The native part: the queue, the streams and the threads that drive them without the GIL."""
+
+from aiogpu._pump._native import (
+    SLOT_BYTES,
+    Cause,
+    Device,
+    Direction,
+    Frontend,
+    Mode,
+    Plan,
+    SlotKind,
+    Ticket,
+    Verdict,
+    Work,
+)
+
+__all__ = [
+    "SLOT_BYTES",
+    "Cause",
+    "Device",
+    "Direction",
+    "Frontend",
+    "Mode",
+    "Plan",
+    "SlotKind",
+    "Ticket",
+    "Verdict",
+    "Work",
+]

@@ -9,7 +9,7 @@ import numpy as np
 
 from aiogpu._devices.device import Shape
 from aiogpu._loops.asyncio_loop import LaunchFuture
-from aiogpu._pump._native import Mode, Ticket, Verdict, Work
+from aiogpu._pump import Mode, Ticket, Verdict, Work
 from aiogpu._runtime.engine import Engine, Route
 from aiogpu._runtime.outcomes import out_of_memory
 from aiogpu._scheduler.arrays import Array

@@ -15,7 +15,7 @@ from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._loops.loop import listen
 from aiogpu._program.arguments import Pointer
 from aiogpu._program.values import Mismatch
-from aiogpu._pump._native import Mode, Ticket, Verdict, Work
+from aiogpu._pump import Mode, Ticket, Verdict, Work
 from aiogpu._runtime.engine import Engine, Route
 from aiogpu._scheduler.arrays import BUFFERS, Foreign, HostMismatch
 from aiogpu._scheduler.binding import Uses

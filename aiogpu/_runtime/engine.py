@@ -12,7 +12,7 @@ from aiogpu._errors import ArgumentError, DeviceFault, Overloaded, RuntimeClosed
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._loops.loop import Loop, Waiter, WorkView, listen, resolve, wrong_loop
 from aiogpu._program.values import Mismatch
-from aiogpu._pump._native import Cause, Frontend, Mode, Ticket, Verdict, Work
+from aiogpu._pump import Cause, Frontend, Mode, Ticket, Verdict, Work
 from aiogpu._runtime import outcomes
 from aiogpu._runtime.options import Options, usable_cores
 from aiogpu._runtime.workers import GilCourtesy, Workers
@@ -78,11 +78,12 @@ class Engine:
 
     def start(self) -> None:
         """Let work run. The device must be open."""
+        device, loop = self.device, self.loop
+        self.frontend.start(device.native, device.key, device.caller_streams)
         # Spinning pays only if the pump, and a CPU device's streams, have cores of their own.
-        spare = self._cores >= (3 if self.device.key == "cpu" else 2)
-        schedule_peek = functools.partial(self.loop.call_soon, self._peek) if spare else None
-        device = self.device
-        self.frontend.start(device.native, device.key, device.caller_streams, schedule_peek)
+        if self._cores >= (3 if device.key == "cpu" else 2):
+            schedule_peek = functools.partial(loop.call_soon, self._peek)
+            self.frontend.allow_peeking(schedule_peek, loop.new_brief_future, self._hurry)
         self.frontend.fast_path = not (self.options.nvtx or self.closing)
         self.started = True
 
@@ -224,12 +225,28 @@ class Engine:
         self.collect()
 
     def _peek(self) -> None:
-        frontend = self.frontend
-        if not self.loop.has_other_work() and not self.stopped:
-            frontend.peek()
-            self.collect()
-        if frontend.should_peek_again():
-            self.loop.call_soon(self._peek)
+        try:
+            if not self.loop.ready_callbacks():
+                self._spin(inside_await=False)
+        finally:
+            if self.frontend.should_peek_again():
+                self.loop.call_soon(self._peek)
+
+    def _hurry(self, future: Waiter) -> None:
+        """Spin inside `await`, if the loop has nothing to run but `_peek`. It saves a turn."""
+        loop = self.loop
+        while not future.done() and loop.ready_callbacks() <= 1 and loop.running() is loop.identity:
+            if not self._spin(inside_await=True):
+                break
+
+    def _spin(self, *, inside_await: bool) -> bool:
+        found = True  # so that a Ctrl-C right after the peek leaves no news behind
+        try:
+            found = self.frontend.peek(inside_await)
+        finally:
+            if found:
+                self.collect()
+        return found
 
     def collect(self) -> None:
         if (news := self.frontend.collect()) is not None:

@@ -9,10 +9,10 @@ import numpy as np
 from aiogpu._errors import ArgumentError
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._program.module import BoundKernel
-from aiogpu._pump._native import Work
+from aiogpu._pump import Work
 from aiogpu._runtime.engine import Engine, Priority
 from aiogpu._runtime.launcher import load_plans, normalized
-from aiogpu._runtime.operations import After
+from aiogpu._runtime.operations import NOTHING, After
 from aiogpu._scheduler.arrays import Array
 from aiogpu._scheduler.binding import Uses, bind_launches
 from aiogpu._scheduler.transfers import add_copy, require_array
@@ -37,13 +37,14 @@ class Graph:
     ) -> None:
         self._engine, self._steps, self._inputs, self._outputs = engine, steps, inputs, outputs
         self._keep, self._foreign = uses.keep, uses.foreign
+        self._is_bare = not (inputs or outputs or uses.foreign)
 
     def replay(
         self,
         *inputs: Any,
         out: Sequence[Any] | None = None,
         priority: Priority = "normal",
-        after: After = (),
+        after: After = NOTHING,
     ) -> LaunchFuture[tuple[Any, ...]]:
         """Copy `inputs` into the recorded inputs, run the steps, and resolve to the outputs.
 
@@ -51,6 +52,11 @@ class Graph:
         the host or the device. A replay is one operation, so those of several tasks never mix.
         """
         engine = self._engine
+        if self._is_bare and not inputs and out is None and after is NOTHING:
+            future: LaunchFuture[Any] | None
+            if (future := engine.frontend.replay(self._steps, self._keep, priority)) is not None:
+                future._ticket.result = ()
+                return future
         route = engine.route("replay", priority, after, None)
         if out is None:
             out = [np.empty(each.shape, each.dtype) for each in self._outputs]
@@ -133,4 +139,5 @@ async def record(
             bind_launches(work, uses, device.target, [launch], host_arrays=False)
             uses.keep.append(step.kernel)
     work.drop_repeated_accesses()
+    work.whole = True
     return Graph(engine, work, uses, recorded_inputs, recorded_outputs)

@@ -14,7 +14,7 @@ from aiogpu._errors import ArgumentError
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._program.foreign import as_kernel
 from aiogpu._program.module import BoundKernel, Kernel
-from aiogpu._pump._native import Plan, Ticket, Verdict, Work
+from aiogpu._pump import Plan, Ticket, Verdict, Work
 from aiogpu._runtime.allocation import supply_scratch
 from aiogpu._runtime.engine import Engine, Route
 from aiogpu._runtime.outcomes import duplicate
@@ -54,7 +54,10 @@ def normalized(prefix: str, launch: object) -> BoundKernel:
         raise ArgumentError(
             f"{prefix}expected kernel.bind(args, size=...), but got a {type(launch).__name__}."
         )
-    kernel, args = as_kernel(launch.kernel), launch.args
+    try:
+        kernel, args = as_kernel(launch.kernel), launch.args
+    except ArgumentError as error:
+        raise ArgumentError(f"{prefix}{error}") from None
     if not isinstance(args, tuple | list | Mapping):
         raise ArgumentError(
             f"{prefix}{kernel.name}: args has type {type(args).__name__}. Pass a tuple, as in "

@@ -14,7 +14,7 @@ from aiogpu._errors import AiogpuError, ArgumentError, CompileError
 from aiogpu._program.foreign import as_kernel, as_module
 from aiogpu._program.module import Dimensions, Kernel, Module
 from aiogpu._program.signature import Signature
-from aiogpu._pump._native import Mode, Plan, Work
+from aiogpu._pump import Mode, Plan, Work
 from aiogpu._runtime.engine import Engine
 from aiogpu._runtime.launcher import load_plans
 from aiogpu._scheduler.arrays import Array

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from aiogpu._errors import ArgumentError
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._program.module import Arguments, BoundKernel, Dimensions
-from aiogpu._pump._native import Mode, Work
+from aiogpu._pump import Mode, Work
 from aiogpu._runtime.allocation import produce
 from aiogpu._runtime.calls import Calls
 from aiogpu._runtime.engine import Engine, Priority, Route
@@ -21,6 +21,7 @@ from aiogpu._scheduler.arrays import Array
 T = TypeVar("T")
 After = Iterable[Any] | Any
 """Futures, and CuPy or PyTorch streams and events, that must end well first."""
+NOTHING = ()
 
 
 class Operations(abc.ABC):

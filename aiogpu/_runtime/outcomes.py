@@ -5,7 +5,7 @@ import copy
 from collections.abc import Callable
 
 from aiogpu._errors import AiogpuError, DependencyError, DeviceFault, LaunchError, RuntimeClosed
-from aiogpu._pump._native import Cause, Ticket
+from aiogpu._pump import Cause, Ticket
 
 _MOST_NAMES = 8
 

@@ -15,20 +15,18 @@ from aiogpu._errors import AiogpuError, ArgumentError, DeviceFault, RuntimeClose
 from aiogpu._loops import running_loop
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._program.module import Arguments, BoundKernel, Dimensions
-from aiogpu._pump._native import Work
+from aiogpu._pump import Work
 from aiogpu._runtime import graph, registry
 from aiogpu._runtime.calls import Calls
 from aiogpu._runtime.engine import Engine, Priority, Route
 from aiogpu._runtime.launcher import Launcher
 from aiogpu._runtime.lifecycle import Lifecycle
 from aiogpu._runtime.modules import ModuleMethods
-from aiogpu._runtime.operations import After, Operations
+from aiogpu._runtime.operations import NOTHING, After, Operations
 from aiogpu._runtime.options import Options, check_seconds
 from aiogpu._runtime.outcomes import out_of_memory
 from aiogpu._runtime.stream import Stream
 from aiogpu._scheduler import snapshots, transfers
-
-_NOTHING = ()
 
 
 class _NotOpen:
@@ -136,9 +134,9 @@ class Runtime(Operations, ModuleMethods):
         block: Dimensions = None,
         shared_mem: int = 0,
         priority: Priority = "normal",
-        after: After = _NOTHING,
+        after: After = NOTHING,
     ) -> LaunchFuture[None]:
-        if after is _NOTHING:
+        if after is NOTHING:
             future = self._short_cut(kernel, args, size, grid, block, shared_mem, priority)
             if future is not None:
                 return future

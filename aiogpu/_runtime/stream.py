@@ -8,7 +8,7 @@ from typing import Self
 from aiogpu._errors import AiogpuError, ArgumentError, RuntimeClosed
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._loops.loop import listen, resolve
-from aiogpu._pump._native import Ticket, Verdict, Work
+from aiogpu._pump import Ticket, Verdict, Work
 from aiogpu._runtime.engine import Engine, Priority, Route
 from aiogpu._runtime.lifecycle import Lifecycle
 from aiogpu._runtime.operations import After, Operations

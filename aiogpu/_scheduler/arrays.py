@@ -11,7 +11,7 @@ from typing import Any, Protocol, cast
 import numpy as np
 
 from aiogpu._program.values import Mismatch, is_native
-from aiogpu._pump._native import Direction, Mode, Work
+from aiogpu._pump import Direction, Mode, Work
 
 Foreign = tuple[tuple[int, bool, object], ...]
 """Other people's streams and events to wait for: a handle, whether it is an event, its owner."""

@@ -15,7 +15,7 @@ from aiogpu._program.arguments import Arg, Pointer
 from aiogpu._program.module import BoundKernel
 from aiogpu._program.signature import Parameter
 from aiogpu._program.values import Mismatch, check_array, pack_value
-from aiogpu._pump._native import Mode, Plan, Work
+from aiogpu._pump import Mode, Plan, Work
 from aiogpu._scheduler.arrays import Array, Foreign, Space
 from aiogpu._scheduler.geometry import Triple, resolve_geometry
 from aiogpu._scheduler.plan import Target, alignment_of, passed_parameters

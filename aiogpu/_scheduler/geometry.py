@@ -5,7 +5,7 @@ import operator
 from typing import Any
 
 from aiogpu._errors import ArgumentError
-from aiogpu._pump._native import Plan
+from aiogpu._pump import Plan
 from aiogpu._scheduler.plan import Target
 
 Triple = tuple[int, int, int]

@@ -8,7 +8,7 @@ from aiogpu._program.function import Function
 from aiogpu._program.module import Kernel
 from aiogpu._program.signature import Parameter
 from aiogpu._program.values import array_dtype
-from aiogpu._pump._native import Mode, Plan, SlotKind
+from aiogpu._pump import Mode, Plan, SlotKind
 
 _SCALARS = {
     "bool": (SlotKind.BOOL, "b"),

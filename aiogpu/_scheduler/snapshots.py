@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Literal
 
-from aiogpu._pump._native import Frontend, Ticket
+from aiogpu._pump import Frontend, Ticket
 
 State = Literal["queued", "running", "finished", "dropped", "failed"]
 
@@ -114,9 +114,7 @@ def timing_of(ticket: Ticket) -> Timing:
 
 
 def read_stats(frontend: Frontend, max_streams: int, memory: MemoryStats, reset: bool) -> Stats:
-    rows, uploaded, downloaded, copied = frontend.counters()
-    if reset:
-        frontend.reset_counters()  # at once, since the loop's thread may be adding to them
+    rows, uploaded, downloaded, copied = frontend.counters(reset)
     kernels = {
         name: KernelStats(launches, failures, cancellations, *map(_durations, times))
         for name, launches, failures, cancellations, *times in sorted(rows)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from aiogpu._errors import ArgumentError
-from aiogpu._pump._native import SLOT_BYTES, Direction, Work
+from aiogpu._pump import SLOT_BYTES, Direction, Work
 from aiogpu._scheduler.arrays import Array
 
 # Telling whether two strided views overlap can take exponential time.

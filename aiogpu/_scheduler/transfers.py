@@ -7,7 +7,7 @@ import numpy as np
 
 from aiogpu._errors import ArgumentError
 from aiogpu._program.values import Mismatch
-from aiogpu._pump._native import Direction, Mode, Work
+from aiogpu._pump import Direction, Mode, Work
 from aiogpu._scheduler.arrays import Array, Space
 
 _MAX_AXES = 32

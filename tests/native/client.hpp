@@ -84,11 +84,12 @@ class Client {
   }
 
   void submit(Job& job) {
-    Submission submission;
+    if (job.leased) pump_->flush();
+    Inbox::Letter& submission = pump_->draft();
     const bool plain = job.kind == Kind::kLease;
     submission.held = !plain && load_.one_in(20);
     submission.work = load_.work_for(job, submission.held);
-    submission.client = &job;
+    submission.client = static_cast<Receipt*>(&job);
     submission.priority = load_.one_in(4) ? static_cast<Priority>(load_.below(3)) : kNormal;
     if (job.leased) submission.lease = lease_->ref;
     while (!plain && load_.one_in(10)) add_need(job, recent(), submission);
@@ -96,16 +97,19 @@ class Client {
     tally_["spread"] += submission.work.spread;
     tally_["parallel"] += submission.work.parallel;
     tally_["leased"] += job.leased;
-    job.ref = pump_->with_scheduler([&](Scheduler& each) { return each.submit(submission); });
+    if (load_.one_in(2)) submission.look = pump_->ask_for_look();
+    const bool held = submission.held;
+    pump_->post();
     ++pending_;
     leased_pending_ += job.leased;
-    if (submission.held) chores_.push_back([this, &job] { amend(job); });
+    if (held) chores_.push_back([this, &job] { amend(job); });
   }
 
   void add_need(Job& job, const Job& need, Submission& submission) {
     if (&need == &job || need.kind == Kind::kLease) return;
     job.needs.push_back(&need);
     if (!need.settled) {
+      pump_->flush();
       submission.needs.push_back(need.ref);
     } else if (!need.sound()) {
       const bool failed = need.state == State::kFailed && need.cause != Cause::kDependencyDropped;
@@ -139,7 +143,8 @@ class Client {
     std::vector<Job*> running;
     pump_->with_scheduler([&](Scheduler&) {
       for (Job& job : load_.jobs) {
-        if (!job.settled && job.ref.operation->state == State::kRunning) running.push_back(&job);
+        if (!job.settled && job.ref.get() && job.ref.operation->state == State::kRunning)
+          running.push_back(&job);
       }
     });
     if (!running.empty()) cancel(*running[load_.below(running.size())]);
@@ -211,41 +216,40 @@ class Client {
     if (load_.one_in(10)) cancel_running();
     if (!chores_.empty()) return do_chore();
     if (pending_ == 0) return;
-    pollfd watched{pump_->descriptor(), POLLIN, 0};
+    pollfd watched{pump_->outbox.descriptor(), POLLIN, 0};
     CHECK(poll(&watched, 1, kDeadline / kMillisecond) == 1);
-    pump_->clear_descriptor();
+    pump_->outbox.clear_descriptor();
     collect();
   }
 
   void peek() {
-    pump_->peek(50 * kMicrosecond);
-    collect();
+    if (pump_->outbox.peek(now() + 50 * kMicrosecond)) collect();
   }
 
   void collect() {
-    std::vector<Notice> notices;
-    halted_ = pump_->take_notices(notices, 1 + load_.below(64));
-    for (const auto& [kind, operation] : notices) {
-      Job& job = *static_cast<Job*>(operation->client);
+    std::vector<News> news;
+    halted_ = pump_->outbox.take(news, 1 + load_.below(64));
+    for (const auto& [kind, receipt, stream] : news) {
+      Job& job = static_cast<Job&>(*receipt);
       CHECK(!job.settled);
       if (kind == Notice::kOverdue) {
         ++tally_["overdue"];
       } else if (kind == Notice::kGranted) {
-        chores_.push_back([this, &job, stream = operation->run.stream] { granted(job, stream); });
+        chores_.push_back([this, &job, stream = stream] { granted(job, stream); });
       } else {
-        settle(job, *operation);
+        settle(job);
       }
     }
     end_lease_if_unused();
   }
 
-  void settle(Job& job, Operation& operation) {
+  void settle(Job& job) {
     job.settled = true;
-    job.state = operation.state;
-    job.cause = operation.failure.cause;
-    job.incomplete = operation.incomplete;
-    job.abandoned = operation.abandoned;
-    pump_->with_scheduler([&](Scheduler& scheduler) { scheduler.reap(operation); });
+    job.state = job.outcome.state;
+    job.cause = job.failure.cause;
+    if (!job.sound()) {
+      pump_->with_scheduler([&](Scheduler& scheduler) { scheduler.reap(*job.ref.operation); });
+    }
     --pending_;
     leased_pending_ -= job.leased;
     if (&job == lease_) lease_ = nullptr, lease_open_ = false;

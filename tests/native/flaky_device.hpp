@@ -61,7 +61,10 @@ class FlakyDevice final : public Device {
   Status wait(Stream stream, Event event) override { return real->wait(stream, event); }
   Status query(Event event) override { return real->query(event); }
   // The test's own stream stands for somebody else's, and always seems busy.
-  Status query_stream(Stream) override { return refuses(1) ? kNotSupported : kNotReady; }
+  // The default stream is always idle.
+  Status query_stream(Stream stream) override {
+    return !stream ? kOk : refuses(1) ? kNotSupported : kNotReady;
+  }
   Status synchronize(Event event) override { return real->synchronize(event); }
   Nanoseconds elapsed(Event start, Event end) override { return real->elapsed(start, end); }
 

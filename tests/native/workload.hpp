@@ -6,6 +6,7 @@
 
 #include "check.hpp"
 #include "core/hazards.hpp"
+#include "core/receipt.hpp"
 #include "kernels.hpp"
 
 namespace aiogpu::testing {
@@ -23,7 +24,7 @@ enum class Kind {
   kLease,
 };
 
-struct Job {
+struct Job : Receipt {
   Kind kind;
   std::deque<Effect> effects;
   Range range;  // of a transfer or a fill
@@ -35,14 +36,11 @@ struct Job {
   bool began_as_placeholder = false;
   bool fenced = false, leased = false, cancelled = false, failed_by_client = false;
   Word host_at_cancel = 0;
-  Ref ref;
 
-  bool settled = false, incomplete = false, abandoned = false;
+  bool settled = false;
   State state = State::kQueued;
   Cause cause = Cause::kNone;
   Word host_at_end = 0;
-
-  bool sound() const { return state == State::kFinished && !incomplete; }
 
   std::vector<Range> ranges(bool written) const {
     std::vector<Range> all;

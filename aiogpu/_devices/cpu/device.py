@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from aiogpu import _pump
 from aiogpu._devices.cpu.backend import CpuBackend
 from aiogpu._devices.device import Memory, Shape
 from aiogpu._devices.library import Library
 from aiogpu._program.values import Mismatch
-from aiogpu._pump import _native
 from aiogpu._scheduler.arrays import Array, Foreign, buffer_owner, describe_host
 from aiogpu._scheduler.plan import Target
 from aiogpu._scheduler.snapshots import MemoryStats
@@ -108,7 +108,7 @@ class CpuDevice:
     default_stream: Foreign = ()
 
     def __init__(self, *, reversed_threads: bool) -> None:
-        self.native = _native.Device.cpu(reversed_threads)
+        self.native = _pump.Device.cpu(reversed_threads)
         self.memory: Memory = CpuMemory()
         self.library = _library()
         properties = self.library.backend.properties

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from aiogpu import _pump
 from aiogpu._devices.cuda import interop
 from aiogpu._devices.cuda.backend import CudaBackend
 from aiogpu._devices.cuda.discovery import require_cuda
@@ -18,7 +19,6 @@ from aiogpu._devices.device import Memory
 from aiogpu._devices.library import Library
 from aiogpu._errors import AiogpuError
 from aiogpu._program.module import Kernel
-from aiogpu._pump import _native
 from aiogpu._scheduler.arrays import Array, Foreign
 from aiogpu._scheduler.plan import Target
 
@@ -34,7 +34,7 @@ class _RawStream:
 
 
 class CudaDevice:
-    native: _native.Device
+    native: _pump.Device
     library: Library
     target: Target
     memory: Memory
@@ -59,7 +59,7 @@ class CudaDevice:
             from aiogpu._devices.cuda.selection import Selector
 
             try:
-                self.native = _native.Device.cuda(self._ordinal)
+                self.native = _pump.Device.cuda(self._ordinal)
             except RuntimeError as error:
                 raise AiogpuError(f"Cannot open {self.key}: {error}. Check nvidia-smi.") from None
             self.library = Library(CudaBackend(self._ordinal))
@@ -108,7 +108,7 @@ class CudaDevice:
         if isinstance(value, interop.loaded("cupy", "ndarray")):
             value = value.data.mem
         pooled = interop.loaded("cupy.cuda.memory", "PooledMemory")
-        harmless = (pooled, np.ndarray, np.generic, bytes, _native.Plan, Kernel)
+        harmless = (pooled, np.ndarray, np.generic, bytes, _pump.Plan, Kernel)
         return isinstance(value, harmless)
 
     @contextlib.contextmanager

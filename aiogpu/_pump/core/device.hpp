@@ -59,6 +59,9 @@ struct KernelCall {
   std::byte* parameters;
 };
 
+// A parallel graph has this many chains. Each branch costs a microsecond at every launch.
+inline constexpr std::size_t kGraphBranches = 12;
+
 class Device {
  public:
   virtual ~Device() = default;

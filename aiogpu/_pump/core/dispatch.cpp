@@ -157,13 +157,8 @@ void Scheduler::list_probes(std::vector<Probe>& probes) {
   for (Operation* fence : fences_.watched()) {
     probes.push_back({fence, nullptr, fence->started_at, false});
   }
-  // Looking past the head lets one sweep collect a finished chain.
-  constexpr std::size_t kLookAhead = 8;
   for (Lane& lane : lanes()) {
-    const std::size_t count = std::min(lane.in_flight.size(), kLookAhead);
-    for (std::size_t i = 0; i < count; ++i) {
-      probes.push_back({lane.in_flight[i], &lane, i == 0 ? lane.head_since : 0, false});
-    }
+    for (Operation* each : lane.in_flight) probes.push_back({each, &lane, lane.head_since, false});
   }
 }
 

@@ -27,7 +27,6 @@ void learn_duration(const Operation& operation, Nanoseconds measured) {
   const auto& commands = operation.work.commands;
   const auto count = static_cast<Nanoseconds>(run.cursor - run.slice_begin);
   if (count == 0 || run.failure || operation.cancelled) return;
-  if (operation.work.parallel && measured <= kLongWork) return;  // says little about any one
 
   std::vector<const Kernel*> updated;
   for (std::size_t i = run.slice_begin; i < run.cursor; ++i) {
@@ -35,6 +34,8 @@ void learn_duration(const Operation& operation, Nanoseconds measured) {
     if (!launch) continue;
     Kernel& kernel = *launch->kernel;
     const Nanoseconds before = kernel.duration.load(kRelaxed);
+    // The loop's thread reads this at every launch, and would have to fetch it again.
+    if (count == 1 && before < kSpin && std::abs(measured - before) < before / 2) return;
     if (count == 1) {
       const bool steady = std::abs(measured - before) < before / 8;
       kernel.duration.store(std::max<Nanoseconds>(measured, 1), kRelaxed);
@@ -42,9 +43,8 @@ void learn_duration(const Operation& operation, Nanoseconds measured) {
     } else if (std::find(updated.begin(), updated.end(), &kernel) == updated.end()) {
       // Each kernel keeps its share of the slice's time.
       updated.push_back(&kernel);
-      const double share = operation.work.parallel
-                               ? 1.0
-                               : static_cast<double>(before) / std::max(run.expected, before);
+      const auto branches = operation.work.parallel ? std::min<double>(kGraphBranches, count) : 1;
+      const double share = branches * before / std::max(run.expected, before);
       kernel.duration.store(std::max<Nanoseconds>(share * measured, 500), kRelaxed);
       kernel.steady_blocks.store(0, kRelaxed);
     }
@@ -63,8 +63,8 @@ Nanoseconds nap_length(const Run& run, Nanoseconds age) {
     if (overdue < kSpin) return run.expected > kLongWork ? kShortestNap : 0;
   }
   // A run of short commands ends too soon to be worth the risk of oversleeping.
-  const bool short_run = run.cursor - run.slice_begin > 1 && run.expected < 8 * kSpin;
-  if (overdue < kSpin + (short_run ? run.expected : 0)) return 0;
+  const bool short_run = run.cursor - run.slice_begin > 1 && run.expected < kLongWork / 2;
+  if (overdue < kSpin + (short_run ? std::min(run.expected, 8 * kSpin) : 0)) return 0;
   return std::clamp(overdue / 8, kShortestNap,
                     std::clamp(age / 128, kLongestBlindNap, kLongestNap));
 }

@@ -1,17 +1,19 @@
-// The threads that drive the scheduler, and the descriptor that wakes the event loop.
+// The threads that drive the scheduler.
 //
 // The lock is never held across a device call, so the client's calls never wait for the device.
-// One lead thread issues and polls; helpers only issue, and only while there is a backlog.
+// One lead thread admits, issues and polls; helpers only issue, and only while there is a backlog.
+// Whoever takes the lock for the client empties the inbox first, so the scheduler is up to date.
 #pragma once
 
 #include <condition_variable>
 #include <memory>
-#include <mutex>
 #include <optional>
 
 #include "copier.hpp"
+#include "inbox.hpp"
 #include "issuer.hpp"
-#include "scheduler.hpp"
+#include "outbox.hpp"
+#include "statistics.hpp"
 #include "thread_group.hpp"
 
 namespace aiogpu {
@@ -21,14 +23,20 @@ struct PumpOptions {
   int cores = 1;
   bool timed = false;
   Nanoseconds watchdog = 0;  // 0 for none
+  std::size_t trace_capacity = 0;
 };
 
 class Pump : public std::enable_shared_from_this<Pump> {
  public:
   // Takes work at once, but runs nothing until it is started.
-  explicit Pump(const PumpOptions& options);
-  ~Pump() { close_descriptor(); }
+  explicit Pump(const PumpOptions& options)
+      : trace{options.trace_capacity, {}}, options_(options), scheduler_(options.max_streams) {}
   void start(std::shared_ptr<Resources> resources);
+
+  // To submit, fill in a draft, with a Receipt for its client, and post it.
+  std::uint64_t ask_for_look() { return inbox_.ask_for_look(); }
+  Inbox::Letter& draft();
+  void post();
 
   // Runs `action` on the scheduler under the lock, and wakes whoever then has something to do.
   template <class Action>
@@ -36,72 +44,70 @@ class Pump : public std::enable_shared_from_this<Pump> {
     const Visit visit(*this);
     return action(scheduler_);
   }
-
-  int descriptor() const { return descriptor_; }
-  // Takes up to `limit` notices. The descriptor becomes readable when there are more.
-  // Returns whether the pump has halted.
-  bool take_notices(std::vector<Notice>& taken, std::size_t limit);
-  void clear_descriptor() const;
-  void wake_loop();
-  // Spins until there are notices, which saves a sleep and a wake. Call take_notices after it.
-  bool peek(Nanoseconds patience);
+  // Gives every receipt so far its `ref`.
+  void flush() { const Visit visit(*this); }
 
   // Fails all that is left and tells the threads to end.
   void stop();
   bool join(Nanoseconds patience);
-  void close_descriptor();
 
-  std::uint64_t wakes() const { return wakes_; }
+  Outbox outbox;
+  // Only within with_scheduler.
+  alignas(64) Counters counters;
+  Trace trace;
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
-
   struct Visit {
-    explicit Visit(Pump& pump) : pump(pump), lock(pump.mutex_, std::defer_lock) { acquire(lock); }
+    explicit Visit(Pump& pump) : pump(pump), lock(acquired(pump.mutex_)) { pump.admit(true); }
     ~Visit() { pump.announce(lock); }
     Pump& pump;
     Lock lock;
   };
 
-  static void acquire(Lock& lock);
+  // Without `all`, leaves what asked for a look at the default stream that has not been taken.
+  void admit(bool all);
+  // Returns whether the loop must be woken.
+  bool publish();
+  void publish_and_wake(Lock& lock);
   // Releases the lock before it makes any system call.
   void announce(Lock& lock);
-  bool claim_wake();
-  void wake_loop_if_due(Lock& lock);
+  void halt(Failure failure);
 
+  // In pump_threads.cpp.
   void lead();
   void help();
+  bool has_mail() const { return inbox_.size() > 0 || inbox_.looks_asked() > last_look_; }
+  void read_mail(Lock& lock);
   bool issue_one(Lock& lock);
   bool poll(Lock& lock, std::vector<Probe>& probes, Nanoseconds& nap);
-  void spin(Lock& lock, Nanoseconds patience);
+  void spin(Lock& lock, Nanoseconds patience, bool watch_inbox);
+  void sleep(Lock& lock, std::optional<Nanoseconds> nap);
   void recruit();
-  void copied(Operation& operation, Status status);
-  void fault(Status status);
   void wind_down(Lock& lock);
 
+  Inbox inbox_;
   const PumpOptions options_;
   std::shared_ptr<Resources> resources_;
   std::optional<Issuer> issuer_;
   std::optional<Copier> copier_;
 
-  std::mutex mutex_;
+  alignas(64) std::mutex mutex_;
   Scheduler scheduler_;
+  std::vector<News> news_;
+  std::uint64_t last_look_ = 0;
+  std::uint64_t last_idle_look_ = 0;
   std::condition_variable lead_wake_;
   std::condition_variable helper_wake_;
   bool lead_asleep_ = false;
-  bool fault_unseen_ = false;
+  bool halt_published_ = false;
   int helpers_ = 0;
   int helpers_asleep_ = 0;
 
-  // Spinning threads watch these instead of the lock.
-  alignas(64) std::atomic<std::uint64_t> news_{0};
-  alignas(64) std::atomic<bool> has_notices_{false};
-  std::atomic<bool> loop_may_sleep_{true};
-
-  std::mutex descriptor_mutex_;
-  int descriptor_;
-  std::atomic<std::uint64_t> wakes_{0};
-  ThreadGroup threads_;
+  // Spinning threads watch this instead of the lock.
+  alignas(64) std::atomic<std::uint64_t> changes_{0};
+  // The lead is asleep, gone or yet to start, so it will not see a post by itself.
+  alignas(64) std::atomic<bool> inbox_unwatched_{true};
+  alignas(64) ThreadGroup threads_;
 };
 
 }  // namespace aiogpu

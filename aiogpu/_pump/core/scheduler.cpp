@@ -11,7 +11,7 @@ Ref Scheduler::submit(Submission& submission) {
   operation.priority = submission.priority;
   operation.held = submission.held;
   operation.needs = submission.needs;
-  operation.submitted_at = now();
+  operation.submitted_at = submission.submitted_at;
   if (const Operation* lease = submission.lease.get()) operation.leased_lane = lease->lane;
 
   if (halted_ || submission.failure) {

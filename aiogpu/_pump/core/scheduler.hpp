@@ -17,6 +17,7 @@ namespace aiogpu {
 struct Submission {
   Work work;
   void* client = nullptr;
+  Nanoseconds submitted_at = 0;
   Priority priority = kNormal;
   bool held = false;
   Ref lease;
@@ -45,7 +46,7 @@ enum class Verdict : std::uint8_t { kProceed, kDrop, kFail };
 struct Probe {
   Operation* operation;
   const Lane* lane;
-  Nanoseconds since;  // when it reached the head of its stream, if it has
+  Nanoseconds since;  // when the head of its stream got there
   bool done;
 };
 

@@ -32,7 +32,7 @@ struct Kernel : KernelCode {
   std::vector<std::uint32_t> token_offsets;
 
   // Hints from past runs. Races between threads only make a hint stale.
-  std::atomic<Nanoseconds> duration{kUnknownDuration};
+  alignas(64) std::atomic<Nanoseconds> duration{kUnknownDuration};
   std::atomic<std::uint64_t> steady_blocks{0};  // the grid size at which the duration repeats
 };
 
@@ -166,9 +166,9 @@ struct Work {
                 parameters.begin() + offset);
   }
 
-  // Keeps the buffers of a single launch for the next, but not those of a large batch.
+  // Keeps the buffers of a few launches for the next, but not those of a large batch.
   void clear() {
-    if (commands.capacity() > 4) *this = Work{};
+    if (commands.capacity() > 32) *this = Work{};
     uploads.clear();
     commands.clear();
     downloads.clear();

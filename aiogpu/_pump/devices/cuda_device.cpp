@@ -130,10 +130,11 @@ class CudaDevice final : public Device {
     auto* built = new CudaGraph;
     auto& nodes = built->nodes;
     nodes.resize(calls.size());
+    const std::size_t chains = parallel ? kGraphBranches : 1;
     Status status = driver_.create_graph(&built->graph, 0);
     for (std::size_t i = 0; i < calls.size() && status == kOk; ++i) {
       const auto node = node_for(calls[i]);
-      const Handle* previous = i > 0 && !parallel ? &nodes[i - 1] : nullptr;
+      const Handle* previous = i >= chains ? &nodes[i - chains] : nullptr;
       status = driver_.add_kernel_node(&nodes[i], built->graph, previous, previous ? 1 : 0, &node);
     }
     if (status == kOk) status = driver_.instantiate(&built->instance, built->graph, 0);

@@ -34,5 +34,7 @@ void define_plan(nb::module_& module);
 void define_work(nb::module_& module);
 void define_ticket(nb::module_& module);
 void define_frontend(nb::module_& module);
+class Frontend;
+void define_reports(nb::class_<Frontend>& type);
 
 }  // namespace aiogpu

@@ -2,18 +2,11 @@
 
 #include <utility>
 
-#include "../core/pacing.hpp"
-
 namespace aiogpu {
 namespace {
 
 // Bounds how long one wake holds the loop.
-constexpr std::size_t kNoticesPerWake = 512;
-// Going to sleep and being woken costs the loop about 15 us, which matters only to short work
-// with little else in flight.
-constexpr Nanoseconds kPeekMargin = 25 * kMicrosecond;
-constexpr Nanoseconds kLongestPeek = 80 * kMicrosecond;
-constexpr std::size_t kMaxPlacesToPeek = 32;
+constexpr std::size_t kNewsPerWake = 512;
 
 nb::object call(nb::handle function) {
   PyObject* result = PyObject_CallNoArgs(function.ptr());
@@ -42,183 +35,186 @@ void find_orphans(PyObject* object, nb::list& orphans) {
 
 }  // namespace
 
-Frontend::Frontend(const PumpOptions& options, std::size_t max_pending, std::size_t trace_capacity,
-                   nb::object new_future, nb::object running_loop)
+Frontend::Frontend(const PumpOptions& options, std::size_t max_pending, nb::object new_future,
+                   nb::object running_loop)
     : ledger(std::make_shared<Ledger>(Ledger{std::make_shared<Pump>(options)})),
-      statistics(trace_capacity),
       max_pending_(max_pending),
       new_future_(std::move(new_future)),
       running_loop_(std::move(running_loop)),
       loop_(call(running_loop_)) {}
 
 void Frontend::start(std::shared_ptr<Resources> resources, nb::object device_key,
-                     nb::object caller_streams, nb::object schedule_peek) {
+                     nb::object caller_streams) {
   device_key_ = std::move(device_key);
   caller_streams_ = std::move(caller_streams);
-  if (!schedule_peek.is_none()) schedule_peek_ = std::move(schedule_peek);
   pump().start(std::move(resources));
+}
+
+void Frontend::allow_peeking(nb::object schedule_peek, nb::object new_brief_future,
+                             nb::object hurry) {
+  schedule_peek_ = std::move(schedule_peek);
+  new_brief_future_ = std::move(new_brief_future);
+  ledger->hurry = std::move(hurry);
+}
+
+// No Python may run between this and the post: it could launch in its turn, and take the draft.
+Inbox::Letter* Frontend::draft_short_cut(nb::handle priority_name) {
+  Priority priority;
+  if (!fast_path || ledger->inherited() || ledger->places >= max_pending_ ||
+      !read_priority(priority_name, priority) || !call(running_loop_).is(loop_)) {
+    return nullptr;
+  }
+  const std::uint64_t look = on_default_stream_ ? pump().ask_for_look() : 0;
+  const nb::object foreign = call(caller_streams_);
+  Inbox::Letter& letter = pump().draft();
+  letter.priority = priority;
+  address(letter, foreign, look);
+  return &letter;
 }
 
 nb::object Frontend::launch(nb::handle kernel, nb::handle args, nb::handle size, nb::handle grid,
                             nb::handle block, nb::handle shared, nb::handle priority) {
-  if (!fast_path || ledger->inherited() || ledger->places >= max_pending_ ||
-      !call(running_loop_).is(loop_)) {
-    return nb::none();
-  }
-  const nb::object found = find_plan(kernel, device_key_);
-  if (!found) return nb::none();
-  // Before anything is written to `submission_`: Python code could launch in its turn.
-  const nb::object foreign = call(caller_streams_);
-
+  const nb::object found = fast_path ? find_plan(kernel, device_key_) : nb::object();
+  Inbox::Letter* letter = found ? draft_short_cut(priority) : nullptr;
+  if (!letter) return nb::none();
   Plan& plan = *nb::inst_ptr<Plan>(found);
-  submission_.work.clear();
-  submission_.work.label = plan.kernel.label;
-  if (!read_priority(priority, submission_.priority) ||
-      !plan.bind(submission_.work, args, {size, grid, block, shared}, true)) {
-    return nb::none();
-  }
-  submission_.held = false;
-  submission_.lease = {};
-  submission_.failure = {};
-  submission_.needs.clear();
-  read_foreign(foreign);
-  return enqueue(args, found);
+  letter->work.label = plan.kernel.label;
+  if (!plan.bind(letter->work, args, {size, grid, block, shared}, true)) return nb::none();
+  return post(*letter, args, found);
 }
 
-nb::object Frontend::submit(Work& work, nb::handle keep, int priority, nb::handle needs,
+nb::object Frontend::replay(const Work& work, nb::handle keep, nb::handle priority) {
+  Inbox::Letter* letter = draft_short_cut(priority);
+  if (!letter) return nb::none();
+  letter->work = work;
+  return post(*letter, keep, {});
+}
+
+nb::object Frontend::submit(Work& work, nb::handle keep, int priority, const nb::list& needs,
                             nb::handle foreign, bool held, const Ticket* lease) {
-  std::swap(submission_.work, work);
-  submission_.priority = static_cast<Priority>(priority);
-  submission_.held = held;
-  submission_.lease = lease ? lease->ref : Ref{};
-  submission_.failure = {};
-  submission_.needs.clear();
-  for (nb::handle need : needs) add_need(nb::cast<const Ticket&>(need));
-  read_foreign(foreign);
-  return enqueue(keep, {});
+  if (lease || needs.size() > 0) pump().flush();
+  Inbox::Letter& letter = pump().draft();
+  std::swap(letter.work, work);
+  letter.priority = static_cast<Priority>(priority);
+  letter.held = held;
+  if (lease) letter.lease = lease->ref;
+  for (nb::handle each : needs) {
+    const auto& need = nb::cast<const Ticket&>(each);
+    if (!need.reaped) {
+      letter.needs.push_back(need.ref);
+    } else if (!need.sound()) {
+      const bool failed = need.failure && need.failure.cause != Cause::kDependencyDropped;
+      letter.failure = {failed ? Cause::kDependencyFailed : Cause::kDependencyDropped,
+                        need.failure.status, need.label};
+    }
+  }
+  address(letter, foreign, 0);
+  return post(letter, keep, {});
 }
 
-void Frontend::add_need(const Ticket& ticket) {
-  if (!ticket.reaped()) {
-    submission_.needs.push_back(ticket.ref);
-  } else if (ticket.outcome.state != State::kFinished || ticket.incomplete) {
-    const bool failed = ticket.failure && ticket.failure.cause != Cause::kDependencyDropped;
-    submission_.failure = {failed ? Cause::kDependencyFailed : Cause::kDependencyDropped,
-                           ticket.failure.status, ticket.label};
-  }
+// The default stream goes as a request for a look at it, which is cheaper than a fence.
+void Frontend::address(Inbox::Letter& letter, nb::handle foreign, std::uint64_t look) {
+  auto& all = letter.foreign;
+  read_foreign(foreign, all);
+  const auto rest = std::remove_if(all.begin(), all.end(), [](Foreign f) { return !f.handle; });
+  on_default_stream_ = rest != all.end();
+  all.erase(rest, all.end());
+  if (on_default_stream_) letter.look = look ? look : pump().ask_for_look();
 }
 
 // Each entry is (handle, is_event, owner).
-void Frontend::read_foreign(nb::handle foreign) {
-  submission_.foreign.clear();
+void Frontend::read_foreign(nb::handle foreign, std::vector<Foreign>& handles) {
   for (nb::handle entry : nb::borrow<nb::tuple>(foreign)) {
     void* handle = PyLong_AsVoidPtr(PyTuple_GET_ITEM(entry.ptr(), 0));
-    submission_.foreign.push_back({handle, PyTuple_GET_ITEM(entry.ptr(), 1) == Py_True});
+    handles.push_back({handle, PyTuple_GET_ITEM(entry.ptr(), 1) == Py_True});
     const nb::handle owner = PyTuple_GET_ITEM(entry.ptr(), 2);
     if (!owner.is_none()) foreign_owners_.try_emplace(handle, nb::borrow(owner));
   }
 }
 
-nb::object Frontend::enqueue(nb::handle keep, nb::handle plan) {
+nb::object Frontend::post(Inbox::Letter& letter, nb::handle keep, nb::handle plan) {
   static PyObject* const kTicket = intern("_ticket");
-  Nanoseconds expected = kUnknownDuration;
-  if (schedule_peek_ && !peek_patience_ && ledger->places == 0 && !submission_.held &&
-      submission_.work.fits_slot() && !submission_.work.borrows_stream) {
-    expected = 0;
-    for (const Command& command : submission_.work.commands) expected += expected_duration(command);
-  }
+  const bool brief = schedule_peek_ && !letter.held && peeker_.expect(letter.work, ledger->places);
 
   const nb::object handle = nb::inst_alloc(nb::type<Ticket>());
   Ticket& ticket = *new (nb::inst_ptr<Ticket>(handle)) Ticket;
   nb::inst_mark_ready(handle);
+  ticket.serial = ++serial_;
   ticket.ledger = ledger;
-  ticket.label = submission_.work.label;
+  ticket.label = letter.work.label;
   ticket.keep = nb::borrow(keep);
   ticket.plan = nb::borrow(plan);
-  ticket.self = handle.inc_ref().ptr();
+  ticket.object = handle.inc_ref().ptr();
   ticket.has_place = true;
   ++ledger->places;
   ticket.older = std::exchange(newest_, &ticket);
   (ticket.older ? ticket.older->newer : oldest_) = &ticket;
-  submission_.client = &ticket;
-  // First, so that the device works while we make the future.
-  ticket.ref =
-      pump().with_scheduler([&](Scheduler& scheduler) { return scheduler.submit(submission_); });
+  letter.client = static_cast<Receipt*>(&ticket);
+  pump().post();  // first, so that the device works while we make the future
 
-  ticket.future = call(new_future_);
+  ticket.future = call(brief ? new_brief_future_ : new_future_);
   if (PyObject_SetAttr(ticket.future.ptr(), kTicket, handle.ptr())) throw nb::python_error();
-  if (expected < kLongestPeek) {
-    peek_patience_ = std::min(expected + kPeekMargin, kLongestPeek);
-    call(schedule_peek_);
-  }
+  if (brief && peeker_.schedule()) call(schedule_peek_);
   return ticket.future;
 }
 
 void Frontend::amend(Ticket& ticket, Work& work) {
-  if (ticket.reaped()) return;
+  if (ticket.reaped) return;
   pump().with_scheduler([&](Scheduler& scheduler) { scheduler.amend(ticket.ref, work); });
 }
 
 void Frontend::resume(Ticket& ticket, Verdict verdict, Address scratch, nb::handle foreign) {
-  if (ticket.reaped()) return;
-  read_foreign(foreign);
-  pump().with_scheduler([&](Scheduler& scheduler) {
-    scheduler.resume(ticket.ref, verdict, scratch, submission_.foreign);
-  });
+  if (ticket.reaped) return;
+  std::vector<Foreign> handles;
+  read_foreign(foreign, handles);
+  pump().with_scheduler(
+      [&](Scheduler& scheduler) { scheduler.resume(ticket.ref, verdict, scratch, handles); });
 }
 
-void Frontend::peek() {
-  peek_paid_off_ = false;
-  if (ledger->places == 0 || ledger->places > kMaxPlacesToPeek) return;
+bool Frontend::peek(bool inside_await) {
+  if (ledger->places == 0 || ledger->inherited()) return false;
+  const Nanoseconds deadline = peeker_.deadline(inside_await);
+  if (deadline <= now()) return false;
   const nb::gil_scoped_release unlocked;
-  peek_paid_off_ = pump().peek(peek_patience_);
-}
-
-bool Frontend::should_peek_again() {
-  if (std::exchange(peek_paid_off_, false) && ledger->places > 0) return true;
-  peek_patience_ = 0;
-  return false;
+  return pump().outbox.peek(deadline);
 }
 
 nb::object Frontend::collect() {
-  std::vector<Notice> notices = std::move(notices_);
-  const bool halted = pump().take_notices(notices, kNoticesPerWake);
-  nb::list events, orphans;
-  std::vector<Ticket*> settled;
-  settled.reserve(notices.size());
-  for (const auto& [kind, operation] : notices) {
-    Ticket& ticket = *static_cast<Ticket*>(operation->client);
-    if (kind == Notice::kSettled) {
-      ticket.outcome = Progress::of(*operation);
-      ticket.failure = operation->failure;
-      ticket.incomplete = operation->incomplete;
-      ticket.abandoned = operation->abandoned;
-      statistics.add(*operation, ticket);
-      settled.push_back(&ticket);
-    } else if (kind == Notice::kGranted) {
-      const auto stream = reinterpret_cast<Address>(operation->run.stream);
-      events.append(nb::make_tuple("granted", nb::handle(ticket.self), stream));
-    } else {
-      events.append(nb::make_tuple("overdue", nb::handle(ticket.self), nb::none()));
-    }
-  }
-  notices_ = std::move(notices);
+  std::vector<News> news = std::move(news_);
+  const bool halted = pump().outbox.take(news, kNewsPerWake);
+  for (const News& item : news) __builtin_prefetch(item.receipt, 1);
 
-  if (!settled.empty()) {
+  // Every ticket is marked before any Python runs, since that could ask about any of them.
+  bool must_reap = false;
+  for (const auto& [kind, receipt, stream] : news) {
+    if (kind != Notice::kSettled) continue;
+    auto& ticket = static_cast<Ticket&>(*receipt);
+    ticket.reaped = true;
+    (ticket.older ? ticket.older->newer : oldest_) = ticket.newer;
+    (ticket.newer ? ticket.newer->older : newest_) = ticket.older;
+    if (std::exchange(ticket.has_place, false)) --ledger->places;
+    must_reap |= !ticket.sound();
+  }
+  if (must_reap) {
     pump().with_scheduler([&](Scheduler& scheduler) {
-      for (Ticket* ticket : settled) scheduler.reap(*ticket->ref.operation);
+      for (const auto& [kind, receipt, stream] : news) {
+        if (kind == Notice::kSettled && !receipt->sound()) scheduler.reap(*receipt->ref.operation);
+      }
     });
   }
-  // Every ticket is marked before any Python runs, since that could ask about any of them.
-  std::vector<nb::object> handles;
-  handles.reserve(settled.size());
-  for (Ticket* ticket : settled) {
-    handles.push_back(nb::steal(std::exchange(ticket->self, nullptr)));
-    (ticket->older ? ticket->older->newer : oldest_) = ticket->newer;
-    (ticket->newer ? ticket->newer->older : newest_) = ticket->older;
-    if (std::exchange(ticket->has_place, false)) --ledger->places;
+
+  nb::list events, orphans;
+  for (const auto& [kind, receipt, stream] : news) {
+    auto& ticket = static_cast<Ticket&>(*receipt);
+    if (kind == Notice::kSettled) {
+      deliver(ticket, events, orphans);
+      Py_DECREF(ticket.object);
+    } else {
+      events.append(nb::make_tuple(kind == Notice::kGranted ? "granted" : "overdue",
+                                   nb::handle(ticket.object), reinterpret_cast<Address>(stream)));
+    }
   }
-  for (Ticket* ticket : settled) deliver(*ticket, events, orphans);
+  news_ = std::move(news);
   if (!foreign_owners_.empty() && !halted) release_foreign(orphans);
   if (!halted && events.size() == 0 && orphans.size() == 0) return nb::none();
   return nb::make_tuple(events, orphans, halted);
@@ -236,7 +232,7 @@ void Frontend::deliver(Ticket& ticket, nb::list& events, nb::list& orphans) {
     // Somebody resolved the future by hand, or its loop is closed. The others must not suffer.
     none ? Py_DECREF(none) : PyErr_Clear();
   } else if (future) {
-    events.append(nb::make_tuple("settled", nb::find(ticket), future));
+    events.append(nb::make_tuple("settled", nb::handle(ticket.object), future));
   }
   ticket.on_grant.reset();
   if (ticket.abandoned) {
@@ -265,7 +261,7 @@ void Frontend::release_foreign(nb::list& orphans) {
 nb::list Frontend::tickets() const {
   nb::list all;
   for (const Ticket* ticket = oldest_; ticket; ticket = ticket->newer)
-    all.append(nb::handle(ticket->self));
+    all.append(nb::handle(ticket->object));
   return all;
 }
 
@@ -273,14 +269,16 @@ nb::list Frontend::tickets() const {
 std::uint64_t Frontend::oldest_id() const {
   const Ticket* ticket = oldest_;
   while (ticket && ticket->internal) ticket = ticket->newer;
-  return ticket ? ticket->ref.id : 0;
+  return ticket ? ticket->serial : 0;
 }
 
 void Frontend::detach() {
   fast_path = false;
-  pump().close_descriptor();
+  pump().outbox.close_descriptor();
   new_future_ = running_loop_ = loop_ = caller_streams_ = nb::none();
   schedule_peek_.reset();
+  new_brief_future_.reset();
+  ledger->hurry.reset();
 }
 
 }  // namespace aiogpu

@@ -16,47 +16,6 @@ struct DeviceHandle {
   std::shared_ptr<Resources> resources;
 };
 
-nb::list lane_counters(Frontend& frontend, bool reset) {
-  std::vector<LaneCounters> counters;
-  frontend.pump().with_scheduler([&](Scheduler& scheduler) {
-    for (Lane& lane : scheduler.lanes()) {
-      counters.push_back({lane.index, lane.express, !lane.idle(), lane.operations, lane.busy_time});
-      if (reset) lane.operations = lane.busy_time = 0;
-    }
-  });
-  nb::list rows;
-  for (const auto& each : counters) {
-    rows.append(
-        nb::make_tuple(each.index, each.express, each.busy, each.operations, each.busy_time));
-  }
-  return rows;
-}
-
-// (queued, running, running although cancelled)
-nb::tuple count_states(Frontend& frontend) {
-  std::size_t queued = 0, running = 0, abandoned = 0;
-  frontend.pump().with_scheduler([&](Scheduler&) {
-    for (const Ticket* ticket = frontend.oldest(); ticket; ticket = ticket->newer) {
-      const State state = ticket->ref.operation->state;
-      queued += state == State::kQueued;
-      running += state == State::kRunning;
-      abandoned += state == State::kRunning && ticket->cancel_requested;
-    }
-  });
-  return nb::make_tuple(queued, running, abandoned);
-}
-
-// (status, names of what was running), or None.
-nb::object fault(Frontend& frontend) {
-  const auto [failure, labels] = frontend.pump().with_scheduler([](Scheduler& scheduler) {
-    return std::pair(scheduler.halted(), scheduler.running_at_halt());
-  });
-  if (failure.cause != Cause::kFault) return nb::none();
-  nb::list names;
-  for (const Label* label : labels) names.append(label->text);
-  return nb::make_tuple(failure.status, names);
-}
-
 void define_device(nb::module_& module) {
   const auto unlocked = nb::call_guard<nb::gil_scoped_release>();
   nb::class_<DeviceHandle>(module, "Device")
@@ -91,21 +50,21 @@ void define_frontend(nb::module_& module) {
   const auto create = [](Frontend* self, std::size_t max_streams, std::size_t max_pending,
                          int cores, bool timed, Nanoseconds watchdog, std::size_t trace_capacity,
                          nb::object new_future, nb::object running_loop) {
-    new (self) Frontend({max_streams, cores, timed, watchdog}, max_pending, trace_capacity,
+    new (self) Frontend({max_streams, cores, timed, watchdog, trace_capacity}, max_pending,
                         new_future, running_loop);
   };
   const auto any = nb::arg().none();
 
-  nb::class_<Frontend>(module, "Frontend")
-      .def("__init__", create, "max_streams"_a, "max_pending"_a, "cores"_a, "timed"_a, "watchdog"_a,
+  nb::class_<Frontend> type(module, "Frontend");
+  define_reports(type);
+  type.def("__init__", create, "max_streams"_a, "max_pending"_a, "cores"_a, "timed"_a, "watchdog"_a,
            "trace_capacity"_a, "new_future"_a, "running_loop"_a)
-      .def(
-          "start",
-          [](Frontend& self, DeviceHandle& device, nb::object key, nb::object caller_streams,
-             nb::object schedule_peek) {
-            self.start(device.resources, key, caller_streams, schedule_peek);
-          },
-          any, any, any, any)
+      .def("start",
+           [](Frontend& self, DeviceHandle& device, nb::object key, nb::object caller_streams) {
+             self.start(device.resources, key, caller_streams);
+           })
+      .def("allow_peeking", &Frontend::allow_peeking)
+      .def("replay", &Frontend::replay, any, any, any)
       .def("launch", &Frontend::launch, any, any, any, any, any, any, any)
       .def("submit", &Frontend::submit, any, any, any, any, any, any, any)
       .def("owns",
@@ -117,16 +76,10 @@ void define_frontend(nb::module_& module) {
            })
       .def("resume", &Frontend::resume)
       .def("collect", &Frontend::collect)
-      .def("clear_descriptor", [](Frontend& self) { self.pump().clear_descriptor(); })
+      .def("clear_descriptor", [](Frontend& self) { self.pump().outbox.clear_descriptor(); })
       .def("peek", &Frontend::peek)
       .def("should_peek_again", &Frontend::should_peek_again)
       .def("tickets", &Frontend::tickets)
-      .def("fault", fault)
-      .def("count_states", count_states)
-      .def("lane_counters", lane_counters)
-      .def("counters", [](Frontend& self) { return self.statistics.snapshot(); })
-      .def("trace", [](Frontend& self) { return self.statistics.trace(); })
-      .def("reset_counters", [](Frontend& self) { self.statistics.reset(); })
       .def("want_room", [](Frontend& self) { self.ledger->room_wanted = true; })
       .def("stop", [](Frontend& self) { self.pump().stop(); })
       .def(
@@ -138,8 +91,8 @@ void define_frontend(nb::module_& module) {
       .def_prop_ro("newest_id", &Frontend::newest_id)
       .def_prop_ro("places", [](Frontend& self) { return self.ledger->places; })
       .def_prop_ro("inherited", [](Frontend& self) { return self.ledger->inherited(); })
-      .def_prop_ro("descriptor", [](Frontend& self) { return self.pump().descriptor(); })
-      .def_prop_ro("wakes", [](Frontend& self) { return self.pump().wakes(); });
+      .def_prop_ro("descriptor", [](Frontend& self) { return self.pump().outbox.descriptor(); })
+      .def_prop_ro("wakes", [](Frontend& self) { return self.pump().outbox.wakes(); });
 }
 
 }  // namespace aiogpu

@@ -71,16 +71,16 @@ bool read_buffer(nb::handle object, bool writable, Span& span) {
   return true;
 }
 
-bool read_cupy_array(nb::handle array, int ordinal, Span& span) {
+bool read_cupy_array(nb::handle array, int ordinal, std::size_t item_size, Span& span) {
   static PyObject *const kContiguous = intern("_c_contiguous"), *const kData = intern("data"),
                          *const kPointer = intern("ptr"), *const kDevice = intern("device_id"),
-                         *const kBytes = intern("nbytes");
+                         *const kSize = intern("size");
   const nb::object data = attribute(array, kData);
   std::uint64_t device;
   return data && attribute(array, kContiguous).ptr() == Py_True &&
          read_count(attribute(data, kDevice), device) && static_cast<int>(device) == ordinal &&
          read_count(attribute(data, kPointer), span.begin) &&
-         read_count(attribute(array, kBytes), span.bytes);
+         read_count(attribute(array, kSize), span.bytes) && (span.bytes *= item_size);
 }
 
 template <class T>
@@ -191,8 +191,9 @@ bool Plan::bind(Work& work, nb::handle args, const LaunchShape& shape, bool allo
     if (!attribute(value, kDtype).is(slot.type)) return false;
     const bool writes = slot.mode != Mode::kRead;
     Span span;
-    const bool read = on_device && ordinal >= 0 ? read_cupy_array(value, ordinal, span)
-                                                : read_buffer(value, writes, span);
+    const bool read = on_device && ordinal >= 0
+                          ? read_cupy_array(value, ordinal, slot.element_size, span)
+                          : read_buffer(value, writes, span);
     if (!read || span.bytes == 0) return false;
     const Address address = on_device ? span.begin : stage(work, span, writes);
     if (address == 0 || address % slot.alignment != 0) return false;

@@ -23,27 +23,20 @@ void define_optional(nb::class_<Ticket>& type, const char* name) {
 
 }  // namespace
 
-Progress Progress::of(const Operation& operation) {
-  // The device's time belongs to the polling thread until the operation settles normally.
-  const bool timed = operation.state == State::kFinished;
-  return {operation.state,
-          operation.submitted_at,
-          operation.started_at,
-          operation.settled_at,
-          timed ? operation.run.device_time : -1,
-          operation.run.lane_index};
-}
-
 Progress Ticket::progress() const {
-  if (reaped() || ledger->inherited()) return outcome;
-  return ledger->pump->with_scheduler([&](Scheduler&) { return Progress::of(*ref.operation); });
+  if (reaped || ledger->inherited()) return outcome;
+  return ledger->pump->with_scheduler([&](Scheduler&) { return progress_unlocked(); });
 }
 
 void Ticket::cancel() {
-  if (reaped() || ledger->inherited() || std::exchange(cancel_requested, true)) return;
-  ledger->pump->with_scheduler([&](Scheduler& scheduler) { scheduler.cancel(ref); });
+  if (reaped || ledger->inherited() || std::exchange(cancel_requested, true)) return;
+  Pump& pump = *ledger->pump;
+  pump.with_scheduler([&](Scheduler& scheduler) {
+    scheduler.cancel(ref);
+    ++pump.counters.rows[label].cancellations;
+  });
   if (std::exchange(has_place, false)) --ledger->places;
-  if (std::exchange(ledger->room_wanted, false)) ledger->pump->wake_loop();
+  if (std::exchange(ledger->room_wanted, false)) pump.outbox.wake();
 }
 
 void define_ticket(nb::module_& module) {
@@ -58,7 +51,11 @@ void define_ticket(nb::module_& module) {
 
   nb::class_<Ticket> type(module, "Ticket");
   type.def("cancel", &Ticket::cancel)
-      .def_prop_ro("id", [](const Ticket& ticket) { return ticket.ref.id; })
+      .def("hurry",
+           [](const Ticket& ticket, nb::handle future) {
+             if (const nb::object hurry = ticket.ledger->hurry) hurry(future);
+           })
+      .def_prop_ro("id", [](const Ticket& ticket) { return ticket.serial; })
       .def_prop_ro("label", [](const Ticket& ticket) { return ticket.label->text; })
       .def_prop_ro("state", [](const Ticket& ticket) { return name_of(ticket.progress().state); })
       .def_prop_ro("progress",
@@ -67,7 +64,7 @@ void define_ticket(nb::module_& module) {
                      return nb::make_tuple(name_of(p.state), p.submitted_at, p.started_at,
                                            p.settled_at, p.device_time, p.lane);
                    })
-      .def_prop_ro("reaped", &Ticket::reaped)
+      .def_ro("reaped", &Ticket::reaped)
       .def_prop_ro("cause", [](const Ticket& ticket) { return ticket.failure.cause; })
       .def_prop_ro("status", [](const Ticket& ticket) { return ticket.failure.status; })
       .def_prop_ro("culprit",

@@ -18,28 +18,17 @@ struct Ledger {
   int generation = fork_generation;
   std::size_t places = 0;  // taken in the queue
   bool room_wanted = false;
+  nb::object hurry{};  // see Engine._hurry
 
   bool inherited() const { return generation != fork_generation; }
 };
 
-struct Progress {
-  State state = State::kQueued;
-  Nanoseconds submitted_at = 0;
-  Nanoseconds started_at = 0;
-  Nanoseconds settled_at = 0;
-  Nanoseconds device_time = -1;
-  int lane = -1;
-
-  static Progress of(const Operation& operation);
-};
-
-struct Ticket {
+struct Ticket : Receipt {
   std::shared_ptr<Ledger> ledger;
-  Ref ref;
   const Label* label = nullptr;
   Ticket* older = nullptr;
   Ticket* newer = nullptr;
-  PyObject* self = nullptr;  // the operation's own reference, until it is reaped
+  PyObject* object = nullptr;  // of which the operation has a reference, until it is reaped
 
   // Dropped when the operation is reaped.
   nb::object future;
@@ -52,14 +41,10 @@ struct Ticket {
   bool has_place = false;
   bool cancel_requested = false;
   bool internal = false;
+  bool reaped = false;
 
-  // Set when the operation is reaped.
-  Progress outcome;
-  Failure failure;
-  bool incomplete = false;
-  bool abandoned = false;
-
-  bool reaped() const { return self == nullptr; }
+  // Needs the pump's lock.
+  Progress progress_unlocked() const { return ref.get() ? Progress::of(*ref.operation) : outcome; }
   Progress progress() const;
   void cancel();
 };

@@ -106,7 +106,6 @@ void drop_repeated_accesses(Work& work) {
 
 void define_work(nb::module_& module) {
   module.attr("SLOT_BYTES") = kSlotBytes;
-  module.attr("SCRATCH") = kScratch;
 
   nb::enum_<Mode>(module, "Mode")
       .value("READ", Mode::kRead)

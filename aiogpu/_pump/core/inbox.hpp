@@ -1,0 +1,59 @@
+// Submissions on their way from the loop's thread to the scheduler.
+//
+// Taking the pump's lock for each would pull the scheduler's memory from core to core, which costs
+// several times the work itself. One thread posts; whoever holds the pump's lock takes.
+#pragma once
+
+#include <array>
+#include <atomic>
+
+#include "scheduler.hpp"
+
+namespace aiogpu {
+
+class Inbox {
+ public:
+  struct alignas(64) Letter : Submission {
+    // Not 0 if it waits for the default stream. It need not, if a look at that stream which was
+    // asked for no earlier than this found it idle.
+    std::uint64_t look = 0;
+  };
+
+  // Asks for a look at the default stream. Asking before the work is ready lets the two overlap.
+  std::uint64_t ask_for_look() {
+    asked_.store(++writer_.asked, std::memory_order_release);
+    return writer_.asked;
+  }
+
+  // Null if the inbox is full.
+  Letter* draft() {
+    if (writer_.posted - writer_.taken == kSize) writer_.taken = taken_;
+    return writer_.posted - writer_.taken == kSize ? nullptr : &letters_[writer_.posted % kSize];
+  }
+
+  void post() {
+    posted_ = ++writer_.posted;
+    const auto* next = reinterpret_cast<const char*>(&letters_[writer_.posted % kSize]);
+    for (std::size_t at = 0; at < sizeof(Letter); at += 64) __builtin_prefetch(next + at, 1);
+  }
+
+  std::uint64_t looks_asked() const { return asked_.load(std::memory_order_acquire); }
+  std::size_t size() const { return posted_ - taken_.load(std::memory_order_relaxed); }
+  Letter& front() { return letters_[taken_.load(std::memory_order_relaxed) % kSize]; }
+  void pop() {
+    taken_.store(taken_.load(std::memory_order_relaxed) + 1, std::memory_order_release);
+  }
+
+ private:
+  static constexpr std::size_t kSize = 512;
+
+  std::array<Letter, kSize> letters_;
+  struct alignas(64) {
+    std::uint64_t asked = 0, posted = 0, taken = 0;
+  } writer_;
+  alignas(64) std::atomic<std::uint64_t> posted_{0};
+  std::atomic<std::uint64_t> asked_{0};
+  alignas(64) std::atomic<std::uint64_t> taken_{0};
+};
+
+}  // namespace aiogpu

@@ -1,0 +1,106 @@
+// News on its way to the loop's thread, and the descriptor that wakes that thread.
+//
+// The descriptor is written once, and then not until the news has been taken, so one wake serves
+// however many completions there have been meanwhile.
+#pragma once
+
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <deque>
+#include <system_error>
+#include <utility>
+
+#include "receipt.hpp"
+#include "scheduler.hpp"
+#include "spin.hpp"
+
+namespace aiogpu {
+
+struct News {
+  Notice::Kind kind;
+  Receipt* receipt;
+  Stream stream;  // that was granted
+};
+
+class Outbox {
+ public:
+  Outbox() : descriptor_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+    if (descriptor_ < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
+  }
+  ~Outbox() { close_descriptor(); }
+
+  // Returns whether the caller must call wake(), which it can do once it holds no lock.
+  bool post(const std::vector<News>& news, bool halted) {
+    const Lock lock = acquired(mutex_);
+    posted_.insert(posted_.end(), news.begin(), news.end());
+    halted_ = halted;
+    has_news_.store(true, std::memory_order_release);
+    return std::exchange(reader_may_sleep_, false);
+  }
+
+  void wake() {
+    const std::lock_guard lock(descriptor_mutex_);
+    wakes_.fetch_add(1, std::memory_order_relaxed);
+    if (descriptor_ >= 0) eventfd_write(descriptor_, 1);
+  }
+
+  // The rest is for the loop's thread.
+
+  // Takes up to `limit` items, and returns whether the pump has halted.
+  bool take(std::vector<News>& taken, std::size_t limit) {
+    Lock lock = acquired(mutex_);
+    unread_.insert(unread_.end(), posted_.begin(), posted_.end());
+    posted_.clear();
+    const bool halted = halted_, more = unread_.size() > limit;
+    has_news_.store(more, std::memory_order_relaxed);
+    reader_may_sleep_ = !more;
+    lock.unlock();
+    const auto end = unread_.begin() + std::min(limit, unread_.size());
+    taken.assign(unread_.begin(), end);
+    unread_.erase(unread_.begin(), end);
+    if (more) wake();
+    return halted;
+  }
+
+  // Spins for news, which spares both threads a system call. If there is some, take() must follow.
+  bool peek(Nanoseconds deadline) {
+    const auto expect_wake = [this](bool expected) {
+      const Lock lock = acquired(mutex_);
+      reader_may_sleep_ = expected && !has_news_;
+      return has_news_.load();
+    };
+    if (expect_wake(false)) return true;
+    while (!has_news_.load(std::memory_order_acquire)) {
+      if (now() >= deadline) return expect_wake(true);
+      relax();
+    }
+    return true;
+  }
+
+  int descriptor() const { return descriptor_; }
+  std::uint64_t wakes() const { return wakes_; }
+
+  void clear_descriptor() const {
+    eventfd_t count;
+    eventfd_read(descriptor_, &count);
+  }
+
+  void close_descriptor() {
+    const std::lock_guard lock(descriptor_mutex_);
+    if (descriptor_ >= 0) close(std::exchange(descriptor_, -1));
+  }
+
+ private:
+  alignas(64) std::mutex mutex_;
+  bool reader_may_sleep_ = true;
+  bool halted_ = false;
+  std::vector<News> posted_;
+  alignas(64) std::atomic<bool> has_news_{false};
+  alignas(64) std::deque<News> unread_;
+  alignas(64) std::mutex descriptor_mutex_;
+  int descriptor_;
+  std::atomic<std::uint64_t> wakes_{0};
+};
+
+}  // namespace aiogpu

@@ -1,0 +1,65 @@
+#include "poller.hpp"
+
+#include "pacing.hpp"
+
+namespace aiogpu {
+namespace {
+
+// Past this age a stream's head is a long kernel, and what is behind it is not worth asking about.
+constexpr Nanoseconds kYoung = 200 * kMicrosecond;
+// A kernel that has been told to stop is about to end, whatever its habits.
+constexpr Nanoseconds kStoppingNap = 50 * kMicrosecond;
+
+// How many of one stream's operations, oldest first, are done. A query that succeeds takes ten
+// times as long as one that does not, so they are asked from the newest back.
+std::size_t count_done(const Probe* first, std::size_t count, Device& device, Status& status) {
+  const auto query = [&](const Probe& probe) {
+    const Operation& operation = *probe.operation;
+    return status =
+               device.query(operation.run.event ? operation.run.event : operation.fence->handle);
+  };
+  if (count > 1 && now() - first->since > kYoung && query(*first) != kOk) return 0;
+  while (count > 0 && query(first[count - 1]) == kNotReady) --count;
+  return status == kOk ? count : 0;
+}
+
+}  // namespace
+
+Sweep sweep(std::vector<Probe>& probes, Device& device, Issuer& issuer, Nanoseconds watchdog) {
+  Sweep result;
+  for (std::size_t begin = 0, end; begin < probes.size(); begin = end) {
+    Probe* const head = &probes[begin];
+    Operation& operation = *head->operation;
+    end = begin + 1;
+    while (head->lane && end < probes.size() && probes[end].lane == head->lane) ++end;
+
+    Status status;
+    std::size_t done = count_done(head, end - begin, device, status);
+    if (status != kOk && status != kNotReady) {
+      if (!operation.fence || device.is_fatal(status)) {
+        result.fatal = status;
+        break;
+      }
+      operation.run.failure = {Cause::kRefused, status};
+      done = 1;
+    }
+
+    const Nanoseconds age = now() - head->since;
+    // If several ended at once and one of them was long, we cannot tell which.
+    const Nanoseconds each = done == 1 || (done > 1 && age < kYoung) ? age / done : -1;
+    for (std::size_t i = 0; i < done; ++i) {
+      issuer.finish_step(*head[i].operation, each);
+      result.progress = head[i].done = true;
+    }
+    if (done > 0) continue;
+    const bool stopping = operation.cancelled && !operation.work.tokens.empty();
+    const Nanoseconds nap = nap_length(operation.run, age);
+    result.nap = std::min({result.nap, nap, stopping ? kStoppingNap : nap});
+    if (watchdog && head->lane && age > watchdog && !operation.reported_overdue) {
+      result.overdue = &operation;
+    }
+  }
+  return result;
+}
+
+}  // namespace aiogpu

@@ -1,0 +1,192 @@
+// What the pump's threads do.
+#include <sys/prctl.h>
+
+#include "poller.hpp"
+#include "pump.hpp"
+
+namespace aiogpu {
+namespace {
+
+// A task that has just been woken tends to launch again within this time.
+constexpr Nanoseconds kLinger = 50 * kMicrosecond;
+// Issued between polls, so that a burst of launches does not delay the completions among them.
+constexpr int kIssuesPerPoll = 8;
+constexpr std::size_t kBacklogPerHelper = 16;
+// A look at the default stream costs half a launch and serves all the mail before it. So while
+// there is other work, mail waits for this much company, or for this many rounds.
+constexpr std::size_t kMailPerLook = 32;
+constexpr int kRoundsPerLook = 4;
+
+}  // namespace
+
+void Pump::lead() {
+  resources_->device().enter_thread();
+  prctl(PR_SET_TIMERSLACK, kMicrosecond);  // the default would add 50 us to every nap
+  std::vector<Probe> probes;
+  Nanoseconds last_progress = 0;
+  int rounds_without_mail = 0;
+  Lock lock(mutex_);
+  inbox_unwatched_ = static_cast<bool>(scheduler_.halted());
+  while (!scheduler_.halted()) {
+    if (has_mail() && (scheduler_.backlog() == 0 || inbox_.size() >= kMailPerLook ||
+                       ++rounds_without_mail >= kRoundsPerLook)) {
+      read_mail(lock);
+      rounds_without_mail = 0;
+    }
+    recruit();
+    // With helpers at work, the lead has enough to do in finding them free streams.
+    const int issues = helpers_ - helpers_asleep_ > 1 ? 1 : kIssuesPerPoll;
+    bool progress = false;
+    for (int i = 0; i < issues && issue_one(lock); ++i) progress = true;
+    Nanoseconds nap = 0;
+    scheduler_.needs_polling = false;
+    progress |= poll(lock, probes, nap);
+    if (progress) last_progress = now();
+    if (progress || scheduler_.can_issue() || scheduler_.needs_polling || has_mail()) continue;
+
+    const Nanoseconds linger = last_progress + kLinger - now();
+    if (probes.empty() ? linger > 0 : nap == 0) {
+      spin(lock, probes.empty() ? linger : 0, true);
+    } else {
+      sleep(lock, probes.empty() ? std::nullopt : std::optional(nap));
+    }
+  }
+  wind_down(lock);
+}
+
+void Pump::help() {
+  resources_->device().enter_thread();
+  Nanoseconds last_progress = now();
+  Lock lock(mutex_);
+  while (!scheduler_.halted()) {
+    // Light traffic is left to the lead, so that this thread gets back to sleep.
+    if (scheduler_.backlog() > 1 && issue_one(lock)) {
+      last_progress = now();
+      if (std::exchange(lead_asleep_, false)) lead_wake_.notify_one();
+    } else if (const Nanoseconds linger = last_progress + kLinger - now(); linger > 0) {
+      spin(lock, linger, false);
+    } else if (!scheduler_.halted()) {
+      ++helpers_asleep_;
+      helper_wake_.wait(lock);
+      --helpers_asleep_;
+      last_progress = now();
+    }
+  }
+}
+
+void Pump::recruit() {
+  const auto most = static_cast<std::size_t>(std::min(options_.cores / 4, 3));
+  const auto wanted = static_cast<int>(std::min(scheduler_.backlog() / kBacklogPerHelper, most));
+  if (wanted <= helpers_ - helpers_asleep_ || !scheduler_.can_issue()) return;
+  if (helpers_asleep_ > 0) {
+    helper_wake_.notify_one();
+  } else if (threads_.spawn("aiogpu-issue", [self = shared_from_this()] { self->help(); })) {
+    ++helpers_;
+  }
+}
+
+void Pump::read_mail(Lock& lock) {
+  if (const std::uint64_t look = inbox_.looks_asked(); look > last_look_) {
+    lock.unlock();
+    const bool idle = resources_->device().query_stream(nullptr) == kOk;
+    acquire(lock);
+    last_look_ = look;
+    if (idle) last_idle_look_ = look;
+  }
+  admit(false);
+  if (scheduler_.backlog() > 1) changes_.fetch_add(1, std::memory_order_release);
+  publish_and_wake(lock);
+}
+
+bool Pump::issue_one(Lock& lock) {
+  Operation* operation = scheduler_.next();
+  if (!operation) return false;
+  lock.unlock();
+
+  Status fatal = kOk;
+  const Issued outcome = issuer_->advance(*operation, fatal);
+  if (outcome == Issued::kCopying) {
+    const bool last = operation->run.step == Step::kEnd;
+    copier_->add(*operation, last ? Direction::kToHost : Direction::kToDevice, shared_from_this());
+  }
+
+  acquire(lock);
+  if (fatal != kOk) halt({Cause::kFault, fatal});
+  if (outcome == Issued::kDone) issuer_->release(*operation);
+  if (outcome != Issued::kCopying) scheduler_.issued(*operation, outcome);
+  if (outcome == Issued::kDone || helpers_ > helpers_asleep_) {
+    changes_.fetch_add(1, std::memory_order_release);
+  }
+  publish_and_wake(lock);
+  return true;
+}
+
+bool Pump::poll(Lock& lock, std::vector<Probe>& probes, Nanoseconds& nap) {
+  scheduler_.list_probes(probes);
+  if (probes.empty()) return false;
+  lock.unlock();
+  const Sweep found = sweep(probes, resources_->device(), *issuer_, options_.watchdog);
+  const Nanoseconds time = now();
+  acquire(lock);
+
+  nap = found.nap;
+  for (const Probe& probe : probes) {
+    if (!probe.done || scheduler_.halted()) continue;
+    if (probe.operation->run.step == Step::kEnd) issuer_->release(*probe.operation);
+    scheduler_.completed(*probe.operation, time);
+  }
+  if (found.overdue) scheduler_.report_overdue(*found.overdue);
+  if (found.fatal != kOk) halt({Cause::kFault, found.fatal});
+  if (found.progress && helpers_ > helpers_asleep_)
+    changes_.fetch_add(1, std::memory_order_release);
+  publish_and_wake(lock);
+  return found.progress;
+}
+
+void Pump::spin(Lock& lock, Nanoseconds patience, bool watch_inbox) {
+  const std::uint64_t seen = changes_.load(std::memory_order_acquire), looks = last_look_;
+  const auto quiet = [&] {
+    return changes_.load(std::memory_order_acquire) == seen &&
+           !(watch_inbox && (inbox_.looks_asked() > looks || inbox_.size() > 0));
+  };
+  lock.unlock();
+  const Nanoseconds deadline = patience ? now() + patience : 0;
+  do {
+    // With few cores, whoever we are waiting for may need this one.
+    options_.cores <= 2 ? std::this_thread::yield() : relax();
+  } while (deadline && quiet() && now() < deadline);
+  acquire(lock);
+}
+
+void Pump::sleep(Lock& lock, std::optional<Nanoseconds> nap) {
+  inbox_unwatched_ = lead_asleep_ = true;
+  if (inbox_.size() == 0 && !scheduler_.halted()) {
+    if (nap) {
+      lead_wake_.wait_for(lock, std::chrono::nanoseconds(*nap));
+    } else {
+      lead_wake_.wait(lock);
+    }
+  }
+  lead_asleep_ = false;
+  inbox_unwatched_ = static_cast<bool>(scheduler_.halted());
+}
+
+void Pump::wind_down(Lock& lock) {
+  helper_wake_.notify_all();
+  // A stream that may still be running something is never handed to another runtime.
+  for (Lane& lane : scheduler_.lanes()) {
+    for (Priority priority : {kHigh, kNormal, kLow}) {
+      if (lane.idle() && lane.streams[priority]) {
+        resources_->give_stream(priority, lane.streams[priority]);
+      }
+    }
+  }
+  const bool faulted = scheduler_.halted().cause == Cause::kFault;
+  lock.unlock();
+  copier_->stop();
+  if (!faulted) issuer_->close();
+  // Nobody may be left to call join, as when the loop was closed first.
+  resources_->device().shut_down(0);
+}
+
+}  // namespace aiogpu

@@ -1,0 +1,85 @@
+// Copies the pump's counters out under its lock, and turns them into tuples for Python.
+#include <nanobind/stl/string.h>
+
+#include "frontend.hpp"
+
+namespace aiogpu {
+namespace {
+
+nb::tuple counters(Frontend& frontend, bool reset) {
+  Pump& pump = frontend.pump();
+  const Counters all = pump.with_scheduler(
+      [&](Scheduler&) { return reset ? std::exchange(pump.counters, {}) : pump.counters; });
+  const auto times = [](const Durations& each) {
+    return nb::make_tuple(each.count, each.total, each.least, each.most);
+  };
+  nb::list rows;
+  for (const auto& [label, row] : all.rows) {
+    rows.append(nb::make_tuple(label->text, row.launches, row.failures, row.cancellations,
+                               times(row.total), times(row.queued), times(row.device)));
+  }
+  return nb::make_tuple(rows, all.uploaded, all.downloaded, all.copied);
+}
+
+nb::list trace(Frontend& frontend) {
+  Pump& pump = frontend.pump();
+  const auto entries = pump.with_scheduler([&](Scheduler&) { return pump.trace.entries; });
+  nb::list rows;
+  for (const auto& [serial, label, p] : entries) {
+    rows.append(nb::make_tuple(serial, label->text, static_cast<int>(p.state), p.submitted_at,
+                               p.started_at, p.settled_at, p.device_time, p.lane));
+  }
+  return rows;
+}
+
+nb::list lane_counters(Frontend& frontend, bool reset) {
+  std::vector<LaneCounters> all;
+  frontend.pump().with_scheduler([&](Scheduler& scheduler) {
+    for (Lane& lane : scheduler.lanes()) {
+      all.push_back({lane.index, lane.express, !lane.idle(), lane.operations, lane.busy_time});
+      if (reset) lane.operations = lane.busy_time = 0;
+    }
+  });
+  nb::list rows;
+  for (const auto& [index, express, busy, operations, busy_time] : all) {
+    rows.append(nb::make_tuple(index, express, busy, operations, busy_time));
+  }
+  return rows;
+}
+
+// (queued, running, running although cancelled)
+nb::tuple count_states(Frontend& frontend) {
+  std::size_t queued = 0, running = 0, abandoned = 0;
+  frontend.pump().with_scheduler([&](Scheduler&) {
+    for (const Ticket* ticket = frontend.oldest(); ticket; ticket = ticket->newer) {
+      const State state = ticket->progress_unlocked().state;
+      queued += state == State::kQueued;
+      running += state == State::kRunning;
+      abandoned += state == State::kRunning && ticket->cancel_requested;
+    }
+  });
+  return nb::make_tuple(queued, running, abandoned);
+}
+
+// (status, names of what was running), or None.
+nb::object fault(Frontend& frontend) {
+  const auto [failure, labels] = frontend.pump().with_scheduler([](Scheduler& scheduler) {
+    return std::pair(scheduler.halted(), scheduler.running_at_halt());
+  });
+  if (failure.cause != Cause::kFault) return nb::none();
+  nb::list names;
+  for (const Label* label : labels) names.append(label->text);
+  return nb::make_tuple(failure.status, names);
+}
+
+}  // namespace
+
+void define_reports(nb::class_<Frontend>& type) {
+  type.def("counters", counters)
+      .def("trace", trace)
+      .def("lane_counters", lane_counters)
+      .def("count_states", count_states)
+      .def("fault", fault);
+}
+
+}  // namespace aiogpu
