@@ -10,7 +10,7 @@ import aiogpu
 from benchmarks import harness, kernels, peers
 
 WIDTH, BATCH, GRAPH = 32, 256, 20
-BUFFER_SETS = 7
+BUFFER_SETS, OVERLAPPED = 7, 10
 
 
 async def compare():
@@ -37,6 +37,14 @@ async def compare():
             bound = [kernel.bind((buffer, WIDTH), size=WIDTH) for buffer in take()]
             return gpu.launch_batch(bound, ordered=ordered)
 
+        async def overlapped():
+            """Binds each batch while the one before it runs."""
+            running = batch(False)
+            for _ in range(OVERLAPPED - 1):
+                running, previous = batch(False), running
+                await previous
+            await running
+
         cupy.cuda.Device().synchronize()
         harness.settle_collector()
         times = await harness.in_turns(
@@ -44,10 +52,12 @@ async def compare():
                 "poll_0": lambda: asyncio.gather(*map(polled, range(BATCH), take())),
                 "aiogpu": lambda: batch(True),
                 "aiogpu_unordered": lambda: batch(False),
+                "aiogpu_two_in_flight": overlapped,
             },
             rounds=5,
             repeats=20,
         )
+        times["aiogpu_two_in_flight"] /= OVERLAPPED
         figures = {f"batch.{name}.kernels_per_s": BATCH / each for name, each in times.items()}
 
         buffer = memory[0, 0]

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import contextvars
-import functools
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
@@ -53,13 +52,13 @@ class AsyncioLoop:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.identity = loop
         self.running = asyncio._get_running_loop
-        self.new_launch_future = functools.partial(LaunchFuture, loop=loop)
+        # Futures are made only while this loop runs, and finding it is cheaper than passing it.
+        self.new_launch_future = LaunchFuture
         # Our callbacks serve every task, so they should not keep any one task's context alive.
         self._context = contextvars.Context()
         self._ready = getattr(loop, "_ready", ())
         # Not yielding could hold other tasks up, on a loop that does not show if any are ready.
-        brief = _BriefFuture if hasattr(loop, "_ready") else LaunchFuture
-        self.new_brief_future = functools.partial(brief, loop=loop)
+        self.new_brief_future = _BriefFuture if hasattr(loop, "_ready") else LaunchFuture
 
     def new_waiter(self) -> Waiter:
         return self.identity.create_future()

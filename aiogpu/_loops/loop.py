@@ -45,6 +45,9 @@ class Loop(Protocol):
     def ready_callbacks(self) -> int:
         """How many things the loop would run before it sleeps, or 0 if it cannot tell."""
 
+    def is_watching(self) -> bool:
+        """False once a loop that is shutting down no longer serves the descriptor."""
+
     def is_closed(self) -> bool: ...
 
 

@@ -12,7 +12,7 @@ from aiogpu._errors import ArgumentError, DeviceFault, Overloaded, RuntimeClosed
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._loops.loop import Loop, Waiter, WorkView, listen, resolve, wrong_loop
 from aiogpu._program.values import Mismatch
-from aiogpu._pump import Cause, Frontend, Mode, Ticket, Verdict, Work
+from aiogpu._pump import Cause, Frontend, Mode, Streams, Ticket, Verdict, Work
 from aiogpu._runtime import outcomes
 from aiogpu._runtime.options import Options, usable_cores
 from aiogpu._runtime.workers import GilCourtesy, Workers
@@ -76,10 +76,10 @@ class Engine:
         self._offer_due = False
         loop.watch(self.frontend.descriptor, self._on_wake)
 
-    def start(self) -> None:
+    def start(self, streams: Streams) -> None:
         """Let work run. The device must be open."""
         device, loop = self.device, self.loop
-        self.frontend.start(device.native, device.key, device.caller_streams)
+        self.frontend.start(streams, device.key, device.caller_streams)
         # Spinning pays only if the pump, and a CPU device's streams, have cores of their own.
         if self._cores >= (3 if device.key == "cpu" else 2):
             schedule_peek = functools.partial(loop.call_soon, self._peek)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -53,10 +53,10 @@ class Graph:
         """
         engine = self._engine
         if self._is_bare and not inputs and out is None and after is NOTHING:
-            future: LaunchFuture[Any] | None
-            if (future := engine.frontend.replay(self._steps, self._keep, priority)) is not None:
-                future._ticket.result = ()
-                return future
+            queued = engine.frontend.replay(self._steps, self._keep, priority)
+            if queued is not None:
+                queued._ticket.result = ()
+                return cast("LaunchFuture[tuple[Any, ...]]", queued)
         route = engine.route("replay", priority, after, None)
         if out is None:
             out = [np.empty(each.shape, each.dtype) for each in self._outputs]

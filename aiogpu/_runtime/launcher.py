@@ -84,7 +84,9 @@ class Launcher:
     ) -> LaunchFuture[None]:
         if isinstance(launches, BoundKernel) or not isinstance(launches, Iterable):
             raise ArgumentError(f"{BATCH}: pass a list of kernel.bind(args, size=...).")
-        return self._submit(route, BATCH, tuple(launches), is_batch=True, ordered=ordered)
+        launches = tuple(launches)
+        self._engine.frontend.expect_launches(len(launches))
+        return self._submit(route, BATCH, launches, is_batch=True, ordered=ordered)
 
     def _submit(
         self, route: Route, label: str, launches: tuple[Any, ...], *, is_batch: bool, ordered: bool

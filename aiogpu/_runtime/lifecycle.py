@@ -12,6 +12,7 @@ from collections.abc import Callable
 import anyio
 
 from aiogpu._loops.loop import Waiter, resolve
+from aiogpu._pump import Streams
 from aiogpu._runtime.engine import Engine
 from aiogpu._runtime.outcomes import duplicate
 
@@ -37,7 +38,7 @@ class Lifecycle:
             if other.engine.stopped:
                 other._forget_if_ended(0)
         _living.add(self)
-        engine.loaders.submit(engine.device.open, self._on_open)
+        engine.loaders.submit(self._open, self._on_open)
 
     async def wait_until_open(self) -> None:
         engine = self.engine
@@ -48,14 +49,20 @@ class Lifecycle:
             raise duplicate(engine.open_error)
         engine.check_usable("Runtime")
 
-    def _on_open(self, _: object, error: BaseException | None) -> None:
+    def _open(self) -> Streams:
+        device = self.engine.device
+        device.open()
+        # The CPU device's streams are threads, which start when they are needed.
+        return device.native.reserve(0 if device.key == "cpu" else self.engine.options.max_streams)
+
+    def _on_open(self, streams: Streams, error: BaseException | None) -> None:
         engine = self.engine
         try:
             if error is not None:
                 raise error
             if (limit := engine.options.memory_limit) is not None:
                 self._limit_to_restore.append(engine.device.memory.set_limit(limit))
-            engine.start()
+            engine.start(streams)
         except Exception as failure:
             engine.open_error = failure
             self.stop()

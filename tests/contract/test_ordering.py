@@ -1,7 +1,6 @@
 """Results are those of submission order, and work that does not conflict runs side by side."""
 
 import asyncio
-import contextlib
 
 import anyio
 import numpy as np
@@ -222,8 +221,4 @@ async def test_the_default_pool_fills_up_beside_running_kernels(device):
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_128_streams_run_side_by_side(device):
     async with opened(device, max_streams=128) as (gpu, _):
-        # Making a stream can wait for running kernels, so make them all while there is none.
-        async with contextlib.AsyncExitStack() as leases:
-            for _ in range(128):
-                await leases.enter_async_context(gpu.stream())
         await check_side_by_side(gpu, 128)

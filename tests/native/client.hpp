@@ -17,7 +17,7 @@ using Tally = std::map<std::string, std::size_t>;
 
 class Client {
  public:
-  Client(std::uint64_t seed, Tally& tally) : load_(seed), tally_(tally) {
+  Client(std::uint64_t seed, Tally& tally) : seed_(seed), load_(seed), tally_(tally) {
     device_ = std::make_shared<FlakyDevice>(seed, load_.one_in(2) ? 0 : 200);
     constexpr std::size_t kStreams[] = {1, 2, 4, 12};
     options_.max_streams = kStreams[load_.below(4)];
@@ -31,11 +31,11 @@ class Client {
   void run(std::size_t count) {
     // Work that piles up before the start gives the helpers a backlog.
     const std::size_t start_at = load_.below(count / 2);
-    const std::size_t halt_at = load_.one_in(4) ? start_at + load_.below(count / 2) : count;
+    const std::size_t halt_at = seed_ % 3 == 0 ? start_at + load_.below(count / 2) : count;
     const std::size_t burst = std::size_t{2} << load_.below(7);
     for (std::size_t i = 0; i < count && !halted_; ++i) {
-      if (i == start_at) pump_->start(std::make_shared<Resources>(device_));
-      if (i == halt_at) load_.one_in(2) ? pump_->stop() : submit_fault();
+      if (i == start_at) start();
+      if (i == halt_at) seed_ % 4 == 0 ? pump_->stop() : submit_fault();
       act();
       if (i > start_at && load_.one_in(burst)) load_.one_in(3) ? make_progress() : peek();
     }
@@ -56,6 +56,11 @@ class Client {
 
  private:
   static constexpr Nanoseconds kDeadline = 20'000 * kMillisecond;
+
+  void start() {
+    auto resources = std::make_shared<Resources>(device_);
+    pump_->start(std::make_shared<StreamStock>(resources, load_.below(3)));
+  }
 
   void act() {
     if (!lease_ && options_.max_streams > 1 && load_.one_in(40)) {
@@ -133,6 +138,7 @@ class Client {
 
   void cancel(Job& job) {
     if (job.settled || job.cancelled || job.kind == Kind::kLease) return;
+    if (!job.effects.empty() && job.effects.front().faults) return;
     pump_->with_scheduler([&](Scheduler& scheduler) { scheduler.cancel(job.ref); });
     job.cancelled = true;
     job.host_at_cancel = digest(job.host);
@@ -268,6 +274,7 @@ class Client {
     job.scratch = Words();
   }
 
+  const std::uint64_t seed_;
   Workload load_;
   Tally& tally_;
   PumpOptions options_;

@@ -67,7 +67,8 @@ class CudaDevice:
             self.target = Target(cupy.ndarray, self._ordinal, limits.max_block, limits.max_grid)
             self._selector = Selector(self._ordinal)
             self.memory = CudaMemory(self._selector)
-            self._cupy_default = default = cupy.cuda.get_current_stream(self._ordinal)
+            self._current = cupy.cuda.get_current_stream
+            self._cupy_default = default = self._current(self._ordinal)
             self.default_stream = (interop.stream_entry(default.ptr, None),)
             self._cupy = cupy
 
@@ -85,7 +86,12 @@ class CudaDevice:
         return kind not in ("Memory", "MemoryAsync")
 
     def caller_streams(self) -> Foreign:
-        return () if self._cupy is None else self._streams_of(self._cupy)
+        if self._cupy is None:
+            return ()
+        # Every launch comes through here, so the usual answer is found first.
+        if "torch" not in sys.modules and self._current(self._ordinal) is self._cupy_default:
+            return self.default_stream
+        return self._streams_of(self._cupy)
 
     def _streams_of(self, cupy: Any) -> Foreign:
         streams: Foreign = ()

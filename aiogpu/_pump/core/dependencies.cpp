@@ -74,7 +74,8 @@ void Dependencies::spread(Operation& group) {
     Operation& member = create(&group);
     member.work.label = launch.kernel->label;
     member.work.append(work, launch);
-    member.work.accesses.assign(work.accesses.begin() + launch.first_access,
+    member.work.accesses.insert(member.work.accesses.end(),
+                                work.accesses.begin() + launch.first_access,
                                 work.accesses.begin() + end);
     member.priority = group.priority;
     member.needs = group.needs;

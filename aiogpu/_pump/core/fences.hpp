@@ -48,8 +48,7 @@ class Fences {
     const auto it = sources_.find(fence.fence->handle);
     Source& source = it->second;
     if (source.placed-- == kMaxDepth && source.unplaced) due_.push_back(source.unplaced);
-    // The default stream's entry is needed again by the very next launch.
-    if (source.placed == 0 && !source.unplaced && it->first) sources_.erase(it);
+    if (source.placed == 0 && !source.unplaced) sources_.erase(it);
   }
 
  private:

@@ -117,7 +117,7 @@ Status Issuer::begin(Operation& operation) {
   Run& run = operation.run;
   Stream& stream = operation.lane->streams[run.stream_priority];
   if (!stream) {
-    if (Status status = resources_.take_stream(run.stream_priority, stream)) return status;
+    if (Status status = streams_.take(run.stream_priority, stream)) return status;
   }
   run.stream = stream;
   if (Status status = resources_.take_event(timed_, run.event)) return status;

@@ -9,8 +9,12 @@ namespace aiogpu {
 
 class Issuer {
  public:
-  Issuer(Resources& resources, bool timed)
-      : resources_(resources), device_(resources.device()), graphs_(device_), timed_(timed) {}
+  Issuer(StreamStock& streams, bool timed)
+      : streams_(streams),
+        resources_(*streams.resources),
+        device_(resources_.device()),
+        graphs_(device_),
+        timed_(timed) {}
 
   // Sets `fatal` if the device is lost.
   Issued advance(Operation& operation, Status& fatal);
@@ -30,6 +34,7 @@ class Issuer {
   Status issue_launches(Operation& operation, std::size_t begin, std::size_t end);
   Status issue_memory_command(Stream stream, const Command& command);
 
+  StreamStock& streams_;
   Resources& resources_;
   Device& device_;
   GraphCache graphs_;

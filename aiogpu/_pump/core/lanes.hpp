@@ -36,7 +36,7 @@ struct Lane {
 class Lanes {
  public:
   explicit Lanes(std::size_t max_streams)
-      : room_{max_streams - 1, std::min(max_streams, kMaxExpress)} {
+      : room_{max_streams - 1, std::min(max_streams, kMaxExpressLanes)} {
     idle_[false].push_back(&lanes_.emplace_back(0, false));
   }
 
@@ -63,8 +63,6 @@ class Lanes {
   std::deque<Lane>& all() { return lanes_; }
 
  private:
-  static constexpr std::size_t kMaxExpress = 4;
-
   std::deque<Lane> lanes_;
   std::vector<Lane*> idle_[2];
   std::size_t room_[2];

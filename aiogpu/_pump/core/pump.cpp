@@ -3,9 +3,10 @@
 
 namespace aiogpu {
 
-void Pump::start(std::shared_ptr<Resources> resources) {
-  resources_ = std::move(resources);
-  issuer_.emplace(*resources_, options_.timed);
+void Pump::start(std::shared_ptr<StreamStock> streams) {
+  streams_ = std::move(streams);
+  resources_ = streams_->resources;
+  issuer_.emplace(*streams_, options_.timed);
   const auto copied = [this](Operation& operation, Status status) {
     const Visit visit(*this);
     if (status != kOk) operation.run.failure = {Cause::kRefused, status};
@@ -38,14 +39,29 @@ void Pump::post() {
   const bool urgent = letter.priority == kHigh;
   inbox_.post();
   // Both this and the post are sequentially consistent, as is the lead's going to sleep.
-  if (urgent || inbox_unwatched_) flush();
+  if (urgent) {
+    flush();
+  } else if (inbox_unwatched_) {
+    rouse(0);
+  }
+}
+
+void Pump::rouse(Nanoseconds duration) {
+  Lock lock = acquired(mutex_);
+  if (scheduler_.halted()) admit(true);
+  lead_awake_until_ = std::max(lead_awake_until_, now() + duration);
+  scheduler_.needs_polling = true;
+  announce(lock);
 }
 
 void Pump::admit(bool all) {
   for (std::size_t count = inbox_.size(); count > 0; --count) {
     Inbox::Letter& letter = inbox_.front();
     if (letter.look > last_look_ && !all) return;
-    if (letter.look > last_idle_look_) letter.foreign.push_back({nullptr, false});
+    // While earlier work waits at a fence, going round it would break first come, first served.
+    if (letter.look > last_idle_look_ || (letter.look && scheduler_.uses_foreign(nullptr))) {
+      letter.foreign.push_back({nullptr, false});
+    }
     auto* receipt = static_cast<Receipt*>(letter.client);
     receipt->ref = scheduler_.submit(letter);
     inbox_.pop();

@@ -31,12 +31,14 @@ class Pump : public std::enable_shared_from_this<Pump> {
   // Takes work at once, but runs nothing until it is started.
   explicit Pump(const PumpOptions& options)
       : trace{options.trace_capacity, {}}, options_(options), scheduler_(options.max_streams) {}
-  void start(std::shared_ptr<Resources> resources);
+  void start(std::shared_ptr<StreamStock> streams);
 
   // To submit, fill in a draft, with a Receipt for its client, and post it.
   std::uint64_t ask_for_look() { return inbox_.ask_for_look(); }
   Inbox::Letter& draft();
   void post();
+  // Has the lead awake for this long, so that it need not be woken for work that is on its way.
+  void rouse(Nanoseconds duration);
 
   // Runs `action` on the scheduler under the lock, and wakes whoever then has something to do.
   template <class Action>
@@ -87,6 +89,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
 
   Inbox inbox_;
   const PumpOptions options_;
+  std::shared_ptr<StreamStock> streams_;
   std::shared_ptr<Resources> resources_;
   std::optional<Issuer> issuer_;
   std::optional<Copier> copier_;
@@ -98,6 +101,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
   std::uint64_t last_idle_look_ = 0;
   std::condition_variable lead_wake_;
   std::condition_variable helper_wake_;
+  Nanoseconds lead_awake_until_ = 0;
   bool lead_asleep_ = false;
   bool halt_published_ = false;
   int helpers_ = 0;

@@ -23,7 +23,6 @@ void Pump::lead() {
   resources_->device().enter_thread();
   prctl(PR_SET_TIMERSLACK, kMicrosecond);  // the default would add 50 us to every nap
   std::vector<Probe> probes;
-  Nanoseconds last_progress = 0;
   int rounds_without_mail = 0;
   Lock lock(mutex_);
   inbox_unwatched_ = static_cast<bool>(scheduler_.halted());
@@ -32,6 +31,7 @@ void Pump::lead() {
                        ++rounds_without_mail >= kRoundsPerLook)) {
       read_mail(lock);
       rounds_without_mail = 0;
+      lead_awake_until_ = std::max(lead_awake_until_, now() + kLinger);
     }
     recruit();
     // With helpers at work, the lead has enough to do in finding them free streams.
@@ -41,11 +41,11 @@ void Pump::lead() {
     Nanoseconds nap = 0;
     scheduler_.needs_polling = false;
     progress |= poll(lock, probes, nap);
-    if (progress) last_progress = now();
+    if (progress) lead_awake_until_ = std::max(lead_awake_until_, now() + kLinger);
     if (progress || scheduler_.can_issue() || scheduler_.needs_polling || has_mail()) continue;
 
-    const Nanoseconds linger = last_progress + kLinger - now();
-    if (probes.empty() ? linger > 0 : nap == 0) {
+    const Nanoseconds linger = lead_awake_until_ - now();
+    if (linger > 0 || (!probes.empty() && nap == 0)) {
       spin(lock, probes.empty() ? linger : 0, true);
     } else {
       sleep(lock, probes.empty() ? std::nullopt : std::optional(nap));
@@ -181,6 +181,7 @@ void Pump::wind_down(Lock& lock) {
       }
     }
   }
+  streams_->give_back();
   const bool faulted = scheduler_.halted().cause == Cause::kFault;
   lock.unlock();
   copier_->stop();

@@ -43,4 +43,26 @@ Status Resources::pin(std::size_t bytes, std::byte*& memory) {
   return status;
 }
 
+StreamStock::StreamStock(std::shared_ptr<Resources> from, std::size_t lanes)
+    : resources(std::move(from)) {
+  if (lanes > 0) resources->device().enter_thread();
+  for (Priority priority : {kNormal, kHigh, kLow}) {
+    const std::size_t count = lanes + (priority == kHigh ? std::min(lanes, kMaxExpressLanes) : 0);
+    Stream stream;
+    for (std::size_t i = 0; i < count && resources->take_stream(priority, stream) == kOk; ++i) {
+      streams_[priority].give(stream);
+    }
+  }
+}
+
+Status StreamStock::take(Priority priority, Stream& stream) {
+  return streams_[priority].take(stream) ? kOk : resources->take_stream(priority, stream);
+}
+
+void StreamStock::give_back() {
+  for (Priority priority : {kHigh, kNormal, kLow}) {
+    for (Stream stream; streams_[priority].take(stream);) resources->give_stream(priority, stream);
+  }
+}
+
 }  // namespace aiogpu

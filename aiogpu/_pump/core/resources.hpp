@@ -72,4 +72,24 @@ class Resources {
   std::atomic<std::size_t> pinned_bytes_{0};
 };
 
+// High priority has at most this many lanes of its own.
+inline constexpr std::size_t kMaxExpressLanes = 4;
+
+// Streams set aside for one pump. Now and then making a stream waits for every running kernel,
+// which would stop the pump just when its pool has to grow.
+class StreamStock {
+ public:
+  // Blocks. Whatever the device refuses now is asked for again when it is needed.
+  StreamStock(std::shared_ptr<Resources> resources, std::size_t lanes);
+  ~StreamStock() { give_back(); }
+
+  Status take(Priority priority, Stream& stream);
+  void give_back();
+
+  const std::shared_ptr<Resources> resources;
+
+ private:
+  FreeList<Stream> streams_[kPriorities];
+};
+
 }  // namespace aiogpu

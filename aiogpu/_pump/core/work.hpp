@@ -30,6 +30,7 @@ struct Kernel : KernelCode {
   std::uint64_t id = 0;  // unlike the function's address, never reused
   const Label* label = nullptr;
   std::vector<std::uint32_t> token_offsets;
+  Address module = 0;  // one byte that stands for its module's globals in the order of accesses
 
   // Hints from past runs. Races between threads only make a hint stale.
   alignas(64) std::atomic<Nanoseconds> duration{kUnknownDuration};
@@ -148,6 +149,8 @@ struct Work {
     const std::size_t offset = (parameters.size() + kAlignment - 1) / kAlignment * kAlignment;
     parameters.resize(offset + kernel.parameter_bytes);
     for (auto token : kernel.token_offsets) tokens.push_back(offset + token);
+    const auto* last = commands.empty() ? nullptr : std::get_if<Launch>(&commands.back());
+    if (kernel.module != (last ? last->kernel->module : 0)) access(kernel.module, 1, Mode::kRead);
     commands.push_back(Launch{&kernel, geometry, offset, accesses.size()});
     return offset;
   }

@@ -43,11 +43,11 @@ Frontend::Frontend(const PumpOptions& options, std::size_t max_pending, nb::obje
       running_loop_(std::move(running_loop)),
       loop_(call(running_loop_)) {}
 
-void Frontend::start(std::shared_ptr<Resources> resources, nb::object device_key,
+void Frontend::start(std::shared_ptr<StreamStock> streams, nb::object device_key,
                      nb::object caller_streams) {
   device_key_ = std::move(device_key);
   caller_streams_ = std::move(caller_streams);
-  pump().start(std::move(resources));
+  pump().start(std::move(streams));
 }
 
 void Frontend::allow_peeking(nb::object schedule_peek, nb::object new_brief_future,

@@ -16,7 +16,7 @@ class Frontend {
            nb::object running_loop);
   Frontend(const Frontend&) = delete;
 
-  void start(std::shared_ptr<Resources> resources, nb::object device_key,
+  void start(std::shared_ptr<StreamStock> streams, nb::object device_key,
              nb::object caller_streams);
   void allow_peeking(nb::object schedule_peek, nb::object new_brief_future, nb::object hurry);
 

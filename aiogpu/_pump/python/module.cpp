@@ -11,13 +11,23 @@ namespace {
 
 using namespace nb::literals;
 
-// Holds the pump's share apart from Python's, so that no native thread ever needs the GIL.
+// These hold the pump's share apart from Python's, so that no native thread ever needs the GIL.
 struct DeviceHandle {
   std::shared_ptr<Resources> resources;
 };
 
+struct StreamsHandle {
+  std::shared_ptr<StreamStock> stock;
+};
+
+// Binding a launch takes under a microsecond, and waking the pump about fifty.
+void expect_launches(Frontend& frontend, std::size_t count) {
+  if (count >= 16) frontend.pump().rouse(std::min<Nanoseconds>(count + 50, 1000) * kMicrosecond);
+}
+
 void define_device(nb::module_& module) {
   const auto unlocked = nb::call_guard<nb::gil_scoped_release>();
+  nb::class_<StreamsHandle>(module, "Streams");
   nb::class_<DeviceHandle>(module, "Device")
       .def_static(
           "cuda",
@@ -29,6 +39,12 @@ void define_device(nb::module_& module) {
                   [](bool reversed) {
                     return DeviceHandle{std::make_shared<Resources>(open_cpu_device(reversed))};
                   })
+      .def(
+          "reserve",
+          [](DeviceHandle& self, std::size_t lanes) {
+            return StreamsHandle{std::make_shared<StreamStock>(self.resources, lanes)};
+          },
+          unlocked)
       .def("describe",
            [](DeviceHandle& self, Status status) {
              // The text of a failed assert may be cut in the middle of a character.
@@ -60,10 +76,11 @@ void define_frontend(nb::module_& module) {
   type.def("__init__", create, "max_streams"_a, "max_pending"_a, "cores"_a, "timed"_a, "watchdog"_a,
            "trace_capacity"_a, "new_future"_a, "running_loop"_a)
       .def("start",
-           [](Frontend& self, DeviceHandle& device, nb::object key, nb::object caller_streams) {
-             self.start(device.resources, key, caller_streams);
+           [](Frontend& self, StreamsHandle& streams, nb::object key, nb::object caller_streams) {
+             self.start(streams.stock, key, caller_streams);
            })
       .def("allow_peeking", &Frontend::allow_peeking)
+      .def("expect_launches", expect_launches)
       .def("replay", &Frontend::replay, any, any, any)
       .def("launch", &Frontend::launch, any, any, any, any, any, any, any)
       .def("submit", &Frontend::submit, any, any, any, any, any, any, any)

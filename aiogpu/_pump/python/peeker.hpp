@@ -17,10 +17,13 @@ class Peeker {
     Nanoseconds expected = 0;
     for (const Command& command : work.commands) expected += expected_duration(command);
     if (work.parallel) expected /= kGraphBranches;
-    if (expected > kLongestWait) return false;
+    // A batch is allowed about the time that binding it has just taken.
+    const Nanoseconds issuing = work.commands.size() * kMicrosecond;
+    if (expected > kLongestWait + issuing || issuing > 2 * kLongestWait) return false;
     const Nanoseconds time = now();
     if (in_flight == 0) due_ = 0;
-    due_ = std::min(std::max(due_, time + kMargin) + expected, time + kMargin + kLongestWait);
+    due_ = std::min(std::max(due_, time + kMargin) + expected + issuing,
+                    time + kMargin + kLongestWait + 2 * issuing);
     if (!scheduled_) turn_at_ = time;
     return true;
   }

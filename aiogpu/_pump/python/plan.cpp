@@ -177,7 +177,6 @@ bool Plan::bind(Work& work, nb::handle args, const LaunchShape& shape, bool allo
   if (!chosen) return false;
 
   const std::size_t base = work.add_launch(kernel, *chosen);
-  work.access(module_address, 1, Mode::kRead);
   std::size_t longest = 0;
   for (std::size_t i = 0; i < slots.size(); ++i) {
     const ParameterSlot& slot = slots[i];
@@ -244,7 +243,7 @@ void define_plan(nb::module_& module) {
         plan.device_array_type = device_array_type;
         plan.host_array_type = host_array_type;
         plan.ordinal = ordinal;
-        plan.module_address = module_address;
+        plan.kernel.module = module_address;
       };
 
   const auto geometry = [](const Plan& plan, nb::handle size, nb::handle grid, nb::handle block,

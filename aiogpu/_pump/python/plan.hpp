@@ -42,8 +42,7 @@ struct Plan {
   nb::object function;
   nb::object device_array_type;
   nb::object host_array_type;
-  int ordinal;             // of the GPU, or -1 where device arrays are host memory
-  Address module_address;  // stands for the module's globals in the order of accesses
+  int ordinal;  // of the GPU, or -1 where device arrays are host memory
   bool warned_of_size = false;
 
   // Null if the shape is invalid or empty. `threads` is what `size` asks for, or 0.

@@ -22,7 +22,6 @@ void add_launch(Work& work, Plan& plan, Triple grid, Triple block, std::uint32_t
                 const nb::list& values) {
   const Geometry geometry{{grid[0], grid[1], grid[2]}, {block[0], block[1], block[2]}, shared};
   const std::size_t base = work.add_launch(plan.kernel, geometry);
-  work.access(plan.module_address, 1, Mode::kRead);
   for (std::size_t i = 0; i < plan.slots.size(); ++i) {
     const ParameterSlot& slot = plan.slots[i];
     const nb::object value = values[i];
@@ -43,6 +42,7 @@ nb::object bind_all(Work& work, nb::handle device_key, const nb::tuple& launches
   nb::handle last_kernel;
   Plan* plan = nullptr;
   work.commands.reserve(launches.size());
+  work.accesses.reserve(2 * launches.size());
   for (nb::handle launch : launches) {
     if (!PyTuple_Check(launch.ptr()) || PyTuple_GET_SIZE(launch.ptr()) != kBoundKernelFields) {
       return nb::none();
