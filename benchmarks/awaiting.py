@@ -36,6 +36,14 @@ class WithAiogpu:
         return self._gpu.launch(kernels.spin, (nanoseconds,), grid=1, block=1)
 
 
+class AsOneBatch(WithAiogpu):
+    def chain(self, buffer):
+        step = kernels.increment
+        return self._gpu.launch_batch(
+            [step.bind((buffer, WIDTH), size=WIDTH) for _ in range(CHAIN)]
+        )
+
+
 class ByHand:
     def __init__(self, wait, streams):
         self._wait, self._streams = wait, streams
@@ -140,7 +148,8 @@ async def compare(names, workload_names):
         samples = collections.defaultdict(list)
         for workload in workload_names:
             for _ in range(3 if workload in ("long_kernel", "busy_loop") else ROUNDS):
-                for name, way in ways.items():
+                extra = {"aiogpu_batch": AsOneBatch(gpu)} if workload == "chain" else {}
+                for name, way in (ways | extra).items():
                     figures = await getattr(workloads, workload)(way, name in THREADED)
                     for figure, value in figures.items():
                         samples[f"{workload}.{name}.{figure}"].append(value)

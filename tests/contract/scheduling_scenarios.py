@@ -93,7 +93,8 @@ def interrupt():
     try:
         asyncio.run(main())
     finally:
-        threads = {each.name for each in threading.enumerate()} - {"aiogpu-unloader"}
+        once_a_process = {"aiogpu-loader_0", "aiogpu-unloader"}
+        threads = {each.name for each in threading.enumerate()} - once_a_process
         print(futures[0].state, futures[-1].state, *threads)
 
 

@@ -33,17 +33,19 @@ Inbox::Letter& Pump::draft() {
   return letter;
 }
 
-void Pump::post() {
+bool Pump::post() {
   Inbox::Letter& letter = *inbox_.draft();
   letter.submitted_at = now();
   const bool urgent = letter.priority == kHigh;
   inbox_.post();
   // Both this and the post are sequentially consistent, as is the lead's going to sleep.
+  const bool unwatched = inbox_unwatched_;
   if (urgent) {
     flush();
-  } else if (inbox_unwatched_) {
+  } else if (unwatched) {
     rouse(0);
   }
+  return unwatched;
 }
 
 void Pump::rouse(Nanoseconds duration) {

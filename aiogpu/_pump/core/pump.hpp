@@ -36,7 +36,8 @@ class Pump : public std::enable_shared_from_this<Pump> {
   // To submit, fill in a draft, with a Receipt for its client, and post it.
   std::uint64_t ask_for_look() { return inbox_.ask_for_look(); }
   Inbox::Letter& draft();
-  void post();
+  // Returns whether the lead had to be woken.
+  bool post();
   // Has the lead awake for this long, so that it need not be woken for work that is on its way.
   void rouse(Nanoseconds duration);
 
@@ -83,6 +84,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
   bool issue_one(Lock& lock);
   bool poll(Lock& lock, std::vector<Probe>& probes, Nanoseconds& nap);
   void spin(Lock& lock, Nanoseconds patience, bool watch_inbox);
+  void make_way();
   void sleep(Lock& lock, std::optional<Nanoseconds> nap);
   void recruit();
   void wind_down(Lock& lock);
@@ -102,6 +104,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
   std::condition_variable lead_wake_;
   std::condition_variable helper_wake_;
   Nanoseconds lead_awake_until_ = 0;
+  Nanoseconds crowded_until_ = 0;  // the lead's own
   bool lead_asleep_ = false;
   bool halt_published_ = false;
   int helpers_ = 0;

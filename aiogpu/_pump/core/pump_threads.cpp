@@ -9,8 +9,9 @@ namespace {
 
 // A task that has just been woken tends to launch again within this time.
 constexpr Nanoseconds kLinger = 50 * kMicrosecond;
-// Issued between polls, so that a burst of launches does not delay the completions among them.
-constexpr int kIssuesPerPoll = 8;
+// How long a burst of launches may put off the poll, which would slow it down.
+constexpr Nanoseconds kPollPeriod = 70 * kMicrosecond;
+constexpr int kIssuesPerRound = 8;
 constexpr std::size_t kBacklogPerHelper = 16;
 // A look at the default stream costs half a launch and serves all the mail before it. So while
 // there is other work, mail waits for this much company, or for this many rounds.
@@ -23,6 +24,7 @@ void Pump::lead() {
   resources_->device().enter_thread();
   prctl(PR_SET_TIMERSLACK, kMicrosecond);  // the default would add 50 us to every nap
   std::vector<Probe> probes;
+  Nanoseconds polled_at = 0;
   int rounds_without_mail = 0;
   Lock lock(mutex_);
   inbox_unwatched_ = static_cast<bool>(scheduler_.halted());
@@ -35,9 +37,13 @@ void Pump::lead() {
     }
     recruit();
     // With helpers at work, the lead has enough to do in finding them free streams.
-    const int issues = helpers_ - helpers_asleep_ > 1 ? 1 : kIssuesPerPoll;
+    const bool helped = helpers_ > helpers_asleep_;
+    const int issues = helpers_ - helpers_asleep_ > 1 ? 1 : kIssuesPerRound;
     bool progress = false;
     for (int i = 0; i < issues && issue_one(lock); ++i) progress = true;
+    const bool more_to_issue = progress && (scheduler_.can_issue() || inbox_.size() > 0);
+    if (more_to_issue && !helped && now() - polled_at < kPollPeriod) continue;
+    polled_at = now();
     Nanoseconds nap = 0;
     scheduler_.needs_polling = false;
     progress |= poll(lock, probes, nap);
@@ -112,6 +118,8 @@ bool Pump::issue_one(Lock& lock) {
 
   acquire(lock);
   if (fatal != kOk) halt({Cause::kFault, fatal});
+  // A client that borrows a stream usually gives it back at once.
+  if (outcome == Issued::kGranted) lead_awake_until_ = now() + 6 * kLinger;
   if (outcome == Issued::kDone) issuer_->release(*operation);
   if (outcome != Issued::kCopying) scheduler_.issued(*operation, outcome);
   if (outcome == Issued::kDone || helpers_ > helpers_asleep_) {
@@ -152,10 +160,18 @@ void Pump::spin(Lock& lock, Nanoseconds patience, bool watch_inbox) {
   lock.unlock();
   const Nanoseconds deadline = patience ? now() + patience : 0;
   do {
-    // With few cores, whoever we are waiting for may need this one.
-    options_.cores <= 2 ? std::this_thread::yield() : relax();
+    options_.cores <= 2 ? make_way() : relax();
   } while (deadline && quiet() && now() < deadline);
   acquire(lock);
+}
+
+// With few cores, whoever we are waiting for may need this one. Yielding is the quickest way, but
+// gives a busy thread its whole time slice, whereas a thread that wakes from a nap goes first.
+void Pump::make_way() {
+  const Nanoseconds start = now();
+  if (start < crowded_until_) return std::this_thread::sleep_for(std::chrono::microseconds(20));
+  std::this_thread::yield();
+  if (now() - start > 2 * kMillisecond) crowded_until_ = now() + 250 * kMillisecond;
 }
 
 void Pump::sleep(Lock& lock, std::optional<Nanoseconds> nap) {

@@ -150,7 +150,8 @@ nb::object Frontend::post(Inbox::Letter& letter, nb::handle keep, nb::handle pla
   ticket.older = std::exchange(newest_, &ticket);
   (ticket.older ? ticket.older->newer : oldest_) = &ticket;
   letter.client = static_cast<Receipt*>(&ticket);
-  pump().post();  // first, so that the device works while we make the future
+  // First, so that the device works while we make the future.
+  if (pump().post() && brief) peeker_.expect_after_wake();
 
   ticket.future = call(brief ? new_brief_future_ : new_future_);
   if (PyObject_SetAttr(ticket.future.ptr(), kTicket, handle.ptr())) throw nb::python_error();
@@ -169,6 +170,9 @@ void Frontend::resume(Ticket& ticket, Verdict verdict, Address scratch, nb::hand
   read_foreign(foreign, handles);
   pump().with_scheduler(
       [&](Scheduler& scheduler) { scheduler.resume(ticket.ref, verdict, scratch, handles); });
+  if (!schedule_peek_ || ledger->places > 1) return;
+  peeker_.expect_after_wake();
+  if (peeker_.schedule()) call(schedule_peek_);
 }
 
 bool Frontend::peek(bool inside_await) {

@@ -13,7 +13,7 @@ class Peeker {
  public:
   // Returns whether the work is short enough to wait for.
   bool expect(const Work& work, std::size_t in_flight) {
-    if (in_flight >= kMostInFlight || !work.fits_slot() || work.borrows_stream) return false;
+    if (in_flight >= kMostInFlight || !work.fits_slot()) return false;
     Nanoseconds expected = 0;
     for (const Command& command : work.commands) expected += expected_duration(command);
     if (work.parallel) expected /= kGraphBranches;
@@ -24,12 +24,17 @@ class Peeker {
     if (in_flight == 0) due_ = 0;
     due_ = std::min(std::max(due_, time + kMargin) + expected + issuing,
                     time + kMargin + kLongestWait + 2 * issuing);
-    if (!scheduled_) turn_at_ = time;
     return true;
   }
 
+  // The pump was asleep, or work has been let go again.
+  void expect_after_wake() { due_ = std::max(due_, now() + kMargin) + kWake; }
+
   // Returns whether the caller has to schedule the callback.
-  bool schedule() { return !std::exchange(scheduled_, true); }
+  bool schedule() {
+    if (!scheduled_) turn_at_ = now();
+    return !std::exchange(scheduled_, true);
+  }
 
   // From the callback, which shows that the loop has had a turn. Returns whether to go again.
   bool end_turn(std::size_t in_flight) {
@@ -46,6 +51,7 @@ class Peeker {
 
  private:
   static constexpr Nanoseconds kMargin = 25 * kMicrosecond;
+  static constexpr Nanoseconds kWake = 60 * kMicrosecond;
   static constexpr Nanoseconds kLongestWait = 200 * kMicrosecond;
   static constexpr std::size_t kMostInFlight = 32;
 
