@@ -110,7 +110,7 @@ void Pump::announce(Lock& lock) {
   const bool loop_due = publish();
   const bool changed = scheduler_.can_issue() || scheduler_.needs_polling;
   const bool lead_due = changed && std::exchange(lead_asleep_, false);
-  if (lead_due) inbox_unwatched_ = false;
+  if (lead_due) inbox_unwatched_ = static_cast<bool>(scheduler_.halted());
   lock.unlock();
   if (changed) changes_.fetch_add(1, std::memory_order_release);
   if (lead_due) lead_wake_.notify_one();

@@ -104,7 +104,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
   std::condition_variable lead_wake_;
   std::condition_variable helper_wake_;
   Nanoseconds lead_awake_until_ = 0;
-  Nanoseconds crowded_until_ = 0;  // the lead's own
+  Nanoseconds crowded_until_ = 0, crowded_for_ = 0;  // the lead's own
   bool lead_asleep_ = false;
   bool halt_published_ = false;
   int helpers_ = 0;

@@ -171,7 +171,11 @@ void Pump::make_way() {
   const Nanoseconds start = now();
   if (start < crowded_until_) return std::this_thread::sleep_for(std::chrono::microseconds(20));
   std::this_thread::yield();
-  if (now() - start > 2 * kMillisecond) crowded_until_ = now() + 250 * kMillisecond;
+  if (now() - start < 2 * kMillisecond) return;
+  // Nap for a while, and for longer each time that the core turns out to be busy still.
+  const bool still = start - crowded_until_ < 10 * kMillisecond;
+  crowded_for_ = still ? std::min(4 * crowded_for_, 1000 * kMillisecond) : 4 * kMillisecond;
+  crowded_until_ = now() + crowded_for_;
 }
 
 void Pump::sleep(Lock& lock, std::optional<Nanoseconds> nap) {

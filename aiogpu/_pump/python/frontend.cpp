@@ -233,8 +233,15 @@ void Frontend::deliver(Ticket& ticket, nb::list& events, nb::list& orphans) {
     const nb::object result = std::move(ticket.result);
     PyObject* none =
         PyObject_CallMethodOneArg(future.ptr(), kSetResult, result ? result.ptr() : Py_None);
-    // Somebody resolved the future by hand, or its loop is closed. The others must not suffer.
-    none ? Py_DECREF(none) : PyErr_Clear();
+    if (none) {
+      Py_DECREF(none);
+    } else if (PyErr_ExceptionMatches(PyExc_Exception)) {
+      // Somebody resolved the future by hand, or its loop is closed. The others must not suffer.
+      PyErr_Clear();
+    } else {  // from a signal handler
+      const nb::python_error error;
+      events.append(nb::make_tuple("interrupted", nb::handle(ticket.object), error.value()));
+    }
   } else if (future) {
     events.append(nb::make_tuple("settled", nb::handle(ticket.object), future));
   }
