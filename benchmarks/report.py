@@ -1,0 +1,65 @@
+"""Rewrites the published tables and the chart from the recorded results.
+
+A table stands between `<!-- NAME -->` and `<!-- end -->`, where NAME is a function of tables.py.
+"""
+
+import json
+import re
+from pathlib import Path
+
+from benchmarks import harness, tables
+
+BENCHMARKS = (
+    "awaiting",
+    "batches",
+    "transfers",
+    "stalls",
+    "control",
+    "scaling",
+    "service",
+    "batcher",
+    "pipeline",
+    "adam",
+    "soak",
+)
+ROOT = Path(__file__).parent.parent
+PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
+_BLOCK = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.S)
+
+
+def read_results():
+    figures, machines = {}, []
+    for name in BENCHMARKS:
+        record = json.loads((harness.RESULTS / f"{name}.json").read_text())
+        figures |= {f"{name}.{key}": value for key, value in record["figures"].items()}
+        machines.append(record["machine"])
+    if any(machine != machines[0] for machine in machines):
+        raise SystemExit("The results are from different machines. Run `make bench` again.")
+    return figures, machines[0]
+
+
+def rewritten(page):
+    figures, machine = read_results()
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+
+    def block(match):
+        if match[1] == "machine":
+            text = f"Measured on an {machine['device']} with {machine['cores']} cores: {versions}."
+        else:
+            text = getattr(tables, match[1])(figures)
+        return f"<!-- {match[1]} -->\n{text}\n<!-- end -->"
+
+    return _BLOCK.sub(block, page.read_text())
+
+
+def main():
+    from benchmarks import chart
+
+    for page in PAGES:
+        page.write_text(rewritten(page))
+    figures, machine = read_results()
+    chart.draw(figures, machine["device"], ROOT / "docs" / "performance.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,280 @@
+"""The published tables. Each function takes every recorded figure, by "benchmark.key"."""
+
+WAYS = {
+    "aiogpu": "**aiogpu**",
+    "blocking": "`synchronize()`, which blocks the loop",
+    "poll_0": "polling with `sleep(0)`",
+    "poll_1ms": "polling with `sleep(0.001)`",
+    "thread_spinning": "`to_thread`, spinning event",
+    "thread_blocking": "`to_thread`, blocking event",
+    "callback": "stream callback",
+}
+_UNITS = {"us": " µs", "ms": " ms", "percent": "%", "gb_per_s": " GB/s", "mib": " MiB", "s": " s"}
+
+
+def number(value):
+    if abs(value) >= 100_000:
+        return f"{value / 1000:,.0f}k"
+    return f"{value:,.0f}" if abs(value) >= 100 or value == int(value) else f"{value:.3g}"
+
+
+def show(figures, key):
+    value, measure = figures[key], key.rpartition(".")[2]
+    if measure.endswith("_us") and value >= 10_000:
+        return f"{number(value / 1000)} ms"
+    if measure.endswith("per_s") and not measure.endswith("gb_per_s"):
+        return f"{number(value)}/s"
+    unit = next((text for end, text in _UNITS.items() if f"_{measure}".endswith(f"_{end}")), "")
+    return number(value) + unit
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def grid(figures, corner, rows, columns, pattern):
+    """Each cell is the figure at `pattern`, filled in with its row's and its column's key."""
+    body = [
+        [title, *(show(figures, pattern.format(row=row, column=key)) for key in columns)]
+        for row, title in rows.items()
+    ]
+    return table([corner, *columns.values()], body)
+
+
+def versus(figures, rows):
+    """Each row is a title, aiogpu's figure, the peer's, and the peer's name."""
+    body = []
+    for title, ours, theirs, peer in rows:
+        ratio = figures[ours] / figures[theirs]
+        speed = ratio if ours.endswith("per_s") else 1 / ratio
+        body.append(
+            [title, show(figures, ours), f"{show(figures, theirs)}, {peer}", f"{speed:.2f}"]
+        )
+    return table(["work", "aiogpu", "peer", "speed-up"], body)
+
+
+def headlines(figures):
+    def awaiting(title, workload, peer, measure, name):
+        key = f"awaiting.asyncio.{workload}.{{}}.{measure}"
+        return title, key.format("aiogpu"), key.format(peer), name
+
+    def paired(title, key, peer, name, ours="aiogpu"):
+        return title, key.format(ours), key.format(peer), name
+
+    return versus(
+        figures,
+        [
+            awaiting("a tiny kernel", "round_trip", "thread_blocking", "median_us", "`to_thread`"),
+            awaiting("the same", "round_trip", "blocking", "median_us", "blocking the loop"),
+            awaiting("256 tasks awaiting kernels", "tasks", "poll_0", "per_s", "polling"),
+            paired(
+                "batches of 256 kernels",
+                "batches.batch.{}.kernels_per_s",
+                "poll_0",
+                "polling",
+                ours="aiogpu_unordered",
+            ),
+            paired("a 256 MiB upload", "transfers.upload.{}.gb_per_s", "cupy", "`cupy.asarray`"),
+            paired(
+                "a light web route",
+                "service.service.light.{}.requests_per_s",
+                "to_thread",
+                "`to_thread`",
+            ),
+        ],
+    )
+
+
+_AWAITING = {
+    "round_trip.{}.median_us": "round trip",
+    "round_trip.{}.p99_us": "p99",
+    "tasks.{}.per_s": "256 tasks",
+    "gather.{}.per_s": "gather",
+    "chain.{}.median_us": "chain of 20",
+    "long_kernel.{}.late_us": "20 ms: late",
+    "long_kernel.{}.cpu_percent": "20 ms: CPU",
+    "busy_loop.{}.late_us": "busy loop: late",
+}
+
+
+def _by_way(figures, prefix, ways, columns):
+    rows = [
+        [WAYS[way], *(show(figures, prefix + key.format(way)) for key in columns)] for way in ways
+    ]
+    return table(["way", *columns.values()], rows)
+
+
+def asyncio_loop(figures):
+    return _by_way(figures, "awaiting.asyncio.", WAYS, _AWAITING)
+
+
+def uvloop(figures):
+    return _by_way(figures, "awaiting.uvloop.", ("aiogpu", "blocking", "poll_0"), _AWAITING)
+
+
+def batches(figures):
+    batch, polled = "batches.batch.{}.kernels_per_s", "batches.batch.poll_0.kernels_per_s"
+    chain, graph = "awaiting.asyncio.chain.{}.median_us", "batches.graph.{}.median_us"
+    return versus(
+        figures,
+        [
+            ("256 kernels, `ordered=False`", batch.format("aiogpu_unordered"), polled, "polling"),
+            ("the same, two in flight", batch.format("aiogpu_two_in_flight"), polled, "polling"),
+            ("256 kernels in order", batch.format("aiogpu"), polled, "polling"),
+            (
+                "a chain of 20 as a batch",
+                chain.format("aiogpu_batch"),
+                chain.format("blocking"),
+                "CuPy",
+            ),
+            ("a graph of 20", graph.format("aiogpu"), graph.format("blocking"), "CuPy"),
+        ],
+    )
+
+
+def copies(figures):
+    rows = (
+        (
+            "4 KiB up, a kernel and down, 256 tasks",
+            "small.{}.per_s",
+            "poll_0",
+            "pinned and polling",
+        ),
+        ("256 MiB up", "upload.{}.gb_per_s", "cupy", "`cupy.asarray`"),
+        ("256 MiB down", "download.{}.gb_per_s", "cupy", "`.get()`"),
+        ("256 MiB up, pinned", "pinned_upload.{}.gb_per_s", "cupy", "a bare copy"),
+        ("256 MiB down, pinned", "pinned_download.{}.gb_per_s", "cupy", "a bare copy"),
+    )
+    return versus(
+        figures,
+        [
+            (title, f"transfers.{key.format('aiogpu')}", f"transfers.{key.format(peer)}", name)
+            for title, key, peer, name in rows
+        ],
+    )
+
+
+def stalls(figures):
+    scenes = {
+        "cold_load": "a cold compile and load",
+        "trim": "`trim()`",
+        "large_copy": "256 MiB up and down",
+        "backlog": "a backlog of 10,000",
+    }
+    columns = {"median_ms": "median of 3", "worst_ms": "worst"}
+    idle = f"Wake-ups when idle: {show(figures, 'stalls.idle.wakes_per_s')}."
+    return (
+        grid(figures, "longest stall during", scenes, columns, "stalls.{row}.{column}")
+        + f"\n\n{idle}"
+    )
+
+
+def control(figures):
+    rows = {
+        "cancel": "from `cancel()` to `settled()`, with a token",
+        "priority.high": "a tiny launch at high priority",
+        "priority.normal": "the same at normal priority",
+    }
+    columns = {"median_us": "median", "max_us": "worst of 15"}
+    cost = show(figures, "control.token.cost_percent")
+    note = f"Checking the token every 1,000 multiply-adds changes a kernel's time by {cost}."
+    return grid(figures, "on a full GPU", rows, columns, "control.{row}.{column}") + f"\n\n{note}"
+
+
+def calls(figures):
+    rows = {"run": "`run`", "run_inline": "`run_inline`", "to_thread": "`to_thread`"}
+    columns = {"idle_loop": "idle loop", "busy_loop": "busy loop"}
+    return grid(figures, "one `cupy.add`", rows, columns, "control.{column}.{row}.median_us")
+
+
+def backlog(figures):
+    rows = {count: f"{count:,}" for count in (1000, 10_000, 100_000)}
+    columns = {
+        f"{kind}.{{}}.{step}_us": f"{step}, {title}"
+        for kind, title in (("distinct", "distinct buffers"), ("shared", "one shared input"))
+        for step in ("submit", "drain")
+    }
+    body = [
+        [title, *(show(figures, f"scaling.backlog.{key.format(count)}") for key in columns)]
+        for count, title in rows.items()
+    ]
+    return table(["pending", *columns.values()], body)
+
+
+def few_cores(figures):
+    keys = ("round_trip.{}.median_us", "tasks.{}.per_s", "busy_loop.{}.late_us")
+    columns = {
+        f"cores_{cores}.{key}": f"{cores} core{'s' * (cores > 1)}: {_AWAITING[key]}"
+        for cores in (1, 2)
+        for key in keys
+    }
+    return _by_way(figures, "scaling.", ("aiogpu", "poll_0", "thread_blocking"), columns)
+
+
+def service(figures):
+    versions = {
+        "aiogpu": "**aiogpu**",
+        "blocking": "blocking",
+        "to_thread": "`to_thread`",
+        "polling": "polling",
+    }
+    rows = {
+        f"{route}.{version}": f"{route}, {title}"
+        for route in ("light", "image")
+        for version, title in versions.items()
+    } | {"light.no_gpu": "light, NumPy and no GPU"}
+    columns = {
+        "requests_per_s": "requests",
+        "p50_ms": "p50",
+        "p99_ms": "p99",
+        "cpu_percent": "CPU",
+        "health_p50_ms": "`/health` p50",
+        "health_p99_ms": "`/health` p99",
+    }
+    return grid(figures, "route and version", rows, columns, "service.service.{row}.{column}")
+
+
+def batcher(figures):
+    rows = {"aiogpu": "`Batcher`", "batched": "the `batched` package", "unbatched": "a launch each"}
+    body = [
+        [title]
+        + [show(figures, f"batcher.batcher.{load}_clients.{row}.items_per_s") for load in (256, 64)]
+        + [show(figures, f"batcher.batcher.1_client.{row}.latency_us")]
+        for row, title in rows.items()
+    ]
+    return table(["way", "256 clients", "64 clients", "latency of a lone client"], body)
+
+
+def pipeline(figures):
+    rows = {
+        "pinned_balanced": "pinned, stages alike",
+        "pinned_compute_bound": "pinned, compute twice as long",
+        "pageable_balanced": "pageable, stages alike",
+    }
+    columns = {
+        "pipeline.items_per_s": "pipeline",
+        "no_overlap.items_per_s": "one item at a time",
+        "of_slowest_stage_percent": "of the slowest stage alone",
+    }
+    return grid(figures, "case", rows, columns, "pipeline.pipeline.{row}.{column}")
+
+
+def adam(figures):
+    rows = {"aiogpu": "`ops.adam_step`", "torch_fused": "PyTorch's fused Adam"}
+    rows = {key: title for key, title in rows.items() if f"adam.adam.{key}.step_ms" in figures}
+    columns = {"step_ms": "a step", "gb_per_s": "moves", "of_copy_percent": "of a device copy"}
+    return grid(figures, "256M parameters", rows, columns, "adam.adam.{row}.{column}")
+
+
+def soak(figures):
+    columns = {
+        "launches.count": "launches",
+        "dropped.count": "dropped",
+        "loads.count": "modules loaded beside",
+        "elapsed.s": "time",
+        "growth.host.mib": "host growth",
+        "growth.pinned.mib": "pinned",
+        "growth.device.mib": "device",
+    }
+    return table(list(columns.values()), [[show(figures, f"soak.{key}") for key in columns]])
