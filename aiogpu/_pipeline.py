@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import anyio
 
@@ -42,7 +42,25 @@ def pipeline(
                 f"pipeline: stage {index} has type {type(stage).__name__}. Pass each stage as a "
                 "function of one argument, as in pipeline(items, gpu.upload, gpu.download)."
             )
-    return _running(source, stages, check_bound("pipeline: max_in_flight", max_in_flight), ordered)
+    bound = check_bound("pipeline: max_in_flight", max_in_flight)
+    return _Unopened(_running(source, stages, bound, ordered))
+
+
+class _Unopened(AbstractAsyncContextManager[AsyncIterator[Any]]):
+    def __init__(self, manager: AbstractAsyncContextManager[AsyncIterator[Any]]) -> None:
+        self._manager = manager
+
+    async def __aenter__(self) -> AsyncIterator[Any]:
+        return await self._manager.__aenter__()
+
+    async def __aexit__(self, *outcome: Any) -> bool | None:
+        return await self._manager.__aexit__(*outcome)
+
+    def __aiter__(self) -> NoReturn:
+        raise ArgumentError(
+            "pipeline: it is not open, and a bare `async for` could not clean up after a break. "
+            "Use `async with pipeline(...) as results`, and iterate over `results`."
+        )
 
 
 @contextlib.asynccontextmanager

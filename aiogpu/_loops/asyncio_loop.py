@@ -48,6 +48,10 @@ class _BriefFuture(LaunchFuture[T]):
         return super().__await__()
 
 
+# Messages name a value's type, and which of the two it has is a matter of timing.
+_BriefFuture.__name__ = LaunchFuture.__name__
+
+
 class AsyncioLoop:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.identity = loop

@@ -22,6 +22,12 @@ from aiogpu._scheduler.binding import Uses
 
 _NOT_CALLED = object()
 _SCALARS = frozenset({bool, complex, float, int, str, type(None)})
+# The body of such a function would run later, with no stream and in no order.
+_DEFERS_ITS_BODY = (
+    inspect.iscoroutinefunction,
+    inspect.isgeneratorfunction,
+    inspect.isasyncgenfunction,
+)
 
 
 class Calls:
@@ -39,7 +45,7 @@ class Calls:
         inline: bool,
     ) -> LaunchFuture[Any]:
         engine = self._engine
-        if not callable(function) or inspect.iscoroutinefunction(function):
+        if not callable(function) or any(test(function) for test in _DEFERS_ITS_BODY):
             raise ArgumentError(f"run: {function!r} is not a plain function. Pass one.")
         label = f"run({_name_of(function)})"
         work, uses = Work(label), Uses(engine.device)
@@ -70,6 +76,12 @@ class Calls:
                 return _NOT_CALLED
             with engine.device.using_stream(stream):
                 result = ticket.keep[0]()
+            if inspect.iscoroutine(result):
+                result.close()
+                raise ArgumentError(
+                    f"{label}: it returned a coroutine, which has not run. Pass a plain function, "
+                    "and await async ones yourself."
+                )
             return _map_leaves(result, adopt, set())
 
         def on_grant(ticket: Ticket, stream: int) -> None:

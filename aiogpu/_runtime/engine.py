@@ -1,6 +1,7 @@
 """Joins the pump to one event loop: takes work in, and hands outcomes back."""
 
 import collections
+import contextvars
 import functools
 import itertools
 import logging
@@ -130,20 +131,22 @@ class Engine:
 
     def _add_need(self, where: str, route: Route, need: object) -> None:
         if not isinstance(need, WorkView):
-            route.foreign += self.foreign(where, need)
+            route.foreign += self.foreign(where, need, "a LaunchFuture or, on a GPU, ")
         elif need._ticket.reaped or self.frontend.owns(need._ticket):
             route.needs.append(need._ticket)
         else:
             raise ArgumentError(f"{where} has a future of another runtime. Await it first.")
 
-    def foreign(self, where: str, value: object) -> Foreign:
+    def foreign(self, where: str, value: object, alternative: str = "") -> Foreign:
         try:
+            if isinstance(value, WorkView):
+                raise Mismatch("is a LaunchFuture, not a CuPy or PyTorch stream or event.")
             if hasattr(value, "_lease"):
                 raise Mismatch("is an aiogpu stream. Use one of its futures instead.")
             if (found := self.device.foreign(value)) is None:
                 raise Mismatch(
-                    f"has type {type(value).__name__}. Pass a LaunchFuture or, on a GPU, a CuPy "
-                    "or PyTorch stream or event."
+                    f"has type {type(value).__name__}. Pass {alternative}a CuPy or PyTorch "
+                    "stream or event."
                 )
         except Mismatch as mismatch:
             raise ArgumentError(f"{where} {mismatch}") from None
@@ -257,6 +260,8 @@ class Engine:
                     self._settle(ticket, detail, orphans)
                 elif kind == "granted":
                     self._grant(ticket, detail)
+                elif kind == "interrupted":
+                    self._raise_on_loop(detail)
                 elif not ticket.reaped:
                     _log.warning(
                         "%s has been on %s for more than %g s",
@@ -325,6 +330,18 @@ class Engine:
         # Not scheduled, so that it has run before any task hears of the fault.
         if self.options.on_fault is not None and not self.loop.is_closed():
             try:
-                self.options.on_fault(DeviceFault(self.fault))
+                contextvars.Context().run(self.options.on_fault, DeviceFault(self.fault))
+            except (KeyboardInterrupt, SystemExit) as interrupt:
+                self._raise_on_loop(interrupt)
             except Exception:
                 _log.exception("on_fault raised an exception")
+
+    def _raise_on_loop(self, interrupt: BaseException) -> None:
+        """`collect` may be inside some request's `await`, where a server would catch an exit."""
+
+        def throw() -> None:
+            raise interrupt
+
+        if self.loop.is_closed():
+            throw()
+        self.loop.call_soon(throw)

@@ -25,7 +25,7 @@ from aiogpu._runtime.modules import ModuleMethods
 from aiogpu._runtime.operations import NOTHING, After, Operations
 from aiogpu._runtime.options import Options, check_seconds
 from aiogpu._runtime.outcomes import out_of_memory
-from aiogpu._runtime.stream import Stream
+from aiogpu._runtime.stream import Leases, Stream
 from aiogpu._scheduler import snapshots, transfers
 
 
@@ -88,6 +88,7 @@ class Runtime(Operations, ModuleMethods):
         engine = Engine(running_loop(), choose_device(self._device_name), self._options)
         self._engine, self._launcher, self._calls = engine, Launcher(engine), Calls(engine)
         self._short_cut = engine.frontend.launch
+        self._leases = Leases(engine)
         self._lifecycle = Lifecycle(engine)
         return self._lifecycle
 
@@ -151,7 +152,7 @@ class Runtime(Operations, ModuleMethods):
         """Lease one of the pool's streams: `async with gpu.stream() as stream`."""
         self._engine.check_usable("stream")
         assert self._lifecycle is not None
-        return Stream(self, self._lifecycle, priority)
+        return Stream(self, self._lifecycle, self._leases, priority)
 
     def make_wait(self, stream: Any, future: LaunchFuture[Any]) -> LaunchFuture[None]:
         """Make a CuPy or PyTorch stream wait for `future`, even if that is still queued.

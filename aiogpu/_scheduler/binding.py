@@ -220,6 +220,8 @@ def _bind_value(
         if not parameter.pointer_depth:
             return _pack(uses, parameter, value)
         remedy = "Wrap an address in aiogpu.Pointer" if type(value) is int else "Pass an array"
+        if inspect.isawaitable(value):
+            remedy = "Await it first"
         raise Mismatch(
             f"has type {type(value).__name__}, but the kernel takes a pointer. {remedy}."
         )

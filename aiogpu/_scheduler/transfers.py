@@ -1,5 +1,6 @@
 """Checks copies and fills, and turns them into work."""
 
+import inspect
 import math
 from typing import Any
 
@@ -21,6 +22,8 @@ def require_array(
         array = space.describe(value)
         if array is None:
             remedy = "Pass a device array" if on_device else "Pass a NumPy array or bytes"
+            if inspect.isawaitable(value):
+                remedy = "Await it first"
             raise Mismatch(f"has type {type(value).__name__}, which is not an array. {remedy}.")
         if on_device and not array.on_device:
             raise Mismatch("is a host array, but must be on the device. Upload it first.")

@@ -239,3 +239,8 @@ async def test_several_readers_share_the_results():
 def test_bad_arguments_are_named(args, options, words):
     with pytest.raises(aiogpu.ArgumentError, match=words):
         pipeline(*args, **options)
+
+
+async def test_iterating_without_entering_says_how_to_enter():
+    with pytest.raises(aiogpu.ArgumentError, match="async with pipeline"):
+        aiter(pipeline([1], str))

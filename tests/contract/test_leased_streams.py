@@ -135,3 +135,39 @@ async def test_misuse_is_refused(gpu):
         await gpu.stream(priority="top").__aenter__()
     with pytest.raises(ArgumentError, match="has type int"):
         gpu.wait(0)
+
+
+async def test_leases_leave_a_stream_for_the_work_that_their_holders_wait_for(device):
+    results = []
+
+    async def handle(gpu):
+        async with gpu.stream() as stream:
+            x = await gpu.upload(ints(4))
+            results.append((await stream.download(x)).tolist())
+
+    async with aiogpu.Runtime(device, max_streams=3, close_timeout=5) as gpu:
+        with anyio.fail_after(10):
+            async with anyio.create_task_group() as group:
+                for _ in range(12):
+                    group.start_soon(handle, gpu)
+    assert results == [ints(4).tolist()] * 12
+
+
+async def test_leases_take_turns_by_priority_and_a_cancelled_one_loses_no_turn(device):
+    order = []
+
+    async def lease(gpu, priority):
+        async with gpu.stream(priority=priority):
+            order.append(priority)
+
+    async with aiogpu.Runtime(device, max_streams=2, close_timeout=5) as gpu:
+        with anyio.fail_after(10):
+            async with anyio.create_task_group() as group, gpu.stream():
+                with anyio.move_on_after(0.01):
+                    await lease(gpu, "normal")
+                for priority in ("low", "normal"):
+                    group.start_soon(lease, gpu, priority)
+                await anyio.wait_all_tasks_blocked()
+                assert order == []
+            await lease(gpu, "normal")
+    assert order == ["normal", "low", "normal"]

@@ -182,3 +182,20 @@ async def test_calls_run_side_by_side(gpu):
     barrier = threading.Barrier(4, timeout=10)
     futures = [gpu.run(barrier.wait) for _ in range(4)]
     assert sorted([await each for each in futures]) == [0, 1, 2, 3]
+
+
+async def test_a_function_whose_body_would_run_later_is_refused(run):
+    async def coroutine():
+        raise AssertionError("it ran")
+
+    def generator():
+        yield
+
+    async def async_generator():
+        yield
+
+    for function in (generator, async_generator):
+        with pytest.raises(ArgumentError, match="not a plain function"):
+            run(function)
+    with pytest.raises(ArgumentError, match="returned a coroutine"):
+        await run(lambda: coroutine())
