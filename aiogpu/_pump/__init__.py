@@ -1,6 +1,7 @@
 """The native part: the queue, the streams and the threads that drive them without the GIL."""
 
 from aiogpu._pump._native import (
+    MAX_EXPRESS_LANES,
     SLOT_BYTES,
     Cause,
     Device,
@@ -16,6 +17,7 @@ from aiogpu._pump._native import (
 )
 
 __all__ = [
+    "MAX_EXPRESS_LANES",
     "SLOT_BYTES",
     "Cause",
     "Device",

@@ -1,9 +1,6 @@
 """Joins the pump to one event loop: takes work in, and hands outcomes back."""
 
-import collections
 import contextvars
-import functools
-import itertools
 import logging
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
@@ -11,11 +8,13 @@ from typing import Any, Literal, Protocol
 from aiogpu._devices.device import Device
 from aiogpu._errors import ArgumentError, DeviceFault, Overloaded, RuntimeClosed
 from aiogpu._loops.asyncio_loop import LaunchFuture
-from aiogpu._loops.loop import Loop, Waiter, WorkView, listen, resolve, wrong_loop
+from aiogpu._loops.loop import Loop, Waiter, WorkView, listen, wrong_loop
 from aiogpu._program.values import Mismatch
 from aiogpu._pump import Cause, Frontend, Mode, Streams, Ticket, Verdict, Work
 from aiogpu._runtime import outcomes
 from aiogpu._runtime.options import Options, usable_cores
+from aiogpu._runtime.peeking import allow_peeking
+from aiogpu._runtime.waiters import Waiters
 from aiogpu._runtime.workers import GilCourtesy, Workers
 from aiogpu._scheduler.arrays import Foreign
 
@@ -71,27 +70,23 @@ class Engine:
         self.started = self.closing = self.stopped = False
         self.fault: str | None = None
         self.open_error: BaseException | None = None
-        self._drains: list[tuple[int, Waiter]] = []
-        # Those who wait for room, in turn. Each stays here until its task has resumed.
-        self._room: collections.OrderedDict[object, Waiter] = collections.OrderedDict()
-        self._offer_due = False
+        self.waiters = Waiters(self.frontend, loop, options.max_pending)
         loop.watch(self.frontend.descriptor, self._on_wake)
 
     def start(self, streams: Streams) -> None:
         """Let work run. The device must be open."""
-        device, loop = self.device, self.loop
+        device = self.device
         self.frontend.start(streams, device.key, device.caller_streams)
         # Spinning pays only if the pump, and a CPU device's streams, have cores of their own.
         if self._cores >= (3 if device.key == "cpu" else 2):
-            schedule_peek = functools.partial(loop.call_soon, self._peek)
-            self.frontend.allow_peeking(schedule_peek, loop.new_brief_future, self._hurry)
+            allow_peeking(self.frontend, self.loop, self.collect)
         self.frontend.fast_path = not (self.options.nvtx or self.closing)
         self.started = True
 
     def refuse_new_work(self) -> None:
         self.closing = True
         self.frontend.fast_path = False
-        self._offer_room()
+        self.waiters.end()
 
     def check_thread(self, operation: str) -> None:
         if self.frontend.inherited:
@@ -181,75 +176,9 @@ class Engine:
             ticket.result = error
             self.frontend.resume(ticket, Verdict.FAIL, 0, ())
 
-    async def drain(self) -> None:
-        newest = self.frontend.newest_id
-        if self._drained(newest):
-            return
-        self._drains.append(entry := (newest, self.loop.new_waiter()))
-        try:
-            await entry[1]
-        finally:
-            self._drains.remove(entry)
-
-    def _drained(self, newest: int) -> bool:
-        return not 0 < self.frontend.oldest_id <= newest
-
-    async def wait_for_room(self) -> None:
-        self.check_usable("wait_for_room")
-        if self.options.max_pending - self.frontend.places > len(self._room):
-            return
-        turn = object()
-        try:
-            while True:  # a caller who did not wait may take the place first
-                self._room[turn] = waiter = self.loop.new_waiter()
-                self.frontend.want_room()
-                await waiter
-                self.check_usable("wait_for_room")
-                if self.frontend.places < self.options.max_pending:
-                    return
-        finally:
-            del self._room[turn]
-            # If this caller does not take the place after all, the next one should.
-            if self._room and not self._offer_due and not self.loop.is_closed():
-                self._offer_due = True
-                self.loop.call_soon(self._offer_room)
-
-    def _offer_room(self) -> None:
-        self._offer_due = False
-        ended = self.closing or self.fault is not None
-        free = len(self._room) if ended else self.options.max_pending - self.frontend.places
-        for waiter in itertools.islice(self._room.values(), max(free, 0)):
-            resolve(waiter)
-        if self._room:
-            self.frontend.want_room()
-
     def _on_wake(self) -> None:
         self.frontend.clear_descriptor()
         self.collect()
-
-    def _peek(self) -> None:
-        try:
-            if not self.loop.ready_callbacks():
-                self._spin(inside_await=False)
-        finally:
-            if self.frontend.should_peek_again():
-                self.loop.call_soon(self._peek)
-
-    def _hurry(self, future: Waiter) -> None:
-        """Spin inside `await`, if the loop has nothing to run but `_peek`. It saves a turn."""
-        loop = self.loop
-        while not future.done() and loop.ready_callbacks() <= 1 and loop.running() is loop.identity:
-            if not self._spin(inside_await=True):
-                break
-
-    def _spin(self, *, inside_await: bool) -> bool:
-        found = True  # so that a Ctrl-C right after the peek leaves no news behind
-        try:
-            found = self.frontend.peek(inside_await)
-        finally:
-            if found:
-                self.collect()
-        return found
 
     def collect(self) -> None:
         if (news := self.frontend.collect()) is not None:
@@ -271,12 +200,8 @@ class Engine:
                 self.discard(orphans)
             if faulted:
                 self._call_on_fault()
-        if self._drains:
-            for newest, waiter in self._drains:
-                if self._drained(newest):
-                    resolve(waiter)
-        if self._room:
-            self._offer_room()
+                self.waiters.end()
+        self.waiters.review()
 
     def discard(self, objects: list[object]) -> None:
         """Empty the list, on a worker thread if dropping anything in it could block."""

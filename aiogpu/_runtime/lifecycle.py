@@ -89,7 +89,7 @@ class Lifecycle:
                 callback()
             with anyio.move_on_after(timeout, shield=drop):
                 if engine.loop.is_watching():
-                    await engine.drain()
+                    await engine.waiters.drain()
                 # Leases, which end with their last work, and what a loop that is ending misses.
                 while engine.frontend.newest_id:
                     await anyio.sleep(0.001)

@@ -20,12 +20,13 @@ from aiogpu._runtime import graph, registry
 from aiogpu._runtime.calls import Calls
 from aiogpu._runtime.engine import Engine, Priority, Route
 from aiogpu._runtime.launcher import Launcher
+from aiogpu._runtime.leases import Leases
 from aiogpu._runtime.lifecycle import Lifecycle
 from aiogpu._runtime.modules import ModuleMethods
 from aiogpu._runtime.operations import NOTHING, After, Operations
 from aiogpu._runtime.options import Options, check_seconds
 from aiogpu._runtime.outcomes import out_of_memory
-from aiogpu._runtime.stream import Leases, Stream
+from aiogpu._runtime.stream import Stream
 from aiogpu._scheduler import snapshots, transfers
 
 
@@ -208,11 +209,12 @@ class Runtime(Operations, ModuleMethods):
         self._engine.check_thread("drain")
         if self._engine.stopped:
             raise RuntimeClosed("drain: the runtime is closed. Open a new one.")
-        await self._engine.drain()
+        await self._engine.waiters.drain()
 
     async def wait_for_room(self) -> None:
         """Wait, in turn, until one more operation fits. Submit it before the next `await`."""
-        await self._engine.wait_for_room()
+        engine = self._engine
+        await engine.waiters.room(lambda: engine.check_usable("wait_for_room"))
 
     @property
     def device(self) -> str:

@@ -224,7 +224,7 @@ async def test_launches_leave_no_references_and_no_cycles(device):
             counts = sys.getrefcount(x), sys.getrefcount(put)
             references = [each for _ in range(100) for each in await traffic()]
             await gpu.launch(nothing, **ONE)
-            await asyncio.sleep(0)  # the loop holds the future that last woke this task
+            await anyio.sleep(0)  # the loop holds the future that last woke this task
             assert [each for each in references if each() is not None] == []
             assert (sys.getrefcount(x), sys.getrefcount(put)) == counts
             assert gc.collect() < 100  # the loop may make a little of its own, but none a launch

@@ -118,6 +118,7 @@ NB_MODULE(_native, module) {
   // What a closed runtime leaves in use on the device is leaked on purpose.
   nanobind::set_leak_warnings(false);
   pthread_atfork(nullptr, nullptr, [] { ++aiogpu::fork_generation; });
+  module.attr("MAX_EXPRESS_LANES") = aiogpu::kMaxExpressLanes;
   aiogpu::define_work(module);
   aiogpu::define_plan(module);
   aiogpu::define_ticket(module);

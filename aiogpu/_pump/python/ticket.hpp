@@ -18,7 +18,7 @@ struct Ledger {
   int generation = fork_generation;
   std::size_t places = 0;  // taken in the queue
   bool room_wanted = false;
-  nb::object hurry{};  // see Engine._hurry
+  nb::object hurry{};  // see _runtime/peeking.py
 
   bool inherited() const { return generation != fork_generation; }
 };

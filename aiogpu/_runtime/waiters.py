@@ -1,0 +1,74 @@
+"""The tasks that wait for the queue to drain, or for room in it."""
+
+import collections
+import itertools
+from collections.abc import Callable
+
+from aiogpu._loops.loop import Loop, Waiter, resolve
+from aiogpu._pump import Frontend
+
+
+class Waiters:
+    def __init__(self, frontend: Frontend, loop: Loop, max_pending: int) -> None:
+        self._frontend, self._loop, self._max_pending = frontend, loop, max_pending
+        self._drains: list[tuple[int, Waiter]] = []
+        # Those who wait for room, in turn. Each stays here until its task has resumed.
+        self._room: collections.OrderedDict[object, Waiter] = collections.OrderedDict()
+        self._offer_due = self._ended = False
+
+    async def drain(self) -> None:
+        newest = self._frontend.newest_id
+        if self._drained(newest):
+            return
+        self._drains.append(entry := (newest, self._loop.new_waiter()))
+        try:
+            await entry[1]
+        finally:
+            self._drains.remove(entry)
+
+    async def room(self, check_usable: Callable[[], None]) -> None:
+        check_usable()
+        if self._free_places() > len(self._room):
+            return
+        turn = object()
+        try:
+            while True:  # a caller who did not wait may take the place first
+                self._room[turn] = waiter = self._loop.new_waiter()
+                self._frontend.want_room()
+                await waiter
+                check_usable()
+                if self._free_places() > 0:
+                    return
+        finally:
+            del self._room[turn]
+            # If this caller does not take the place after all, the next one should.
+            if self._room and not self._offer_due and not self._loop.is_closed():
+                self._offer_due = True
+                self._loop.call_soon(self._offer_room)
+
+    def review(self) -> None:
+        """Call this when work has settled."""
+        for newest, waiter in self._drains:
+            if self._drained(newest):
+                resolve(waiter)
+        if self._room:
+            self._offer_room()
+
+    def end(self) -> None:
+        """No more work will be taken, which those who wait for room must hear."""
+        self._ended = True
+        self._offer_room()
+
+    def _drained(self, newest: int) -> bool:
+        return not 0 < self._frontend.oldest_id <= newest
+
+    def _free_places(self) -> int:
+        return self._max_pending - self._frontend.places
+
+    def _offer_room(self) -> None:
+        self._offer_due = False
+        free = len(self._room) if self._ended else self._free_places()
+        for waiter in itertools.islice(self._room.values(), max(free, 0)):
+            resolve(waiter)
+        if self._room:
+            self._frontend.want_room()
