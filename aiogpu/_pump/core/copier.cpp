@@ -14,9 +14,9 @@ bool Copier::Job::find_chunk() {
   return false;
 }
 
-void Copier::add(Operation& operation, Direction direction, const std::shared_ptr<void>& owner) {
+void Copier::add(Operation& operation, const std::shared_ptr<void>& owner) {
   const Work& work = operation.work;
-  const auto* transfers = direction == Direction::kToDevice ? &work.uploads : &work.downloads;
+  const auto* transfers = direction_ == Direction::kToDevice ? &work.uploads : &work.downloads;
   const std::size_t chunks = work.staged_bytes / kChunkBytes + 1;
   std::unique_lock lock(mutex_);
   const auto wanted = static_cast<int>(std::min<std::size_t>(max_threads_, chunks + jobs_.size()));
@@ -28,7 +28,7 @@ void Copier::add(Operation& operation, Direction direction, const std::shared_pt
     lock.unlock();
     return finished_(operation, kOutOfMemory);
   }
-  jobs_.push_back(std::make_shared<Job>(Job{&operation, direction, transfers}));
+  jobs_.push_back(std::make_shared<Job>(Job{&operation, direction_, transfers}));
   chunks > 1 ? wake_.notify_all() : wake_.notify_one();
 }
 

@@ -1,4 +1,4 @@
-// Moves large pageable arrays through pinned chunks, on threads of its own: one core cannot
+// Moves large pageable arrays one way through pinned chunks, on threads of its own: one core cannot
 // copy as fast as the bus can.
 #pragma once
 
@@ -17,11 +17,14 @@ class Copier {
  public:
   using Finished = std::function<void(Operation&, Status)>;
 
-  Copier(Resources& resources, int max_threads, Finished finished)
-      : resources_(resources), max_threads_(max_threads), finished_(std::move(finished)) {}
+  Copier(Resources& resources, Direction direction, int max_threads, Finished finished)
+      : resources_(resources),
+        direction_(direction),
+        max_threads_(max_threads),
+        finished_(std::move(finished)) {}
 
   // `owner` keeps the copier alive for the threads it starts.
-  void add(Operation& operation, Direction direction, const std::shared_ptr<void>& owner);
+  void add(Operation& operation, const std::shared_ptr<void>& owner);
   void stop();
   bool join(Nanoseconds patience) { return threads_.join(patience); }
 
@@ -47,6 +50,7 @@ class Copier {
   Status move_chunk(const Job& job, const Transfer& transfer, std::size_t offset, Tools& tools);
 
   Resources& resources_;
+  const Direction direction_;
   const int max_threads_;
   const Finished finished_;
   std::mutex mutex_;

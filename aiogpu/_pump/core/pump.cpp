@@ -13,7 +13,9 @@ void Pump::start(std::shared_ptr<StreamStock> streams) {
     if (resources_->device().is_fatal(status)) halt({Cause::kFault, status});
     scheduler_.issued(operation, Issued::kContinue);
   };
-  copier_.emplace(*resources_, std::clamp(options_.cores / 2, 1, 8), copied);
+  const int copy_threads = std::clamp((options_.cores - 1) / 2, 1, 8);
+  uploader_.emplace(*resources_, Direction::kToDevice, copy_threads, copied);
+  downloader_.emplace(*resources_, Direction::kToHost, copy_threads, copied);
   if (!threads_.spawn("aiogpu-pump", [self = shared_from_this()] { self->lead(); })) {
     throw std::runtime_error("the system refused to start the pump's thread");
   }
@@ -131,7 +133,7 @@ void Pump::stop() {
 
 bool Pump::join(Nanoseconds patience) {
   if (!resources_) return true;
-  return threads_.join(patience) && copier_->join(patience) &&
+  return threads_.join(patience) && uploader_->join(patience) && downloader_->join(patience) &&
          resources_->device().shut_down(patience);
 }
 

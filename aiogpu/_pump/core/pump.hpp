@@ -94,7 +94,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
   std::shared_ptr<StreamStock> streams_;
   std::shared_ptr<Resources> resources_;
   std::optional<Issuer> issuer_;
-  std::optional<Copier> copier_;
+  std::optional<Copier> uploader_, downloader_;  // apart, since the bus goes both ways at once
 
   alignas(64) std::mutex mutex_;
   Scheduler scheduler_;

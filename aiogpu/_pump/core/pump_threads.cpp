@@ -113,7 +113,7 @@ bool Pump::issue_one(Lock& lock) {
   const Issued outcome = issuer_->advance(*operation, fatal);
   if (outcome == Issued::kCopying) {
     const bool last = operation->run.step == Step::kEnd;
-    copier_->add(*operation, last ? Direction::kToHost : Direction::kToDevice, shared_from_this());
+    (last ? downloader_ : uploader_)->add(*operation, shared_from_this());
   }
 
   acquire(lock);
@@ -204,7 +204,8 @@ void Pump::wind_down(Lock& lock) {
   streams_->give_back();
   const bool faulted = scheduler_.halted().cause == Cause::kFault;
   lock.unlock();
-  copier_->stop();
+  uploader_->stop();
+  downloader_->stop();
   if (!faulted) issuer_->close();
   // Nobody may be left to call join, as when the loop was closed first.
   resources_->device().shut_down(0);
