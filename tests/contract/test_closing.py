@@ -188,7 +188,7 @@ async def test_a_device_that_cannot_open_is_an_error_for_every_caller(monkeypatc
         {"on_fault": 3},
         {"on_fault": asyncio.sleep},
     ],
-    ids=repr,
+    ids=lambda option: next(iter(option)),
 )
 def test_a_bad_option_is_named(option):
     with pytest.raises(aiogpu.ArgumentError, match=next(iter(option))):
