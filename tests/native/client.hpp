@@ -18,7 +18,8 @@ using Tally = std::map<std::string, std::size_t>;
 class Client {
  public:
   Client(std::uint64_t seed, Tally& tally) : seed_(seed), load_(seed), tally_(tally) {
-    device_ = std::make_shared<FlakyDevice>(seed, load_.one_in(2) ? 0 : 200);
+    const FlakyDevice::Odds odds{load_.one_in(2) ? 0u : 200u, seed % 2 ? 10u : 0u};
+    device_ = std::make_shared<FlakyDevice>(seed, odds);
     constexpr std::size_t kStreams[] = {1, 2, 4, 12};
     options_.max_streams = kStreams[load_.below(4)];
     options_.cores = load_.one_in(4) ? 2 : 16;
@@ -52,6 +53,7 @@ class Client {
     tally_["graph launches"] += device_->graph_launches;
     tally_["helper threads"] += device_->helpers;
     tally_["copier threads"] += device_->copiers;
+    tally_["stalls"] += device_->stalls;
   }
 
  private:
@@ -98,6 +100,9 @@ class Client {
     submission.priority = load_.one_in(4) ? static_cast<Priority>(load_.below(3)) : kNormal;
     if (job.leased) submission.lease = lease_->ref;
     while (!plain && load_.one_in(10)) add_need(job, recent(), submission);
+    if (!plain && chained_ && load_.jobs.size() > 1 && load_.one_in(3)) {
+      add_need(job, load_.jobs[load_.jobs.size() - 2], submission);
+    }
     if (!plain && load_.one_in(15)) submission.foreign = fence(job);
     tally_["spread"] += submission.work.spread;
     tally_["parallel"] += submission.work.parallel;
@@ -113,6 +118,7 @@ class Client {
   void add_need(Job& job, const Job& need, Submission& submission) {
     if (&need == &job || need.kind == Kind::kLease) return;
     job.needs.push_back(&need);
+    for (const Effect& effect : need.effects) job.follows.push_back(&effect);
     if (!need.settled) {
       pump_->flush();
       submission.needs.push_back(need.ref);
@@ -128,7 +134,7 @@ class Client {
     earlier.delay = load_.below(300) * kMicrosecond;
     load_.kernels.launch_directly(*device_->real, foreign_stream_, earlier);
     job.fenced = true;
-    for (Effect& effect : job.effects) effect.fenced_by = &earlier;
+    job.follows.push_back(&earlier);
     if (load_.one_in(2)) return {{foreign_stream_, false}};
     Event event;
     CHECK(device_->real->create_event(false, event) == kOk);
@@ -276,6 +282,8 @@ class Client {
 
   const std::uint64_t seed_;
   Workload load_;
+  // Many jobs need the one just before, and so queue behind it on its stream.
+  const bool chained_ = load_.one_in(3);
   Tally& tally_;
   PumpOptions options_;
   std::shared_ptr<FlakyDevice> device_;

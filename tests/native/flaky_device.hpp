@@ -1,4 +1,4 @@
-// The CPU device, refusing some launches, graphs and allocations as a driver may.
+// The CPU device, refusing some calls as a driver may, and holding up others as a busy host does.
 #pragma once
 
 #include <pthread.h>
@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 #include <set>
+#include <thread>
 
 #include "devices/devices.hpp"
 
@@ -14,8 +15,12 @@ namespace aiogpu::testing {
 
 class FlakyDevice final : public Device {
  public:
-  // Refuses about one call in `odds`, or none if that is 0.
-  FlakyDevice(std::uint64_t seed, unsigned odds) : state_(seed), odds_(odds) {}
+  // About one call in so many, or none for 0.
+  struct Odds {
+    unsigned refusal, stall;
+  };
+
+  FlakyDevice(std::uint64_t seed, Odds odds) : state_(seed), odds_(odds) {}
 
   const std::shared_ptr<Device> real = open_cpu_device(false);
 
@@ -43,11 +48,11 @@ class FlakyDevice final : public Device {
   }
 
   Status launch(Stream stream, const KernelCall& call) override {
-    return refuses(1) ? kOutOfMemory : real->launch(stream, call);
+    return refuses(1) ? kOutOfMemory : late(real->launch(stream, call));
   }
   Status copy(Stream stream, Address target, Address source, std::size_t bytes,
               Direction direction) override {
-    return real->copy(stream, target, source, bytes, direction);
+    return late(real->copy(stream, target, source, bytes, direction));
   }
   Status fill(Stream stream, Address target, std::uint32_t value, int width,
               std::size_t count) override {
@@ -57,15 +62,15 @@ class FlakyDevice final : public Device {
     return real->prefetch(stream, memory, bytes, to_host);
   }
 
-  Status record(Stream stream, Event event) override { return real->record(stream, event); }
+  Status record(Stream stream, Event event) override { return late(real->record(stream, event)); }
   Status wait(Stream stream, Event event) override { return real->wait(stream, event); }
-  Status query(Event event) override { return real->query(event); }
+  Status query(Event event) override { return late(real->query(event)); }
   // The test's own stream stands for somebody else's, and always seems busy.
   // The default stream is always idle.
   Status query_stream(Stream stream) override {
     return !stream ? kOk : refuses(1) ? kNotSupported : kNotReady;
   }
-  Status synchronize(Event event) override { return real->synchronize(event); }
+  Status synchronize(Event event) override { return late(real->synchronize(event)); }
   Nanoseconds elapsed(Event start, Event end) override { return real->elapsed(start, end); }
 
   Status build_graph(const std::vector<KernelCall>& calls, bool parallel, Graph& graph) override {
@@ -93,18 +98,29 @@ class FlakyDevice final : public Device {
     for (Graph graph : graphs_) real->destroy_graph(graph);
   }
 
-  std::atomic<int> graph_launches{0}, helpers{0}, copiers{0};
+  std::atomic<int> graph_launches{0}, helpers{0}, copiers{0}, stalls{0};
 
  private:
   // Relaxed, so that it orders no threads and hides no race.
-  bool refuses(unsigned weight) {
+  bool happens(unsigned weight, unsigned odds) {
     std::uint64_t bits = state_.fetch_add(0x9e37'79b9'7f4a'7c15, std::memory_order_relaxed);
     bits = (bits ^ (bits >> 31)) * 0xd6e8'feb8'6659'fd93;
-    return odds_ && (bits >> 32) % odds_ < weight;
+    return odds && (bits >> 32) % odds < weight;
+  }
+
+  bool refuses(unsigned weight) { return happens(weight, odds_.refusal); }
+
+  // The device runs on meanwhile, so the pump acts on an answer that is out of date.
+  Status late(Status status) {
+    if (happens(1, odds_.stall)) {
+      stalls.fetch_add(1, std::memory_order_relaxed);
+      std::this_thread::sleep_for(std::chrono::microseconds(500));
+    }
+    return status;
   }
 
   std::atomic<std::uint64_t> state_;
-  const unsigned odds_;
+  const Odds odds_;
   std::mutex mutex_;
   std::set<Graph> graphs_;
 };

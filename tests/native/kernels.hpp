@@ -28,11 +28,11 @@ struct Effect {
   std::size_t scratch_words = 0;
   Nanoseconds delay = 0;
   bool faults = false;
-  const Effect* fenced_by = nullptr;
+  const std::vector<const Effect*>* follows = nullptr;  // these must have run by then
 
   // Plain, so that ThreadSanitizer reports a read that the pump has not ordered after the write.
   int runs = 0;
-  bool jumped_fence = false;
+  bool ran_early = false;
 
   // Touches only every so many words of a large scratch buffer, which still covers each chunk.
   void apply(Word* words, Word* scratch) const {
@@ -68,7 +68,9 @@ inline int run_effect(aiogpu_cpu_launch* launch) {
     std::this_thread::sleep_for(std::chrono::microseconds(50));
   }
   if (effect->faults) return 1;
-  if (effect->fenced_by && effect->fenced_by->runs == 0) effect->jumped_fence = true;
+  if (effect->follows) {
+    for (const Effect* earlier : *effect->follows) effect->ran_early |= earlier->runs == 0;
+  }
   effect->apply(effect->memory, scratch);
   ++effect->runs;
   return 0;

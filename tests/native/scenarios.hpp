@@ -100,6 +100,24 @@ inline void running_work_is_not_failed_in_hindsight() {
   CHECK(reader.state == State::kFinished);
 }
 
+inline void a_halt_abandons_work_queued_behind_its_need() {
+  Stage stage;
+  Operation& need = stage.submit({});
+  Operation& queued = stage.submit({}, {need.ref()});
+  Operation& unstarted = stage.submit({}, {queued.ref()});
+  for (Operation* operation : {&need, &queued}) {
+    CHECK(stage.scheduler.next() == operation);
+    operation->run.step = Step::kEnd;
+    stage.scheduler.issued(*operation, Issued::kOnDevice);
+  }
+  CHECK(queued.lane == need.lane);
+  stage.scheduler.halt({Cause::kFault});
+  for (Operation* operation : {&need, &queued, &unstarted}) {
+    CHECK(operation->state == State::kFailed && operation->failure.cause == Cause::kFault);
+    CHECK(operation->abandoned == (operation != &unstarted));
+  }
+}
+
 inline void failures_behind_stuck_work_do_not_pile_up() {
   Stage stage;
   stage.hold({kUpdateAll});
@@ -168,6 +186,7 @@ inline void play_scenarios(std::size_t crowd) {
   failure_reaches_exactly_its_readers();
   failure_reaches_every_atomic_update();
   running_work_is_not_failed_in_hindsight();
+  a_halt_abandons_work_queued_behind_its_need();
   failures_behind_stuck_work_do_not_pile_up();
   graph_shapes_tell_parallel_from_ordered();
   crowds_are_linear(crowd);

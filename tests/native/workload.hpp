@@ -33,6 +33,7 @@ struct Job : Receipt {
   Words host, scratch;
   std::size_t host_words = 0;
   std::vector<const Job*> needs;
+  std::vector<const Effect*> follows;  // the launches of its needs, and those it is fenced by
   bool began_as_placeholder = false;
   bool fenced = false, leased = false, cancelled = false, failed_by_client = false;
   Word host_at_cancel = 0;
@@ -41,6 +42,11 @@ struct Job : Receipt {
   State state = State::kQueued;
   Cause cause = Cause::kNone;
   Word host_at_end = 0;
+
+  // Both may then have run, in order, before the pump had seen either end.
+  bool halted_behind(const Job& other) const {
+    return abandoned && other.abandoned && outcome.lane == other.outcome.lane;
+  }
 
   std::vector<Range> ranges(bool written) const {
     std::vector<Range> all;
@@ -193,6 +199,7 @@ class Workload {
   Effect& add_effect(Job& job) {
     Effect& effect = job.effects.emplace_back();
     effect.memory = memory_.data();
+    effect.follows = &job.follows;
     effect.input = pick_range();
     // Often out of the way, so that readers of the crowded part pile up.
     const std::size_t apart = 8192 + below(1024) * 8;
@@ -221,14 +228,17 @@ class Workload {
     CHECK(job.settled && job.state > State::kRunning);
     bool any_ran = false, earlier_ran = true;
     for (const Effect& effect : job.effects) {
-      CHECK(effect.runs <= 1 && !effect.jumped_fence);
+      CHECK(effect.runs <= 1 && !effect.ran_early);
       if (job.state == State::kFinished) CHECK(effect.runs == 1);
       if (job.kind == Kind::kBatch && effect.runs) CHECK(earlier_ran);
       any_ran |= earlier_ran = effect.runs;
     }
     bool needs_met = true;
-    for (const Job* need : job.needs) needs_met &= need->sound();
-    if (any_ran || job.state == State::kFinished) CHECK(needs_met);
+    for (const Job* need : job.needs) {
+      needs_met &= need->sound();
+      if (any_ran || job.state == State::kFinished)
+        CHECK(need->sound() || job.halted_behind(*need));
+    }
     if (job.state == State::kDropped) CHECK(job.cancelled);
     if (job.state == State::kDropped && job.effects.size() == 1) CHECK(!any_ran);
     if (job.cancelled && !job.abandoned) CHECK(job.host_at_end == job.host_at_cancel);
