@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 from aiogpu._errors import AiogpuError, ArgumentError
 from aiogpu._program import names, reading, saved
 from aiogpu._program.ahead_of_time import Arch, NoCompiler, build_images
+from aiogpu._program.copying import PASSED_AS_IS, copy_arguments, copy_value
 from aiogpu._program.files import MAX_BINARY_BYTES, read_file, write_atomically
 from aiogpu._program.reading import StrPath
 from aiogpu._program.source import Source
@@ -222,7 +223,16 @@ class Kernel:
         block: Dimensions = None,
         shared_mem: int = 0,
     ) -> "BoundKernel":
-        """Describe one launch for `launch_batch`, which is what checks it."""
+        """Describe one launch for `launch_batch`, which is what checks it. Values are copied."""
+        if type(args) is tuple:
+            for value in args:
+                if type(value) not in PASSED_AS_IS:
+                    args = copy_arguments(args)
+                    break
+        else:
+            args = copy_arguments(args)
+        if type(size) is list or type(grid) is list or type(block) is list:
+            size, grid, block = map(copy_value, (size, grid, block))
         return _new_tuple(BoundKernel, (self, args, size, grid, block, shared_mem))
 
     def __repr__(self) -> str:

@@ -49,7 +49,7 @@ def load_plans(device: Device, caches: Mapping[Kernel, dict[str, Any]]) -> dict[
 
 
 def normalized(prefix: str, launch: object) -> BoundKernel:
-    """With a `Kernel`, and with arguments that the caller cannot change any more."""
+    """With a `Kernel`, and with values that the caller cannot change any more."""
     if not isinstance(launch, BoundKernel):
         raise ArgumentError(
             f"{prefix}expected kernel.bind(args, size=...), but got a {type(launch).__name__}."
@@ -63,10 +63,8 @@ def normalized(prefix: str, launch: object) -> BoundKernel:
             f"{prefix}{kernel.name}: args has type {type(args).__name__}. Pass a tuple, as in "
             "(x,), or a dict by parameter name."
         )
-    if kernel is launch.kernel and type(args) is tuple:
-        return launch
-    return BoundKernel(
-        kernel, dict(args) if isinstance(args, Mapping) else tuple(args), *launch[2:]
+    return kernel.bind(
+        args, size=launch.size, grid=launch.grid, block=launch.block, shared_mem=launch.shared_mem
     )
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import enum
+import functools
 import struct
 import weakref
 
@@ -17,6 +18,7 @@ from data_kernels import (
     gather,
     ints,
     keep_queued,
+    lasting,
     listed,
     saxpy,
 )
@@ -293,3 +295,36 @@ def test_wrappers_check_their_own_fields():
     ):
         with pytest.raises(ArgumentError):
             make()
+
+
+@pytest.mark.parametrize("way", ["launch", "launch_batch", "record"])
+async def test_values_are_taken_at_the_call_so_that_a_loop_can_reuse_them(gpu, way):
+    class Entry(ctypes.Structure):
+        _fields_ = (("place", ctypes.c_int), ("value", ctypes.c_int))
+
+    kernel = lasting(
+        aiogpu.Module("""
+        struct Entry { int place, value; };
+        __global__ void put(int* out, Entry a, Entry b, Entry c, int2 d, int n) {
+            out[a.place] = a.value, out[b.place] = b.value, out[c.place] = c.value;
+            out[d.x] = d.y, out[12 + n] = gridDim.x;
+        }""")
+    )["put"]
+    for _ in ("before it is loaded", "and after"):
+        out = await gpu.zeros(15, "i4")
+        a, c, d, grid = Entry(), Entry(), [0, 0], [0]
+        b = np.zeros(1, [("place", "i4"), ("value", "i4")])[0]
+        args = {"out": out, "a": a, "b": b, "c": Arg(c), "d": d}
+        describe = functools.partial(gpu.launch, kernel) if way == "launch" else kernel.bind
+        launches = []
+        for n in range(3):
+            a.place, b["place"], c.place, d[0] = range(n, 12, 3)
+            a.value = b["value"] = c.value = d[1] = grid[0] = n + 1
+            args["n"] = n
+            given = args if n else tuple(args.values())
+            launches.append(describe(given, grid=grid, block=1))
+        if way == "launch_batch":
+            await gpu.launch_batch(launches)
+        elif way == "record":
+            await (await gpu.record(launches)).replay()
+        assert await listed(gpu, out) == [1, 2, 3] * 5
