@@ -5,6 +5,7 @@ This is the whole of the rules. `Plan::bind` in the pump is a short cut for the 
 
 import contextlib
 import inspect
+import numbers
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -116,15 +117,23 @@ def guess_uses(uses: Uses, launch: BoundKernel, plan: Plan | None) -> None:
     """Record a launch that cannot be bound, taking what is not known to be const as written."""
     uses.accesses.append((id(launch.kernel.module), 1, Mode.READ))
     values = list(launch.args.values() if isinstance(launch.args, Mapping) else launch.args)
-    modes = [Mode.UPDATE] * len(values)
-    if plan is not None:
-        with contextlib.suppress(ArgumentError):
-            parameters = passed_parameters(plan.function)
-            values = list(_in_order("", parameters, launch.args))
-            modes = [Mode.READ if each.const else Mode.UPDATE for each in parameters]
-    for value, mode in zip(values, modes, strict=True):
+    meant = {} if plan is None else _meant_for(passed_parameters(plan.function), launch.args)
+    for index, value in enumerate(values):
+        mode = Mode.READ if index in meant and meant[index].const else Mode.UPDATE
         with contextlib.suppress(Mismatch):  # binding reports it, with the parameter's name
             uses.add_any(value, mode)
+
+
+def _meant_for(parameters: list[Parameter], args: Any) -> dict[int, Parameter]:
+    """The parameter of each argument, by its place, as far as wrong arguments still tell."""
+    if isinstance(args, Mapping):
+        named = {each.name: each for each in parameters}
+        return {index: named[name] for index, name in enumerate(args) if name in named}
+    if len(args) == len(parameters):
+        return dict(enumerate(parameters))
+    pointers = [each for each in parameters if each.pointer_depth]
+    places = [index for index, value in enumerate(args) if not isinstance(value, numbers.Number)]
+    return dict(zip(places, pointers, strict=True)) if len(places) == len(pointers) else {}
 
 
 def _check(

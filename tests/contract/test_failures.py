@@ -113,16 +113,38 @@ async def test_a_compile_error_reaches_every_caller_and_spoils_all_their_arrays(
         assert await read(gpu, x) == [1]
 
 
-async def test_a_bad_cold_launch_spoils_only_what_it_would_have_written(device):
+@pytest.mark.parametrize(
+    ("arguments", "block", "cause"),
+    [
+        pytest.param(lambda x, y: (x, y, 1), 1 << 20, "block", id="geometry"),
+        pytest.param(lambda x, y: (x, y), 1, "takes 3 arguments", id="too few"),
+        pytest.param(lambda x, y: (0.5, x, y, 1), 1, "takes 3 arguments", id="too many"),
+        pytest.param(lambda x, y: {"why": y, "x": x}, 1, "no parameter 'why'", id="misnamed"),
+    ],
+)
+async def test_a_bad_cold_launch_spoils_only_what_it_would_have_written(
+    device, arguments, block, cause
+):
     async with opened(device) as (gpu, _):
-        kernel, x, y = cold_module()["copy_one"], await ints(gpu, 1), await ints(gpu, 2)
-        bad = gpu.launch(kernel, (x, y), grid=1, block=1 << 20)
+        module = cold_module("__global__ void times(const int* x, int* y, int n) { *y = *x * n; }")
+        x, y = await ints(gpu, 1), await ints(gpu, 2)
+        bad = gpu.launch(module["times"], arguments(x, y), grid=1, block=block)
         of_input, of_output = gpu.download(x), gpu.download(y)
-        with pytest.raises(aiogpu.ArgumentError, match="block"):
+        with pytest.raises(aiogpu.ArgumentError, match=cause):
             await bad
         with pytest.raises(aiogpu.DependencyError):
             await of_output
         assert (await of_input).tolist() == [1]
+
+
+async def test_a_cold_launch_that_lacks_an_array_spoils_those_that_it_has(device):
+    async with opened(device) as (gpu, _):
+        y = await ints(gpu, 2)
+        bad, reader = gpu.launch(cold_module()["copy_one"], (y,), **ONE), gpu.download(y)
+        with pytest.raises(aiogpu.ArgumentError, match="takes 2 arguments"):
+            await bad
+        with pytest.raises(aiogpu.DependencyError):
+            await reader
 
 
 class Odd(Exception):
