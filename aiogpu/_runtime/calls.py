@@ -50,9 +50,15 @@ class Calls:
         label = f"run({_name_of(function)})"
         work, uses = Work(label), Uses(engine.device)
         given: set[int] = set()
+        enclosing: set[int] = set()
 
-        def record(argument: Any) -> Any:
-            value = _record(uses, argument)
+        def record(argument: Any, mode: Mode | None = Mode.UPDATE) -> Any:
+            value, mode = uses.unwrap(argument, mode)
+            if value is not argument:
+                return _map_leaves(value, functools.partial(record, mode=mode), enclosing)
+            if _is_shared_memory(value):
+                with contextlib.suppress(HostMismatch):  # no other operation would take it
+                    uses.add_any(value, mode)
             given.add(id(value))
             return value
 
@@ -62,7 +68,7 @@ class Calls:
             )
 
         try:
-            args, kwargs = _map_leaves((args, kwargs), record, set())
+            args, kwargs = _map_leaves((args, kwargs), record, enclosing)
         except Mismatch as mismatch:
             raise ArgumentError(f"{label}: an argument {mismatch}") from None
         uses.flush(work)
@@ -126,15 +132,6 @@ class Calls:
             engine.submit(route, Work("release"), [memory])._ticket.internal = True
 
 
-def _record(uses: Uses, argument: Any) -> Any:
-    """Order an argument if other work could be using it, and return it unwrapped."""
-    value, mode = uses.unwrap(argument, Mode.UPDATE)
-    if _is_shared_memory(value):
-        with contextlib.suppress(HostMismatch):  # no other operation would take it
-            uses.add_any(value, mode)
-    return value
-
-
 def _is_shared_memory(value: object) -> bool:
     # Only looks: a property may compute, as a picture's `__array_interface__` decodes it.
     if isinstance(value, (np.ndarray, Pointer, *BUFFERS)) or hasattr(type(value), "__dlpack__"):
@@ -182,9 +179,20 @@ def _map_leaves(value: Any, convert: Callable[[Any], Any], enclosing: set[int]) 
     enclosing.remove(id(value))
     if all(new is old for new, old in zip(after, before, strict=True)):
         return value
-    if isinstance(value, dict):
-        changed = copy.copy(value)  # which keeps a subclass
-        for key, new in zip(value, after, strict=True):
-            changed[key] = new
+    return _refilled(value, after)
+
+
+def _refilled(container: Any, items: list[Any]) -> Any:
+    """A copy with other items. A subclass is kept, whatever its constructor takes."""
+    if isinstance(container, tuple):
+        try:
+            changed: Any = tuple.__new__(type(container), items)
+        except TypeError:  # a native subclass, such as the results of torch.max
+            return type(container)(items)
+        getattr(changed, "__dict__", {}).update(getattr(container, "__dict__", {}))
         return changed
-    return value._make(after) if hasattr(value, "_make") else type(value)(after)
+    changed = copy.copy(container)
+    keys = container if isinstance(container, dict) else range(len(items))
+    for key, item in zip(keys, items, strict=True):
+        changed[key] = item
+    return changed

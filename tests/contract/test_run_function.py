@@ -2,6 +2,7 @@
 
 import collections
 import contextvars
+import os
 import threading
 import weakref
 
@@ -63,8 +64,9 @@ async def test_arguments_that_are_no_device_arrays_arrive_untouched(gpu, run):
         assert await run(lambda given: given, value) is value
 
 
-async def test_what_the_function_copies_to_the_host_is_a_host_array(gpu, run):
-    result = await run(lambda x: x.get(), await gpu.upload(ints(3)))
+@pytest.mark.parametrize("copy", [lambda x: x.get(), lambda x: x.get().reshape(1, 3)[0]])
+async def test_what_the_function_copies_to_the_host_is_a_host_array(gpu, run, copy):
+    result = await run(copy, await gpu.upload(ints(3)))
     assert type(result) is np.ndarray
     assert await listed(gpu, await gpu.upload(result)) == [0, 1, 2]
 
@@ -82,6 +84,46 @@ async def test_containers_keep_their_types_both_ways(gpu, run):
     assert type(result) is collections.OrderedDict
     assert await listed(gpu, result["out"].x) == [1, 2, 3]
     assert await listed(gpu, result["out"].y[0]) == [0, 0]
+
+
+class NamedTuple(tuple):
+    def __new__(cls, name, item):
+        self = super().__new__(cls, [item])
+        self.name = name
+        return self
+
+
+class NamedList(list):
+    def __init__(self, name, item):
+        super().__init__([item])
+        self.name = name
+
+
+@pytest.mark.parametrize("named", [NamedTuple, NamedList])
+async def test_a_container_may_have_a_constructor_of_its_own(gpu, run, named):
+    given = named("x", Arg(await gpu.upload(ints(2)), access="read"))
+    result = await run(lambda x: named(x.name, library_of(gpu).array(x[0])), given)
+    assert (type(result), result.name, await listed(gpu, result[0])) == (named, "x", [0, 1])
+
+
+async def test_a_native_tuple_keeps_its_type(gpu, run):
+    result = await run(lambda: os.terminal_size([library_of(gpu).zeros(1, "i4"), 2]))
+    assert (await listed(gpu, result.columns), result.lines) == ([0], 2)
+
+
+async def test_an_access_applies_to_every_array_in_a_container(gpu, latch, run):
+    x = await gpu.upload(ints(4))
+    reading = latch.hold(reads=[x])
+    await latch.entered()
+    assert await run(lambda given: given["x"][0] is x, Arg({"x": [x]}, access="read"))
+    writers = [
+        run(len, Arg([x], access="write")),
+        run(len, Arg([x])),
+        run(len, Arg([Arg(x, access="write")], access="read")),
+    ]
+    reader = run(len, Arg((x,), access="read"))
+    await run(int)
+    assert [each.state for each in (reading, *writers, reader)] == ["running", *["queued"] * 4]
 
 
 async def test_array_arguments_count_as_written_at_any_depth(gpu, latch, run):

@@ -144,7 +144,10 @@ class CpuDevice:
         # What NumPy makes here, CuPy would have made on the device.
         if type(value) is not np.ndarray or value.dtype.hasobject:
             return value
-        return value if isinstance(value.base, _HostCopy) else value.view(CpuArray)
+        owner = value
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        return value if isinstance(owner, _HostCopy) else value.view(CpuArray)
 
     def start_range(self, name: str) -> Callable[[], None]:
         return lambda: None
