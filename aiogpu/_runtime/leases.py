@@ -1,13 +1,18 @@
 """Decides whose turn it is to lease a stream."""
 
 import collections
-from typing import get_args
+from typing import Literal, get_args
 
+from aiogpu._errors import Overloaded
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._loops.loop import listen
 from aiogpu._pump import MAX_EXPRESS_LANES, Ticket, Verdict, Work
 from aiogpu._runtime.engine import Engine, Priority
 from aiogpu._scheduler.snapshots import LEASE
+
+_Source = Literal["express", "pool"]
+# How often a lease may be passed over for more urgent ones, as in the pump's own queue.
+_PATIENCE = 16
 
 
 class Leases:
@@ -17,17 +22,23 @@ class Leases:
         self._engine = engine
         streams = engine.options.max_streams
         self._free = {"express": min(streams, MAX_EXPRESS_LANES), "pool": max(streams - 1, 1)}
-        self._taken: dict[int, str] = {}
+        self._taken: dict[int, _Source] = {}
         self._waiting: dict[Priority, collections.OrderedDict[int, Ticket]] = {
             priority: collections.OrderedDict() for priority in get_args(Priority)
         }
+        self._passed_over = dict.fromkeys(self._waiting, 0)
 
     def request(self, priority: Priority) -> LaunchFuture[None]:
-        route, work = self._engine.route("stream", priority, (), None), Work(LEASE)
-        work.borrows_stream = True
-        source = self._source_for(priority)
-        future = self._engine.submit(route, work, (), held=source is None)
+        engine = self._engine
+        route, source = engine.route("stream", priority, (), None), self._source_for(priority)
+        if source is None and sum(map(len, self._waiting.values())) >= engine.options.max_pending:
+            raise Overloaded(
+                f"stream: {engine.options.max_pending} leases are waiting, which is max_pending. "
+                "Shed load, or raise max_streams."
+            )
+        future = engine.submit(route, _lease_from(source), (), held=source is None)
         ticket = future._ticket
+        ticket.give_back_place()  # or waiting leases would leave no room for the holders' work
         if source is None:
             self._waiting[priority][ticket.id] = ticket
         else:
@@ -35,21 +46,43 @@ class Leases:
         listen(ticket, self._on_settled)
         return future
 
-    def _source_for(self, priority: Priority) -> str | None:
-        sources = ("express", "pool") if priority == "high" else ("pool",)
-        return next((each for each in sources if self._free[each]), None)
+    def _source_for(self, priority: Priority) -> _Source | None:
+        if priority == "high" and self._free["express"]:
+            return "express"
+        return "pool" if self._free["pool"] else None
 
-    def _take(self, source: str, ticket: Ticket) -> None:
+    def _take(self, source: _Source, ticket: Ticket) -> None:
         self._free[source] -= 1
         self._taken[ticket.id] = source
 
     def _on_settled(self, ticket: Ticket) -> None:
         if ticket.id in self._taken:
             self._free[self._taken.pop(ticket.id)] += 1
-        for priority, queue in self._waiting.items():
+        for queue in self._waiting.values():
             queue.pop(ticket.id, None)
-            if queue and (source := self._source_for(priority)):
-                # If this one has been cancelled, it passes the turn on when it settles.
-                _, successor = queue.popitem(last=False)
-                self._take(source, successor)
-                self._engine.frontend.resume(successor, Verdict.PROCEED, 0, ())
+        if self._free["express"] and self._waiting["high"]:
+            self._admit("high", "express")
+        if self._free["pool"] and any(self._waiting.values()):
+            self._admit(self._next_in_turn(), "pool")
+
+    def _next_in_turn(self) -> Priority:
+        chosen, *less_urgent = (priority for priority, queue in self._waiting.items() if queue)
+        for priority in less_urgent:
+            self._passed_over[priority] += 1
+            if self._passed_over[priority] > _PATIENCE:
+                chosen = priority
+        self._passed_over[chosen] = 0
+        return chosen
+
+    def _admit(self, priority: Priority, source: _Source) -> None:
+        # If this one has been cancelled, it passes the turn on when it settles.
+        _, ticket = self._waiting[priority].popitem(last=False)
+        self._take(source, ticket)
+        self._engine.frontend.amend(ticket, _lease_from(source))
+        self._engine.frontend.resume(ticket, Verdict.PROCEED, 0, ())
+
+
+def _lease_from(source: _Source | None) -> Work:
+    work = Work(LEASE)
+    work.borrows_stream, work.express_only = True, source == "express"
+    return work

@@ -6,7 +6,8 @@ import pytest
 from data_kernels import MODULE, affine, ints, listed
 
 import aiogpu
-from aiogpu import AiogpuError, ArgumentError, RuntimeClosed
+from aiogpu import AiogpuError, ArgumentError, Overloaded, RuntimeClosed
+from aiogpu.testing import Latch
 
 pytestmark = pytest.mark.anyio
 
@@ -171,3 +172,56 @@ async def test_leases_take_turns_by_priority_and_a_cancelled_one_loses_no_turn(d
                 assert order == []
             await lease(gpu, "normal")
     assert order == ["normal", "low", "normal"]
+
+
+async def test_a_lease_of_low_priority_is_passed_over_16_times_at_most(device):
+    order = []
+
+    async def lease(gpu, priority):
+        async with gpu.stream(priority=priority):
+            order.append(priority)
+
+    async with aiogpu.Runtime(device, max_streams=2, close_timeout=5) as gpu:
+        with anyio.fail_after(10):
+            async with anyio.create_task_group() as group, gpu.stream():
+                for priority in ["low"] * 2 + ["normal"] * 40:
+                    group.start_soon(lease, gpu, priority)
+                await anyio.wait_all_tasks_blocked()
+    assert order == (["normal"] * 16 + ["low"]) * 2 + ["normal"] * 8
+
+
+async def test_an_urgent_lease_does_not_take_the_pools_last_stream(device):
+    async def lease(gpu):
+        async with gpu.stream(priority="high"):
+            await gpu.zeros(1)
+
+    async with aiogpu.Runtime(device, max_streams=2, close_timeout=5) as gpu, Latch(gpu) as latch:
+        with anyio.fail_after(10):
+            async with gpu.stream(), anyio.create_task_group() as group:
+                holds = [latch.hold(priority="high") for _ in range(2)]
+                await latch.entered()
+                group.start_soon(lease, gpu)
+                await anyio.wait_all_tasks_blocked()
+                assert await gpu.run(int) == 0
+                assert [each.state for each in holds] == ["running"] * 2
+                latch.release()
+
+
+async def test_leases_leave_the_queue_to_the_work_that_goes_on_them(device):
+    results = []
+
+    async def handle(gpu):
+        async with gpu.stream() as stream:
+            await gpu.wait_for_room()
+            results.append(await stream.run(int))
+
+    async with aiogpu.Runtime(device, max_streams=2, max_pending=4, close_timeout=5) as gpu:
+        with anyio.fail_after(10):
+            async with anyio.create_task_group() as group, gpu.stream() as first:
+                for _ in range(4):
+                    group.start_soon(handle, gpu)
+                await anyio.wait_all_tasks_blocked()
+                with pytest.raises(Overloaded, match="4 leases are waiting"):
+                    await handle(gpu)
+                assert await first.run(int) == 0
+    assert results == [0] * 4

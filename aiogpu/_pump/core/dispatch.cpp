@@ -25,7 +25,8 @@ bool Scheduler::can_issue() {
   if (halted_) return false;
   return fences_.any_due() || !placed_.empty() || !stackable_.empty() ||
          (lanes_.available(false) && ready_.size() > 0) ||
-         (lanes_.available(true) && ready_.front(kHigh));
+         (lanes_.available(true) &&
+          (ready_.front(ReadyQueue::kExpressOnly) || ready_.front(kHigh)));
 }
 
 Operation* Scheduler::next() {
@@ -47,7 +48,9 @@ Operation* Scheduler::pick() {
     return start(operation, lane);
   };
   if (lanes_.available(true)) {
-    if (Operation* operation = ready_.pop(kHigh)) return start_afresh(*operation, true, kHigh);
+    for (const int queue : {ReadyQueue::kExpressOnly, int{kHigh}}) {
+      if (Operation* operation = ready_.pop(queue)) return start_afresh(*operation, true, kHigh);
+    }
   }
   while (!placed_.empty()) {
     if (Operation* operation = pop(placed_)) {
@@ -98,6 +101,7 @@ Lane* Scheduler::lane_behind_predecessors(Operation& operation) {
   if (tail->priority != operation.priority) return nullptr;
   // A chain must not keep its lane for ever while others wait for one.
   if (!lane->express && !lanes_.available(false) && ready_.has_rival(operation)) return nullptr;
+  if (lane->express && ready_.front(ReadyQueue::kExpressOnly)) return nullptr;
   if (tail->run.expected > kLongWork && lane->in_flight.size() == 1) {
     const auto deep = [](const Lane& other) { return other.in_flight.size() > 1; };
     if (std::count_if(lanes().begin(), lanes().end(), deep) >= kMaxBlockedQueues) return nullptr;

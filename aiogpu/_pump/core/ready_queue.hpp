@@ -10,14 +10,20 @@ namespace aiogpu {
 
 class ReadyQueue {
  public:
+  // A queue beside those of the priorities, so that it holds up nothing that could use the pool.
+  static constexpr int kExpressOnly = kPriorities;
+
   struct Choice {
     Operation* operation;
     bool overdue;  // chosen ahead of its priority
   };
 
-  void push(Operation& operation) { queues_[operation.priority].push_back(operation.ref()); }
+  void push(Operation& operation) {
+    const int queue = operation.work.express_only ? kExpressOnly : operation.priority;
+    queues_[queue].push_back(operation.ref());
+  }
 
-  // Counts dropped operations until they reach the front.
+  // Of those that can use the pool. Counts dropped operations until they reach the front.
   std::size_t size() const {
     return queues_[kHigh].size() + queues_[kNormal].size() + queues_[kLow].size();
   }
@@ -70,7 +76,7 @@ class ReadyQueue {
 
   static bool stale(Ref ref) { return !ref.get() || ref.operation->settled(); }
 
-  std::deque<Ref> queues_[kPriorities];
+  std::deque<Ref> queues_[kPriorities + 1];
   int passed_over_[kPriorities] = {};
 };
 

@@ -196,7 +196,7 @@ nb::object Frontend::collect() {
     ticket.reaped = true;
     (ticket.older ? ticket.older->newer : oldest_) = ticket.newer;
     (ticket.newer ? ticket.newer->older : newest_) = ticket.older;
-    if (std::exchange(ticket.has_place, false)) --ledger->places;
+    ticket.give_back_place();
     must_reap |= !ticket.sound();
   }
   if (must_reap) {

@@ -35,7 +35,7 @@ void Ticket::cancel() {
     scheduler.cancel(ref);
     ++pump.counters.rows[label].cancellations;
   });
-  if (std::exchange(has_place, false)) --ledger->places;
+  give_back_place();
   if (std::exchange(ledger->room_wanted, false)) pump.outbox.wake();
 }
 
@@ -51,6 +51,7 @@ void define_ticket(nb::module_& module) {
 
   nb::class_<Ticket> type(module, "Ticket");
   type.def("cancel", &Ticket::cancel)
+      .def("give_back_place", &Ticket::give_back_place)
       .def("hurry",
            [](const Ticket& ticket, nb::handle future) {
              if (const nb::object hurry = ticket.ledger->hurry) hurry(future);

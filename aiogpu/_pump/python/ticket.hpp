@@ -3,6 +3,7 @@
 #pragma once
 
 #include <memory>
+#include <utility>
 
 #include "../core/pump.hpp"
 #include "common.hpp"
@@ -47,6 +48,9 @@ struct Ticket : Receipt {
   Progress progress_unlocked() const { return ref.get() ? Progress::of(*ref.operation) : outcome; }
   Progress progress() const;
   void cancel();
+  void give_back_place() {
+    if (std::exchange(has_place, false)) --ledger->places;
+  }
 };
 
 }  // namespace aiogpu
