@@ -22,6 +22,7 @@ _App = Callable[[_Message, _Receive, _Send], Awaitable[None]]
 # launch. Requests that end sooner than this get neither.
 _SECONDS_UNWATCHED = 0.05
 _CLIENT_LEFT = 499
+_OUR_CANCEL = "the request timed out, or its client left"
 # An exception's own text names kernels and files, so clients get these instead.
 _DETAILS = {
     _CLIENT_LEFT: "The client closed the connection.",
@@ -97,9 +98,8 @@ class GpuMiddleware:
             self._watch_slow_requests()
         try:
             return await self._app(scope, request.receive, request.send)
-        except asyncio.CancelledError:
-            # A second cancel is the server's own, and must reach it.
-            if (status := request.ended_with) is None or request.task.cancelling() > 1:
+        except asyncio.CancelledError as cancel:
+            if (status := request.ended_with) is None or request.cancelled_by_server(cancel):
                 raise
         except Exception as error:
             if (status := status_for(error)) is None or request.responding:
@@ -192,6 +192,7 @@ class _Request:
     # After the response, servers report a disconnect, but background work should go on.
     _over = False
     _reading = False
+    _earlier_cancels = 0
     _wants_watcher = False
     _timer: asyncio.TimerHandle | None = None
     _watcher: "asyncio.Task[None] | None" = None
@@ -238,6 +239,18 @@ class _Request:
         if self.ended_with is not None:
             self.task.uncancel()
 
+    def cancelled_by_server(self, cancel: BaseException) -> bool:
+        """Whether there is a cancel besides ours, which must reach the server."""
+        if self.task.cancelling() > self._earlier_cancels + 1:
+            return True
+        # An earlier one may be over: a TaskGroup that fails can leave the count raised.
+        error = cancel if self._earlier_cancels else None
+        while error is not None:
+            if isinstance(error, asyncio.CancelledError) and error.args != (_OUR_CANCEL,):
+                return True
+            error = error.__context__
+        return False
+
     def watch(self, seconds_left: float | None) -> None:
         if seconds_left is not None:
             self._timer = self.task.get_loop().call_later(seconds_left, self._on_timeout)
@@ -265,4 +278,5 @@ class _Request:
     def _end(self, status: int) -> None:
         if self.ended_with is None and not self._over:
             self.ended_with = status
-            self.task.cancel()
+            self._earlier_cancels = self.task.cancelling()
+            self.task.cancel(_OUR_CANCEL)

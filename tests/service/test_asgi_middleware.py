@@ -218,6 +218,34 @@ async def test_the_servers_own_cancel_passes_through(also_timed_out):
 
 
 @pytest.mark.asyncio
+async def test_a_timeout_that_follows_the_servers_cancel_does_not_hide_it():
+    async def app(scope, receive, send):
+        try:
+            asyncio.current_task().cancel()
+            await forever(scope, receive, send)
+        finally:
+            await forever(scope, receive, send)
+
+    call = Call(GpuMiddleware(app, timeout=0.01))
+    with pytest.raises(asyncio.CancelledError):
+        await call.task
+
+
+@pytest.mark.asyncio
+async def test_a_timeout_is_504_after_a_cancel_that_was_dealt_with():
+    async def app(scope, receive, send):
+        # Before Python 3.13, a TaskGroup that fails leaves its task like this.
+        with contextlib.suppress(asyncio.CancelledError):
+            asyncio.current_task().cancel()
+            await forever(scope, receive, send)
+        await forever(scope, receive, send)
+
+    call = Call(GpuMiddleware(app, timeout=0.01))
+    await call.task
+    assert await call.heard("status") == 504
+
+
+@pytest.mark.asyncio
 async def test_errors_become_responses_only_if_known_and_in_time():
     async def app(scope, receive, send):
         if scope["path"] == "/late":
