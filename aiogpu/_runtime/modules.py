@@ -14,6 +14,7 @@ from aiogpu._errors import AiogpuError, ArgumentError, CompileError
 from aiogpu._program.foreign import as_kernel, as_module
 from aiogpu._program.module import Dimensions, Kernel, Module
 from aiogpu._program.signature import Signature
+from aiogpu._program.source import Source
 from aiogpu._pump import Mode, Plan, Work
 from aiogpu._runtime.engine import Engine
 from aiogpu._runtime.launcher import load_plans
@@ -98,6 +99,7 @@ class ModuleMethods:
             raise AiogpuError("watch needs watchfiles. Run `pip install watchfiles`.") from None
 
         seen = None  # so that an edit from before the watch began counts too
+        refused: object = None
         while True:
             files = module.files
             # Editors replace files rather than write to them, so watch the folders.
@@ -113,22 +115,29 @@ class ModuleMethods:
                 async for _ in changes:
                     self._engine.check_usable("watch")
                     if seen != (seen := _stamps(files)):
-                        await self._reload_if_changed(module)
+                        refused = await self._reload_if_changed(module, None)
+                    elif refused is not None:  # the repair may be in a file that is not watched yet
+                        refused = await self._reload_if_changed(module, refused)
                     if module.files != files:
                         break
 
-    async def _reload_if_changed(self, module: Module) -> None:
+    async def _reload_if_changed(self, module: Module, refused: object) -> object:
+        """Returns what it refuses, if anything. Given that back, it does not try the same again."""
+        content: object = None
         try:
             fresh = await self._engine.loaders.call(lambda: module._read_again(None))
-            if (fresh.text, fresh.headers, fresh.images) != (
-                (current := module._source).text,
-                current.headers,
-                current.images,
-            ):
+            content = _content(fresh)
+            if content == refused:
+                return refused
+            if content != _content(module._source):
                 await self.reload(module)
                 _log.info("Reloaded %s", fresh.name)
         except (ArgumentError, CompileError) as error:
-            _log.error("Not reloaded, so the old code still serves: %s", error)
+            content = content or str(error)
+            if content != refused:
+                _log.error("Not reloaded, so the old code still serves: %s", error)
+            return content
+        return None
 
     async def inspect(self, kernel: Any) -> KernelInfo:
         """Load a kernel and describe it."""
@@ -199,6 +208,10 @@ class ModuleMethods:
         # Every launch reads this byte, which stands for all of its module's globals.
         work.access(id(module), 1, Mode.OVERWRITE)
         await self._engine.submit(route, work, [module, source.owner, target.owner])
+
+
+def _content(source: Source) -> object:
+    return source.text, source.headers, source.images
 
 
 def _stamps(files: tuple[Path, ...]) -> list[tuple[int, int, int] | None]:

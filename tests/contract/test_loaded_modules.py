@@ -184,6 +184,33 @@ async def test_watching_follows_the_file_and_its_header_past_a_broken_edit(gpu, 
         tasks.cancel_scope.cancel()
 
 
+@pytest.mark.parametrize("first", [None, "#error oops"], ids=["missing", "broken"])
+async def test_watching_sees_the_repair_of_a_header_that_is_new(gpu, tmp_path, caplog, first):
+    pytest.importorskip("watchfiles")
+    source, header = tmp_path / "stamp.cu", tmp_path / "parts" / "number.cuh"
+    source.write_text(version(1))
+    module = lasting(Module.from_file(source))
+    header.parent.mkdir()
+    if first is not None:
+        header.write_text(first)
+    source.write_text('#include "parts/number.cuh"\n' + version("NUMBER"))
+
+    async def error_is_logged():
+        return "Not reloaded" in caplog.text
+
+    async def is_repaired():
+        return await stamped(gpu, module) == 2
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(gpu.watch, module)
+        await eventually(error_is_logged)
+        (tmp_path / "draft").write_text("#define NUMBER 2")
+        os.replace(tmp_path / "draft", header)
+        await eventually(is_repaired)
+        tasks.cancel_scope.cancel()
+    assert caplog.text.count("Not reloaded") == 1
+
+
 async def test_a_module_with_no_file_cannot_be_watched(gpu):
     with pytest.raises(ArgumentError, match="has no file"):
         await gpu.watch(lasting(Module(version(1))))
