@@ -150,7 +150,7 @@ class Library:
 
     def _install(self, module: Module, slot: _Slot, loaded: _Loaded) -> _Loaded:
         slot.loaded = loaded
-        module._missing = frozenset(loaded.source.kernel_names).difference(loaded.functions)
+        module._missing = module._missing.union(loaded.source.kernel_names) - {*loaded.functions}
         return loaded
 
     def _add(self, module: Module, slot: _Slot, loaded: _Loaded, name: str) -> _Loaded:

@@ -68,6 +68,8 @@ def test_bad_names_spoil_no_others(rig):
         with pytest.raises(CompileError, match=cause):
             rig.library.function(kernel)
     assert list(module) == ["get", "fill<2>"]
+    rig.library.reload(module, None)
+    assert [kernel.name for kernel in rig.library.load(module)] == [*module] == ["get", "fill<2>"]
 
 
 def test_a_name_that_a_macro_makes_is_resolved_by_the_compiler(rig):
