@@ -145,7 +145,18 @@ def _compile(options: argparse.Namespace) -> None:
         raise ArgumentError(f"{options.output} is the input file. Choose another output.")
     if module._source.text is not None:
         discovery.import_nvrtc()  # without it, `save` would settle for the source alone
+        _require_kernels(module, options)
     module.save(options.output, arch=_archs(options))
+
+
+def _require_kernels(module: Module, options: argparse.Namespace) -> None:
+    images = module._compiled(_archs(options)).images if options.kernel else ()
+    for name in options.kernel:
+        if not any(module[name].name in image.entries for image in images):
+            raise ArgumentError(
+                f"As compiled, {options.file} has no kernel {name!r}. If an #if leaves it out, "
+                "pass the -D or the --arch that it needs."
+            )
 
 
 def _inspect(options: argparse.Namespace) -> None:

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import stat
 from collections.abc import Callable
 from pathlib import Path
 
@@ -64,6 +65,18 @@ def clean_text(text: str) -> str:
     """Plain newlines, and no byte order mark, end-of-file padding or lone surrogate."""
     text = text.lstrip("\ufeff").rstrip("\0\x1a").replace("\r\r\n", "\n")
     return text.replace("\r\n", "\n").replace("\r", "\n").encode(errors="replace").decode()
+
+
+def write_output(path: Path, content: bytes) -> None:
+    """Replace the file that a user's path leads to. A pipe or a device is written into instead."""
+    try:
+        replaceable = stat.S_ISREG(path.stat().st_mode)
+    except FileNotFoundError:
+        replaceable = True
+    if replaceable:
+        write_atomically(path.resolve(), content)
+    else:
+        path.write_bytes(content)
 
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:

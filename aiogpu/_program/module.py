@@ -12,7 +12,7 @@ from aiogpu._errors import AiogpuError, ArgumentError
 from aiogpu._program import names, reading, saved
 from aiogpu._program.ahead_of_time import Arch, NoCompiler, build_images
 from aiogpu._program.copying import PASSED_AS_IS, copy_arguments, copy_value
-from aiogpu._program.files import MAX_BINARY_BYTES, read_file, write_atomically
+from aiogpu._program.files import MAX_BINARY_BYTES, read_file, write_output
 from aiogpu._program.reading import StrPath
 from aiogpu._program.source import Source
 
@@ -87,7 +87,7 @@ class Module:
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
                 content = saved.encode(self._source)
         try:
-            write_atomically(target.resolve(), content)
+            write_output(target, content)
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
             raise AiogpuError(f"Cannot save to {target}: {reason}. Choose another path.") from error
@@ -180,8 +180,8 @@ class Module:
             return replace(current)
         directory = _working_directory() if self._path is None else os.path.dirname(self._path)
         settings = current if current.bundled else self._settings
-        if self._path is None and current.include_dirs != settings.include_dirs:
-            directory = current.include_dirs[0]  # the working directory may have changed since
+        if self._path is None and current.directory is not None:
+            directory = current.directory  # the working directory may have changed since
         text = current.text if content is None else content
         return reading.read_content(settings, text, directory)
 

@@ -7,7 +7,7 @@ NVRTC, to `decode`. CUDA's vector and half types must be global structs under th
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from aiogpu._errors import CompileError
@@ -43,11 +43,10 @@ def epilogue(names: Sequence[str]) -> str:
     )
 
 
-def translation_unit(
-    source: Source, names: Sequence[str], rewrite: Callable[[str], str] = str
-) -> str:
-    """The text to compile. `rewrite` is applied to the user's part and must keep its lines."""
-    return prelude() + line_marker(source.name) + rewrite(source.text or "") + epilogue(names)
+def translation_unit(source: Source, names: Sequence[str], directives: str = "") -> str:
+    """The text to compile. `directives` stand for options, and go just before the user's part."""
+    options = line_marker("<options>") + directives if directives else ""
+    return prelude() + options + line_marker(source.name) + (source.text or "") + epilogue(names)
 
 
 def signature_type(index: int) -> str:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from aiogpu._errors import ArgumentError, CompileError
@@ -15,19 +15,13 @@ from aiogpu._program.files import (
     decode_text,
     read_file,
 )
+from aiogpu._program.headers import with_headers
 from aiogpu._program.names import resolve
-from aiogpu._program.scan import strip_comments
 from aiogpu._program.source import Image, Source
 
 StrPath = str | os.PathLike[str]
 
-_INCLUDE = re.compile(
-    r"""(?:^[ \t]*\#[ \t]*include\b|__has_include[ \t]*\() [ \t]*
-        (?: "(?P<quoted>[^"\n]+)" | <(?P<angled>[^>\n]+)> | \w )""",
-    re.MULTILINE | re.VERBOSE,
-)
 _INCLUDE_DIR_OPTION = re.compile(r"(?:-I=?|--include-path=?)\s*(.*)", re.DOTALL)
-_PRE_INCLUDE_OPTION = re.compile(r"(?:-include|--pre-include)[= ](.+)")
 _VALUE_FOLLOWS = {"-D": "-D", "-U": "-U", "-I": "-I", "-arch": "-arch=", "-include": "-include="}
 _COMPILED_SUFFIXES = {".ptx": "PTX", ".cubin": "a cubin", ".fatbin": "a fatbin"}
 
@@ -108,7 +102,8 @@ def read_content(base: Source, content: object, directory: str) -> Source:
             f"{base.name} is CUDA C++, whose signatures come from the compiler. "
             "Leave out signatures=, which is for PTX, cubins and fatbins."
         )
-    return _with_headers(replace(base, text=text, images=()), directory)
+    source = replace(base, text=text, images=())
+    return source if source.bundled else with_headers(source, directory)
 
 
 def _limit_for(start: bytes) -> int:
@@ -143,43 +138,3 @@ def _from_image(base: Source, image: Image) -> Source:
         if entry is not None and entry.signature is not None:
             declared.fit(stated, entry.signature)
     return replace(source, declared=signatures)
-
-
-def _with_headers(source: Source, directory: str) -> Source:
-    """Take in every header that an `#include` could reach, whatever the `#if`s say."""
-    if source.bundled:
-        return source
-    forced = [match[1] for match in map(_PRE_INCLUDE_OPTION.fullmatch, source.options) if match]
-    text = "".join(f'#include "{name}"\n' for name in forced) + (source.text or "")
-    headers: dict[str, str] = {}
-    include_dirs = source.include_dirs
-    computed = False
-    total = len(text)
-    pending = [(text, directory)]
-    while pending:
-        including, beside = pending.pop()
-        for name, quoted in _includes(including):
-            computed |= name is None
-            searched = [beside, *source.include_dirs] if quoted else source.include_dirs
-            paths = (os.path.join(place, name) for place in searched) if name else ()
-            found = next(filter(os.path.isfile, paths), None)
-            if found is None:
-                continue
-            if including is text and quoted and found == os.path.join(directory, name or ""):
-                include_dirs = (directory, *source.include_dirs)
-            path = os.path.abspath(found)
-            if path not in headers:
-                headers[path] = decode_text(read_file(found, lambda _: MAX_SOURCE_BYTES))
-                total += len(headers[path])
-                check_size(f"{source.name} with its headers", total, MAX_SOURCE_BYTES)
-                pending.append((headers[path], os.path.dirname(path)))
-    if computed:
-        include_dirs = (directory, *source.include_dirs)
-    return replace(source, headers=headers, include_dirs=include_dirs, computed_includes=computed)
-
-
-def _includes(text: str) -> Iterator[tuple[str | None, bool]]:
-    """Each included name, or None where a macro gives it, and whether it is in quotes."""
-    if "include" in text:
-        for match in _INCLUDE.finditer(strip_comments(text)):
-            yield match["quoted"] or match["angled"], bool(match["quoted"])

@@ -23,11 +23,13 @@ _CHECKSUM_BYTES = 32
 def encode(source: Source) -> bytes:
     # Paths are stored relative to a common root, since the builder's disk is no part of a module.
     places = [*source.include_dirs, *map(os.path.dirname, source.headers)]
+    places += [source.directory] if source.directory else []
     root = os.path.commonpath(places) if places else "/"
     manifest = {
         "source": source.text,
         "options": source.options,
         "include_dirs": [os.path.relpath(path, root) for path in source.include_dirs],
+        "directory": source.directory and os.path.relpath(source.directory, root),
         "headers": {os.path.relpath(path, root): text for path, text in source.headers.items()},
         "declared": source.declared,
         "images": [
@@ -90,11 +92,13 @@ def _decode_manifest(name: str, manifest: Any, payload: memoryview) -> Source:
     _require(not payload and (text is not None or len(images) == 1))
     headers = _typed(manifest["headers"], dict).items()
     declared = _typed(manifest["declared"], dict).items()
+    directory = manifest.get("directory")
     return Source(
         name,
         text=None if text is None else _text(text),
         options=tuple(map(_text, _typed(manifest["options"], list))),
         include_dirs=tuple(map(_rooted, _typed(manifest["include_dirs"], list))),
+        directory=None if directory is None else _rooted(directory),
         headers={_rooted(path): _text(header) for path, header in headers},
         bundled=True,
         images=tuple(images),

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -56,6 +56,8 @@ class Source:
     """NVRTC options, without the include directories."""
     include_dirs: tuple[str, ...] = ()
     """Absolute paths, in search order."""
+    directory: str | None = None
+    """Where the quoted includes of `text` are sought first, if any is found there."""
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The text of the user's own headers, by absolute path. Compilers read these, not the disk."""
     computed_includes: bool = False
@@ -86,19 +88,21 @@ class Source:
     def digest(self) -> str:
         """Differs whenever compiling `text` could give another result. For cache keys."""
         unknown = os.urandom(16) if self.computed_includes else b""
-        parts = (self.name, self.text, self.options, self.include_dirs, self.headers, unknown)
+        places = (self.directory, self.include_dirs)
+        parts = (self.name, self.text, self.options, places, self.headers, unknown)
         return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
-    def write_headers(self, directory: Path, rewrite: Callable[[str], str] = str) -> list[str]:
-        """Copy the headers, through `rewrite`, under `directory`. Return the paths to search."""
+    def write_headers(self, root: Path) -> tuple[Path, list[str]]:
+        """Copy the headers under `root`. Return where `text` belongs, and the paths to search."""
         for path, text in self.headers.items():
-            copy = directory / path.lstrip("/")
+            copy = root / "headers" / path.lstrip("/")
             copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.write_text(f"{line_marker(path)}{rewrite(text)}\n", encoding="utf-8")
-        copies = [directory / path.lstrip("/") for path in self.include_dirs]
-        for copy in copies:
+            copy.write_text(f"{line_marker(path)}{text}\n", encoding="utf-8")
+        copies = [root / "headers" / path.lstrip("/") for path in self.include_dirs]
+        own = root / "headers" / self.directory.lstrip("/") if self.directory else root / "empty"
+        for copy in (own, *copies):
             copy.mkdir(parents=True, exist_ok=True)  # "../x.h" resolves only from a real directory
-        return [*map(str, copies), *(self.include_dirs if self.computed_includes else ())]
+        return own, [*map(str, copies), *(self.include_dirs if self.computed_includes else ())]
 
 
 def line_marker(name: str) -> str:

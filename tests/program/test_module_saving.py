@@ -104,6 +104,24 @@ def test_a_failed_save_leaves_the_old_file(fixtures, tmp_path, monkeypatch):
         module.save(tmp_path / "m.cu")
 
 
+def test_saving_to_a_pipe_writes_into_it(fixtures, tmp_path):
+    module, pipe = Module.load(fixtures / "scale-v1.aiogpu"), tmp_path / "pipe.ptx"
+    os.mkfifo(pipe)
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        module.save(pipe)
+        assert (pipe.is_fifo(), reader.read()) == (True, module.ptx())
+
+
+def test_saving_follows_a_link_but_not_in_circles(fixtures, tmp_path):
+    module, link = Module.load(fixtures / "scale-v1.aiogpu"), tmp_path / "link"
+    link.symlink_to("target")
+    module.save(link)
+    assert list(Module.load(tmp_path / "target")) == list(module)
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(AiogpuError, match="symbolic links"):
+        module.save(tmp_path / "loop")
+
+
 @pytest.mark.parametrize(
     "spoil",
     [
@@ -151,6 +169,14 @@ def test_compile_then_inspect(fixtures, tmp_path, capsys, cupy):
     report = json.loads(capsys.readouterr().out)
     assert [k["signature"] for k in report["kernels"]] == [SCALE, "fill<char, 1>(char* out)"]
     assert {image["arch"] for image in report["images"]} == {"sm_80", "sm_90"}
+
+
+def test_compile_fails_if_a_named_kernel_is_switched_off(tmp_path, capsys, cupy):
+    (tmp_path / "k.cu").write_text("#ifdef EXTRA\n__global__ void extra() {}\n#endif")
+    command = ["compile", str(tmp_path / "k.cu"), "-o", str(tmp_path / "k.ptx"), "-k", "extra"]
+    assert (main(command), (tmp_path / "k.ptx").exists()) == (1, False)
+    assert "no kernel 'extra'" in capsys.readouterr().err
+    assert main([*command, "-DEXTRA"]) == 0
 
 
 def test_inspect_needs_no_cupy(fixtures, capsys, no_cupy):

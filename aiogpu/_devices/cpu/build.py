@@ -113,11 +113,11 @@ def _compile(compiler: Compiler, source: Source, names: Sequence[str]) -> bytes:
         directory = scratch / "work"
         directory.mkdir()
         # Our <cuda_fp16.h> must win over a toolkit's, but not over a "file.h" of the user's.
-        search = source.write_headers(scratch / "headers")
+        own, search = source.write_headers(scratch)
         paths = [word for path in search for word in ("-iquote", path)]
         paths += [f"-I{path}" for path in (_INCLUDE, *search)]
         paths += ["-nostdinc", "-include", str(_INCLUDE / "aiogpu_cpu_prelude.h")]
-        expanded = compiler.run([*flags, *paths, "-E", "-xc++", "-"], text, directory, source.name)
+        expanded = compiler.run([*flags, *paths, "-E", "-xc++", "-"], text, own, source.name)
 
         rewritten = rewrite(expanded, expanded.index(f'# 1 "{_OPTIONS_FILE}"'))
         # With this file at hand, the compiler quotes the lines that it complains of.

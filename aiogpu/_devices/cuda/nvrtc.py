@@ -13,6 +13,7 @@ from aiogpu._devices.cuda.discovery import import_nvrtc
 from aiogpu._errors import CompileError
 from aiogpu._program import cache, probe, saved
 from aiogpu._program.ahead_of_time import arch_number, split_arch_option
+from aiogpu._program.headers import split_forced_includes
 from aiogpu._program.source import Entry, Image, Source
 
 _NEEDS_LINKING = re.compile(
@@ -98,10 +99,20 @@ def _compile(
 ) -> tuple[Image, ...]:
     nvrtc = import_nvrtc()
     with tempfile.TemporaryDirectory(prefix="aiogpu-") as scratch:
-        include_dirs = [*source.write_headers(Path(scratch, "headers")), *_system_include_dirs()]
+        own, search = source.write_headers(Path(scratch))
+        include_dirs = [*search, *_system_include_dirs()]
         # NVRTC searches beside the program, where it must find nothing that the cache key lacks.
-        label = os.path.join(scratch, "module.cu")
-        program = nvrtc.createProgram(probe.translation_unit(source, names), label, (), ())
+        label = str(own / "aiogpu-module.cu")
+        directives = ""
+        if source.directory is not None:  # NVRTC's own --pre-include does not search there
+            directives, options = split_forced_includes(options)
+        text = probe.translation_unit(source, names, directives)
+        try:
+            program = nvrtc.createProgram(text, label, (), ())
+        except UnicodeError:
+            raise CompileError(
+                f"Cannot compile {source.name!a}: NVRTC takes only UTF-8 paths. Rename its folder."
+            ) from None
         try:
             for index, name in enumerate(names):
                 nvrtc.addNameExpression(program, name)

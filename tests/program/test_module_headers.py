@@ -1,0 +1,86 @@
+"""Each `#include` finds the header that a compiler would, as it was at the declaration."""
+
+import os
+import re
+
+import pytest
+
+from aiogpu._errors import CompileError
+from aiogpu._program.module import Module
+
+pytestmark = pytest.mark.usefixtures("empty_cache")
+
+GET = "\n__global__ void get(int* out) { *out = VALUE; }\n"
+
+
+@pytest.fixture(params=["cpu", "nvrtc"])
+def value_of(request):
+    if request.param == "cpu":
+        rig = request.getfixturevalue("cpu_rig")
+        return lambda module: rig.answer(module["get"])
+    request.getfixturevalue("cupy")
+    # Not the architecture that `save` stores, so that the source is compiled.
+    return lambda module: int(re.search(r"mov\.\w+\s+%r\d+, (\d+);", module.ptx("sm_90"))[1])
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "option"),
+    [
+        pytest.param('#include "{root}/far/value.h"', "-w", id="absolute"),
+        pytest.param("#include <{root}/far/../far/value.h>", "-w", id="absolute in brackets"),
+        pytest.param('#include "relay.h"', "-w", id="absolute in a header"),
+        pytest.param('#include "../far/value.h"\n#include "relay.h"', "-w", id="both ways"),
+        pytest.param("", "--pre-include={root}/far/value.h", id="forced, absolute"),
+        pytest.param("", "--pre-include=relay.h", id="forced, beside"),
+    ],
+)
+def test_a_header_is_read_once_however_it_is_named(value_of, tmp_path, cupy, text, option):
+    files = {
+        "code/k.cu": text.format(root=tmp_path) + GET,
+        "code/relay.h": f'#include "{tmp_path}/far/value.h"',
+        "far/value.h": "#pragma once\nconst int VALUE = 111;",
+    }
+    write(tmp_path, files)
+    module = Module.from_file(tmp_path / "code/k.cu", options=[option.format(root=tmp_path)])
+    write(tmp_path, {"far/value.h": "const int VALUE = 222;"})
+    assert value_of(module) == 111
+    module.save(tmp_path / "m.aiogpu")
+    for name in files:
+        (tmp_path / name).unlink()
+    assert value_of(Module.load(tmp_path / "m.aiogpu")) == 111
+
+
+@pytest.mark.parametrize("include", ["<config.h>", '"config.h"'])
+def test_a_header_beside_the_source_hides_none_of_a_librarys(value_of, tmp_path, include):
+    files = {
+        "my code/k.cu": f'#include "config.h"\n#include <lib.h>\n#define VALUE MINE + THEIRS{GET}',
+        "my code/config.h": "#define MINE 100\n#define THEIRS 1",
+        "api/lib.h": f"#undef THEIRS\n#include {include}",
+        "detail/config.h": "#define THEIRS 20",
+    }
+    write(tmp_path, files)
+    directories = [tmp_path / "api", tmp_path / "detail"]
+    assert value_of(Module.from_file(tmp_path / "my code/k.cu", include_dirs=directories)) == 120
+
+
+def test_nvrtc_refuses_a_folder_whose_name_is_not_utf8(tmp_path, cupy):
+    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    write(folder, {"k.cu": f'#include "value.h"{GET}', "value.h": "#define VALUE 1"})
+    with pytest.raises(CompileError, match="only UTF-8 paths"):
+        Module.from_file(folder / "k.cu").ptx()
+
+
+def test_text_keeps_the_working_directory_of_its_declaration(cpu_rig, tmp_path, monkeypatch):
+    write(tmp_path, {"a/near.h": "#define NEAR 1", "b/near.h": "", "far.h": "#define FAR 10"})
+    monkeypatch.chdir(tmp_path / "a")
+    module = Module(f'#include "near.h"\n#include "{tmp_path}/far.h"\n#define VALUE NEAR+FAR{GET}')
+    monkeypatch.chdir(tmp_path / "b")
+    write(tmp_path, {"a/near.h": "#define NEAR 2", "far.h": "#define FAR 20"})
+    cpu_rig.library.reload(module, None)
+    assert cpu_rig.answer(module["get"]) == 22
