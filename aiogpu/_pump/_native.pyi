@@ -82,7 +82,7 @@ class Plan:
 
 class Work:
     borrows_stream: bool
-    express_only: bool
+    is_lease: bool
     whole: bool
     def __init__(self, label: str, /) -> None: ...
     @property

@@ -3,7 +3,6 @@
 import collections
 from typing import Literal, get_args
 
-from aiogpu._errors import Overloaded
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._loops.loop import listen
 from aiogpu._pump import MAX_EXPRESS_LANES, Ticket, Verdict, Work
@@ -16,7 +15,7 @@ _PATIENCE = 16
 
 
 class Leases:
-    """Keeps one stream from being leased, since those who hold the rest may wait for the pool."""
+    """Lets as many leases reach the pump as there are streams for them. It picks the streams."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -29,14 +28,10 @@ class Leases:
         self._passed_over = dict.fromkeys(self._waiting, 0)
 
     def request(self, priority: Priority) -> LaunchFuture[None]:
-        engine = self._engine
-        route, source = engine.route("stream", priority, (), None), self._source_for(priority)
-        if source is None and sum(map(len, self._waiting.values())) >= engine.options.max_pending:
-            raise Overloaded(
-                f"stream: {engine.options.max_pending} leases are waiting, which is max_pending. "
-                "Shed load, or raise max_streams."
-            )
-        future = engine.submit(route, _lease_from(source), (), held=source is None)
+        route, work = self._engine.route("stream", priority, (), None), Work(LEASE)
+        work.borrows_stream = work.is_lease = True
+        source = self._source_for(priority)
+        future = self._engine.submit(route, work, (), held=source is None)
         ticket = future._ticket
         ticket.give_back_place()  # or waiting leases would leave no room for the holders' work
         if source is None:
@@ -78,11 +73,4 @@ class Leases:
         # If this one has been cancelled, it passes the turn on when it settles.
         _, ticket = self._waiting[priority].popitem(last=False)
         self._take(source, ticket)
-        self._engine.frontend.amend(ticket, _lease_from(source))
         self._engine.frontend.resume(ticket, Verdict.PROCEED, 0, ())
-
-
-def _lease_from(source: _Source | None) -> Work:
-    work = Work(LEASE)
-    work.borrows_stream, work.express_only = True, source == "express"
-    return work

@@ -6,7 +6,7 @@ import pytest
 from data_kernels import MODULE, affine, ints, listed
 
 import aiogpu
-from aiogpu import AiogpuError, ArgumentError, Overloaded, RuntimeClosed
+from aiogpu import AiogpuError, ArgumentError, RuntimeClosed
 from aiogpu.testing import Latch
 
 pytestmark = pytest.mark.anyio
@@ -207,21 +207,37 @@ async def test_an_urgent_lease_does_not_take_the_pools_last_stream(device):
                 latch.release()
 
 
+async def test_an_urgent_lease_uses_the_pool_while_its_own_streams_are_busy(device):
+    entered = []
+
+    async def lease(gpu):
+        async with gpu.stream():
+            entered.append(await gpu.run(int))
+
+    async with aiogpu.Runtime(device, max_streams=2, close_timeout=5) as gpu, Latch(gpu) as latch:
+        with anyio.fail_after(10):
+            for _ in range(2):
+                latch.hold(priority="high")
+            await latch.entered()
+            async with anyio.create_task_group() as group, gpu.stream(priority="high"):
+                group.start_soon(lease, gpu)
+                await anyio.wait_all_tasks_blocked()
+                assert (await gpu.run(int), entered) == (0, [])
+    assert entered == [0]
+
+
 async def test_leases_leave_the_queue_to_the_work_that_goes_on_them(device):
     results = []
 
     async def handle(gpu):
+        await gpu.wait_for_room()
         async with gpu.stream() as stream:
             await gpu.wait_for_room()
             results.append(await stream.run(int))
 
     async with aiogpu.Runtime(device, max_streams=2, max_pending=4, close_timeout=5) as gpu:
         with anyio.fail_after(10):
-            async with anyio.create_task_group() as group, gpu.stream() as first:
-                for _ in range(4):
+            async with anyio.create_task_group() as group:
+                for _ in range(20):
                     group.start_soon(handle, gpu)
-                await anyio.wait_all_tasks_blocked()
-                with pytest.raises(Overloaded, match="4 leases are waiting"):
-                    await handle(gpu)
-                assert await first.run(int) == 0
-    assert results == [0] * 4
+    assert results == [0] * 20

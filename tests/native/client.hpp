@@ -98,7 +98,7 @@ class Client {
     submission.work = load_.work_for(job, submission.held);
     submission.client = static_cast<Receipt*>(&job);
     submission.priority = load_.one_in(4) ? static_cast<Priority>(load_.below(3)) : kNormal;
-    submission.work.express_only = plain && submission.priority == kHigh;
+    submission.work.is_lease = plain;
     if (job.leased) submission.lease = lease_->ref;
     while (!plain && load_.one_in(10)) add_need(job, recent(), submission);
     if (!plain && chained_ && load_.jobs.size() > 1 && load_.one_in(3)) {

@@ -25,8 +25,7 @@ bool Scheduler::can_issue() {
   if (halted_) return false;
   return fences_.any_due() || !placed_.empty() || !stackable_.empty() ||
          (lanes_.available(false) && ready_.size() > 0) ||
-         (lanes_.available(true) &&
-          (ready_.front(ReadyQueue::kExpressOnly) || ready_.front(kHigh)));
+         (lanes_.available(true) && (ready_.front(ReadyQueue::kParkedHigh) || ready_.front(kHigh)));
 }
 
 Operation* Scheduler::next() {
@@ -44,11 +43,12 @@ Operation* Scheduler::pick() {
   const auto start_afresh = [this](Operation& operation, bool express, Priority priority) {
     Lane& lane = lanes_.take(express);
     lane.priority = priority;
+    lane.leased = operation.work.is_lease;
     operation.run.drained = true;
     return start(operation, lane);
   };
   if (lanes_.available(true)) {
-    for (const int queue : {ReadyQueue::kExpressOnly, int{kHigh}}) {
+    for (const int queue : {ReadyQueue::kParkedHigh, int{kHigh}}) {
       if (Operation* operation = ready_.pop(queue)) return start_afresh(*operation, true, kHigh);
     }
   }
@@ -69,6 +69,10 @@ Operation* Scheduler::pick() {
   if (!lanes_.available(false)) return nullptr;
   const auto [operation, overdue] = ready_.choose();
   if (!operation) return nullptr;
+  if (operation->work.is_lease && !lanes_.can_lease_from_pool()) {
+    ready_.park(*operation);
+    return pick();
+  }
   // On a low stream, work that has waited this long would go on starving on the device.
   const Priority priority = overdue ? kNormal : operation->priority;
   return start_afresh(*operation, false, priority);
@@ -101,7 +105,7 @@ Lane* Scheduler::lane_behind_predecessors(Operation& operation) {
   if (tail->priority != operation.priority) return nullptr;
   // A chain must not keep its lane for ever while others wait for one.
   if (!lane->express && !lanes_.available(false) && ready_.has_rival(operation)) return nullptr;
-  if (lane->express && ready_.front(ReadyQueue::kExpressOnly)) return nullptr;
+  if (lane->express && ready_.front(ReadyQueue::kParkedHigh)) return nullptr;
   if (tail->run.expected > kLongWork && lane->in_flight.size() == 1) {
     const auto deep = [](const Lane& other) { return other.in_flight.size() > 1; };
     if (std::count_if(lanes().begin(), lanes().end(), deep) >= kMaxBlockedQueues) return nullptr;
@@ -189,6 +193,10 @@ void Scheduler::completed(Operation& operation, Nanoseconds time) {
 
 void Scheduler::conclude(Operation& operation, Nanoseconds time) {
   if (operation.fence) fences_.passed(operation);
+  if (operation.work.is_lease && operation.lane) {
+    operation.lane->leased = false;
+    ready_.unpark();
+  }
   if (operation.lane) lanes_.give_if_idle(*operation.lane, time);
   operation.incomplete = operation.cancelled && operation.work.interruptible();
   if (operation.failure || operation.run.failure) {

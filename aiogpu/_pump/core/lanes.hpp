@@ -2,6 +2,7 @@
 // the stream that has the chain's priority.
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <vector>
 
@@ -23,7 +24,8 @@ struct Lane {
   Stream streams[kPriorities] = {};  // filled in by the thread that first issues on them
   std::deque<Operation*> in_flight;  // on the device, oldest first
   int holds = 0;                     // operations that have more to put on the stream
-  Priority priority = kNormal;       // of the stream in use
+  bool leased = false;
+  Priority priority = kNormal;  // of the stream in use
   Nanoseconds head_since = 0;
   Nanoseconds busy_since = 0;
   std::uint64_t operations = 0;
@@ -36,11 +38,19 @@ struct Lane {
 class Lanes {
  public:
   explicit Lanes(std::size_t max_streams)
-      : room_{max_streams - 1, std::min(max_streams, kMaxExpressLanes)} {
+      : leasable_(std::max<std::size_t>(max_streams - 1, 1)),
+        room_{max_streams - 1, std::min(max_streams, kMaxExpressLanes)} {
     idle_[false].push_back(&lanes_.emplace_back(0, false));
   }
 
   bool available(bool express) const { return !idle_[express].empty() || room_[express] > 0; }
+
+  // One lane of the pool is never leased, since those who hold the rest may wait for it.
+  bool can_lease_from_pool() const {
+    const auto leased = [](const Lane& lane) { return lane.leased && !lane.express; };
+    return static_cast<std::size_t>(std::count_if(lanes_.begin(), lanes_.end(), leased)) <
+           leasable_;
+  }
 
   Lane& take(bool express) {
     auto& idle = idle_[express];
@@ -65,6 +75,7 @@ class Lanes {
  private:
   std::deque<Lane> lanes_;
   std::vector<Lane*> idle_[2];
+  const std::size_t leasable_;
   std::size_t room_[2];
 };
 

@@ -10,20 +10,30 @@ namespace aiogpu {
 
 class ReadyQueue {
  public:
-  // A queue beside those of the priorities, so that it holds up nothing that could use the pool.
-  static constexpr int kExpressOnly = kPriorities;
+  // Queues for the leases that the pool cannot serve yet, where they hold up nothing else.
+  static constexpr int kParkedHigh = kPriorities, kParked = kPriorities + 1;
 
   struct Choice {
     Operation* operation;
     bool overdue;  // chosen ahead of its priority
   };
 
-  void push(Operation& operation) {
-    const int queue = operation.work.express_only ? kExpressOnly : operation.priority;
-    queues_[queue].push_back(operation.ref());
+  void push(Operation& operation) { queues_[operation.priority].push_back(operation.ref()); }
+
+  void park(Operation& lease) {
+    queues_[lease.priority == kHigh ? kParkedHigh : kParked].push_back(lease.ref());
   }
 
-  // Of those that can use the pool. Counts dropped operations until they reach the front.
+  void unpark() {
+    for (const int parked : {kParkedHigh, kParked}) {
+      for (auto& queue = queues_[parked]; !queue.empty(); queue.pop_back()) {
+        const Ref ref = queue.back();
+        if (!stale(ref)) queues_[ref.operation->priority].push_front(ref);
+      }
+    }
+  }
+
+  // Counts dropped operations until they reach the front, and no parked ones.
   std::size_t size() const {
     return queues_[kHigh].size() + queues_[kNormal].size() + queues_[kLow].size();
   }
@@ -76,7 +86,7 @@ class ReadyQueue {
 
   static bool stale(Ref ref) { return !ref.get() || ref.operation->settled(); }
 
-  std::deque<Ref> queues_[kPriorities + 1];
+  std::deque<Ref> queues_[kParked + 1];
   int passed_over_[kPriorities] = {};
 };
 

@@ -115,7 +115,7 @@ struct Work {
 
   bool uses_scratch = false;
   bool borrows_stream = false;  // the client is handed a stream, and enqueues the work itself
-  bool express_only = false;    // waits for an express lane even if the pool has one free
+  bool is_lease = false;        // it keeps that stream for as long as a user likes
   bool whole = false;           // never cut into slices, and always worth a graph
   bool parallel = false;        // the launches do not conflict, and run as a graph's branches
   bool spread = false;          // each launch becomes an operation of its own
@@ -181,7 +181,7 @@ struct Work {
     scratch_pointers.clear();
     tokens.clear();
     staged_bytes = 0;
-    uses_scratch = borrows_stream = express_only = whole = parallel = spread = signals = false;
+    uses_scratch = borrows_stream = is_lease = whole = parallel = spread = signals = false;
   }
 };
 

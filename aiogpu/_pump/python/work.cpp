@@ -153,7 +153,7 @@ void define_work(nb::module_& module) {
                      return work.uses_scratch && !work.fits_slot() ? work.staged_bytes : 0;
                    })
       .def_rw("borrows_stream", &Work::borrows_stream)
-      .def_rw("express_only", &Work::express_only)
+      .def_rw("is_lease", &Work::is_lease)
       .def_rw("whole", &Work::whole);
 }
 
