@@ -244,12 +244,9 @@ class _Request:
         if self.task.cancelling() > self._earlier_cancels + 1:
             return True
         # An earlier one may be over: a TaskGroup that fails can leave the count raised.
-        error = cancel if self._earlier_cancels else None
-        while error is not None:
-            if isinstance(error, asyncio.CancelledError) and error.args != (_OUR_CANCEL,):
-                return True
-            error = error.__context__
-        return False
+        while isinstance(cancel.__context__, asyncio.CancelledError):
+            cancel = cancel.__context__
+        return self._earlier_cancels > 0 and cancel.args != (_OUR_CANCEL,)
 
     def watch(self, seconds_left: float | None) -> None:
         if seconds_left is not None:
@@ -276,6 +273,12 @@ class _Request:
         await self._inbox.put({"type": "http.disconnect"})
 
     def _end(self, status: int) -> None:
+        if self.task.cancelling():  # ours would replace one that has yet to land
+            self.task.get_loop().call_soon(self._cancel, status)
+        else:
+            self._cancel(status)
+
+    def _cancel(self, status: int) -> None:
         if self.ended_with is None and not self._over:
             self.ended_with = status
             self._earlier_cancels = self.task.cancelling()

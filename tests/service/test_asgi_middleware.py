@@ -238,11 +238,35 @@ async def test_a_timeout_is_504_after_a_cancel_that_was_dealt_with():
         with contextlib.suppress(asyncio.CancelledError):
             asyncio.current_task().cancel()
             await forever(scope, receive, send)
-        await forever(scope, receive, send)
+        helper = asyncio.create_task(forever(scope, receive, send))
+        try:
+            async with asyncio.timeout(0):
+                await forever(scope, receive, send)
+        except TimeoutError:
+            await forever(scope, receive, send)
+        finally:
+            helper.cancel()
+            await helper
 
-    call = Call(GpuMiddleware(app, timeout=0.01))
+    call = Call(GpuMiddleware(app, timeout=0.2))
     await call.task
     assert await call.heard("status") == 504
+
+
+@pytest.mark.asyncio
+async def test_a_disconnect_does_not_hide_a_cancel_that_has_yet_to_land():
+    answer = asyncio.get_running_loop().create_future()
+
+    async def app(scope, receive, send):
+        await answer
+
+    call = Call(GpuMiddleware(app))
+    await call.watched()
+    call.inbox.put_nowait(DISCONNECT)
+    answer.set_result(None)
+    call.task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await call.task
 
 
 @pytest.mark.asyncio
