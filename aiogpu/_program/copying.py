@@ -30,7 +30,10 @@ def copy_value(value: Any) -> Any:
     if isinstance(value, list | np.void):
         return value.copy()
     if isinstance(value, ctypes.Structure):
-        return type(value).from_buffer_copy(value)
+        copied = type(value).from_buffer_copy(value)
+        # An attribute may be what keeps the target of a pointer alive.
+        getattr(copied, "__dict__", {}).update(getattr(value, "__dict__", {}))
+        return copied
     if isinstance(value, Arg):
         inner = copy_value(value.value)
         return value if inner is value.value else replace(value, value=inner)

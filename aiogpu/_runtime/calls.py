@@ -184,11 +184,13 @@ def _map_leaves(value: Any, convert: Callable[[Any], Any], enclosing: set[int]) 
 
 def _refilled(container: Any, items: list[Any]) -> Any:
     """A copy with other items. A subclass is kept, whatever its constructor takes."""
+    if not isinstance(container, dict):
+        with contextlib.suppress(TypeError, ValueError):
+            changed: Any = type(container)(items)
+            if list(map(id, changed)) == list(map(id, items)):
+                return changed
     if isinstance(container, tuple):
-        try:
-            changed: Any = tuple.__new__(type(container), items)
-        except TypeError:  # a native subclass, such as the results of torch.max
-            return type(container)(items)
+        changed = tuple.__new__(type(container), items)
         getattr(changed, "__dict__", {}).update(getattr(container, "__dict__", {}))
         return changed
     changed = copy.copy(container)

@@ -328,3 +328,14 @@ async def test_values_are_taken_at_the_call_so_that_a_loop_can_reuse_them(gpu, w
         elif way == "record":
             await (await gpu.record(launches)).replay()
         assert await listed(gpu, out) == [1, 2, 3] * 5
+
+
+def test_a_bound_struct_keeps_what_its_attributes_hold():
+    class View(ctypes.Structure):
+        _fields_ = (("data", ctypes.c_uint64),)
+
+    view = View()
+    view.owner = ints(4)
+    owner, bound = weakref.ref(view.owner), count.bind((view,), size=1)
+    del view
+    assert bound.args[0].owner is owner()

@@ -106,6 +106,18 @@ async def test_a_container_may_have_a_constructor_of_its_own(gpu, run, named):
     assert (type(result), result.name, await listed(gpu, result[0])) == (named, "x", [0, 1])
 
 
+async def test_a_containers_constructor_is_used_if_it_takes_the_items(gpu, run):
+    class Frozen(list):
+        __setitem__ = None
+
+        def __init__(self, items):
+            super().__init__(items)
+            self.first = self[0]
+
+    x = await gpu.upload(ints(2))
+    assert await run(lambda given: given.first is x, Frozen([Arg(x, access="read")]))
+
+
 async def test_a_native_tuple_keeps_its_type(gpu, run):
     result = await run(lambda: os.terminal_size([library_of(gpu).zeros(1, "i4"), 2]))
     assert (await listed(gpu, result.columns), result.lines) == ([0], 2)
