@@ -70,7 +70,7 @@ def clean_text(text: str) -> str:
 def write_output(path: Path, content: bytes) -> None:
     """Replace the file that a user's path leads to. A pipe or a device is written into instead."""
     try:
-        replaceable = stat.S_ISREG(path.stat().st_mode)
+        replaceable = stat.S_ISREG(path.stat().st_mode) and path.resolve().exists()
     except FileNotFoundError:
         replaceable = True
     if replaceable:

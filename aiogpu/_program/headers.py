@@ -39,13 +39,16 @@ def with_headers(source: Source, directory: str) -> Source:
     while pending:
         including, beside = pending.pop()
         for name, quoted in _includes(including):
-            if name is None:
+            if name is None or "\0" in name:
                 computed = True
                 continue
-            near = [beside] if quoted or os.path.isabs(name) else []
+            if absolute := os.path.isabs(name):
+                name = _through_links(name)
+            near = [beside] if quoted or absolute else []
             paths = (os.path.join(place, name) for place in (*near, *source.include_dirs))
             found = next(filter(os.path.isfile, paths), None)
             if found is None:
+                computed |= absolute  # it may be there by the time of the compile
                 continue
             if including is text and near and found == os.path.join(directory, name):
                 needs_directory = True
@@ -58,8 +61,6 @@ def with_headers(source: Source, directory: str) -> Source:
     # Without the directory where it is not needed, the cache serves the same text from any place.
     used = directory if needs_directory or computed else None
     source = replace(source, headers=headers, directory=used, computed_includes=computed)
-    if computed:
-        return replace(source, include_dirs=(directory, *source.include_dirs))
     return _without_absolute_includes(source, directory)
 
 
@@ -88,6 +89,7 @@ def _without_absolute_includes(source: Source, directory: str) -> Source:
 
     return replace(
         source,
+        as_written=source.text,
         text=in_text(source.text or "", directory) if known else source.text,
         options=tuple(map(in_option, source.options)),
         headers={path: in_text(text, os.path.dirname(path)) for path, text in known.items()},
@@ -95,5 +97,13 @@ def _without_absolute_includes(source: Source, directory: str) -> Source:
 
 
 def _relative(name: str, beside: str, known: Container[str]) -> str | None:
-    is_known = os.path.isabs(name) and os.path.abspath(name) in known
-    return os.path.relpath(name, beside) if is_known else None
+    if not os.path.isabs(name) or "\0" in name or (path := _through_links(name)) not in known:
+        return None
+    relative = os.path.relpath(path, beside)
+    return None if re.search('["\r\n]', relative) else relative
+
+
+def _through_links(path: str) -> str:
+    """The copies have no links. A linked file stays, since a compiler searches beside the link."""
+    folder, name = os.path.split(path)
+    return os.path.join(os.path.realpath(folder), name)

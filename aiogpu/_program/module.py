@@ -182,7 +182,7 @@ class Module:
         settings = current if current.bundled else self._settings
         if self._path is None and current.directory is not None:
             directory = current.directory  # the working directory may have changed since
-        text = current.text if content is None else content
+        text = (current.as_written or current.text) if content is None else content
         return reading.read_content(settings, text, directory)
 
     def _drop_plans(self) -> None:
@@ -231,7 +231,11 @@ class Kernel:
                     break
         else:
             args = copy_arguments(args)
-        if type(size) is list or type(grid) is list or type(block) is list:
+        if not (
+            type(size) in PASSED_AS_IS
+            and type(grid) in PASSED_AS_IS
+            and type(block) in PASSED_AS_IS
+        ):
             size, grid, block = map(copy_value, (size, grid, block))
         return _new_tuple(BoundKernel, (self, args, size, grid, block, shared_mem))
 

@@ -52,6 +52,8 @@ class Source:
     """What compiler messages call the text: its path, or "<source>"."""
     text: str | None = field(default=None, repr=False)
     """CUDA C++, or None for a module that came as PTX, a cubin or a fatbin."""
+    as_written: str | None = field(default=None, repr=False)
+    """`text` before its absolute includes were made relative, for a reload."""
     options: tuple[str, ...] = ()
     """NVRTC options, without the include directories."""
     include_dirs: tuple[str, ...] = ()
@@ -61,7 +63,7 @@ class Source:
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The text of the user's own headers, by absolute path. Compilers read these, not the disk."""
     computed_includes: bool = False
-    """Whether a macro names a header, so that `headers` may be incomplete."""
+    """Whether `headers` may be incomplete, as when a macro names a header."""
     bundled: bool = False
     """Whether this came from a saved file, so that its paths name nothing on this disk."""
     images: tuple[Image, ...] = ()
@@ -102,7 +104,9 @@ class Source:
         own = root / "headers" / self.directory.lstrip("/") if self.directory else root / "empty"
         for copy in (own, *copies):
             copy.mkdir(parents=True, exist_ok=True)  # "../x.h" resolves only from a real directory
-        return own, [*map(str, copies), *(self.include_dirs if self.computed_includes else ())]
+        on_disk = (self.directory, *self.include_dirs, *map(os.path.dirname, self.headers))
+        fallback = dict.fromkeys(filter(None, on_disk)) if self.computed_includes else {}
+        return own, [*map(str, copies), *fallback]
 
 
 def line_marker(name: str) -> str:

@@ -11,6 +11,7 @@ from aiogpu._program.module import Module
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
 GET = "\n__global__ void get(int* out) { *out = VALUE; }\n"
+UNUSED_MACRO = "#ifdef EXTRA\n#include EXTRA\n#endif\n"
 
 
 @pytest.fixture(params=["cpu", "nvrtc"])
@@ -36,6 +37,8 @@ def write(folder, files):
         pytest.param("#include <{root}/far/../far/value.h>", "-w", id="absolute in brackets"),
         pytest.param('#include "relay.h"', "-w", id="absolute in a header"),
         pytest.param('#include "../far/value.h"\n#include "relay.h"', "-w", id="both ways"),
+        pytest.param('#include "{root}/link/value.h"\n#include "relay.h"', "-w", id="by a link"),
+        pytest.param(f'{UNUSED_MACRO}#include "relay.h"', "-w", id="beside a macro"),
         pytest.param("", "--pre-include={root}/far/value.h", id="forced, absolute"),
         pytest.param("", "--pre-include=relay.h", id="forced, beside"),
     ],
@@ -47,6 +50,7 @@ def test_a_header_is_read_once_however_it_is_named(value_of, tmp_path, cupy, tex
         "far/value.h": "#pragma once\nconst int VALUE = 111;",
     }
     write(tmp_path, files)
+    (tmp_path / "link").symlink_to("far")
     module = Module.from_file(tmp_path / "code/k.cu", options=[option.format(root=tmp_path)])
     write(tmp_path, {"far/value.h": "const int VALUE = 222;"})
     assert value_of(module) == 111
@@ -56,7 +60,7 @@ def test_a_header_is_read_once_however_it_is_named(value_of, tmp_path, cupy, tex
     assert value_of(Module.load(tmp_path / "m.aiogpu")) == 111
 
 
-@pytest.mark.parametrize("include", ["<config.h>", '"config.h"'])
+@pytest.mark.parametrize("include", ["<config.h>", '"config.h"', f"<config.h>\n{UNUSED_MACRO}"])
 def test_a_header_beside_the_source_hides_none_of_a_librarys(value_of, tmp_path, include):
     files = {
         "my code/k.cu": f'#include "config.h"\n#include <lib.h>\n#define VALUE MINE + THEIRS{GET}',
@@ -67,6 +71,26 @@ def test_a_header_beside_the_source_hides_none_of_a_librarys(value_of, tmp_path,
     write(tmp_path, files)
     directories = [tmp_path / "api", tmp_path / "detail"]
     assert value_of(Module.from_file(tmp_path / "my code/k.cu", include_dirs=directories)) == 120
+
+
+def test_a_header_that_appears_after_the_declaration_is_not_cached(value_of, tmp_path):
+    for value in (5, 6):
+        module = Module(f'#include "{tmp_path}/late.h"{GET}')
+        write(tmp_path, {"late.h": f"#define VALUE {value}"})
+        assert value_of(module) == value
+        (tmp_path / "late.h").unlink()
+
+
+def test_an_absolute_include_outlives_the_working_directory(cpu_rig, tmp_path, monkeypatch):
+    write(tmp_path, {"value.h": "#define VALUE 1"})
+    (tmp_path / "passing").mkdir()
+    with monkeypatch.context() as patch:
+        patch.chdir(tmp_path / "passing")
+        module = Module(f'#include "{tmp_path}/value.h"{GET}')
+    (tmp_path / "passing").rmdir()
+    write(tmp_path, {"value.h": "#define VALUE 2"})
+    cpu_rig.library.reload(module, None)
+    assert cpu_rig.answer(module["get"]) == 2
 
 
 def test_nvrtc_refuses_a_folder_whose_name_is_not_utf8(tmp_path, cupy):
