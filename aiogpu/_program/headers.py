@@ -57,7 +57,7 @@ def with_headers(source: Source, directory: str) -> Source:
                 headers[path] = decode_text(read_file(found, lambda _: MAX_SOURCE_BYTES))
                 total += len(headers[path])
                 check_size(f"{source.name} with its headers", total, MAX_SOURCE_BYTES)
-                pending.append((headers[path], os.path.dirname(path)))
+                pending.append((headers[path], os.path.dirname(found)))  # links and all
     # Without the directory where it is not needed, the cache serves the same text from any place.
     used = directory if needs_directory or computed else None
     source = replace(source, headers=headers, directory=used, computed_includes=computed)

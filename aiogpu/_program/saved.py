@@ -18,13 +18,11 @@ MAGIC = b"\x89AIOGPU\n"
 VERSION = 1
 _HEADER = struct.Struct("<8sIQ")  # magic, version, bytes of manifest
 _CHECKSUM_BYTES = 32
+_CLIMB = re.compile(r'include[ \t("<=]+((?:\.\./)+)')
 
 
 def encode(source: Source) -> bytes:
-    # Paths are stored relative to a common root, since the builder's disk is no part of a module.
-    places = [*source.include_dirs, *map(os.path.dirname, source.headers)]
-    places += [source.directory] if source.directory else []
-    root = os.path.commonpath(places) if places else "/"
+    root = _root_of(source)
     manifest = {
         "source": source.text,
         "options": source.options,
@@ -71,6 +69,18 @@ def decode(name: str, data: bytes) -> Source:
         return _decode_manifest(name, json.loads(bytes(body[_HEADER.size : end])), body[end:])
     except (LookupError, TypeError, ValueError, RecursionError) as error:
         raise damaged from error
+
+
+def _root_of(source: Source) -> str:
+    """What paths are stored relative to, since the builder's disk is no part of a module."""
+    places = [*source.include_dirs, *map(os.path.dirname, source.headers)]
+    places += [source.directory] if source.directory else []
+    if not places:
+        return "/"
+    # An include such as "../src/a.h" spells out folders above them all.
+    texts = (source.text or "", *source.headers.values(), *source.options)
+    climb = max((each for text in texts for each in _CLIMB.findall(text)), key=len, default="")
+    return os.path.normpath(os.path.join(os.path.commonpath(places), climb))
 
 
 def _encode_entry(entry: Entry) -> dict[str, Any]:

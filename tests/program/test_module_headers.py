@@ -73,6 +73,23 @@ def test_a_header_beside_the_source_hides_none_of_a_librarys(value_of, tmp_path,
     assert value_of(Module.from_file(tmp_path / "my code/k.cu", include_dirs=directories)) == 120
 
 
+def test_an_include_may_climb_out_of_a_linked_folder(value_of, tmp_path):
+    files = {
+        "real/code/k.cu": f'#include "../parts/a.h"{GET}',
+        "real/parts/a.h": '#include "b.h"',
+        "real/parts/b.h": "#define VALUE 5",
+    }
+    write(tmp_path, files)
+    (tmp_path / "link").symlink_to("real/code")
+    assert value_of(Module.from_file(tmp_path / "link/k.cu")) == 5
+
+
+def test_a_saved_include_may_climb_out_and_back(value_of, tmp_path, cupy):
+    write(tmp_path, {"src/k.cu": f'#include "../src/a.h"{GET}', "src/a.h": "#define VALUE 5"})
+    Module.from_file(tmp_path / "src/k.cu").save(tmp_path / "m.aiogpu")
+    assert value_of(Module.load(tmp_path / "m.aiogpu")) == 5
+
+
 def test_a_header_that_appears_after_the_declaration_is_not_cached(value_of, tmp_path):
     for value in (5, 6):
         module = Module(f'#include "{tmp_path}/late.h"{GET}')
