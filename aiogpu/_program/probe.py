@@ -15,6 +15,8 @@ from aiogpu._program.mangling import demangle, split_types
 from aiogpu._program.signature import Kind, Parameter, Signature
 from aiogpu._program.source import Source, line_marker
 
+OPTIONS_FILE = "<options>"
+
 _KINDS: tuple[Kind, ...] = (
     "struct", "void", "bool", "int", "uint", "float", "bfloat16", "complex", "token", "int",
 )  # fmt: skip
@@ -45,7 +47,7 @@ def epilogue(names: Sequence[str]) -> str:
 
 def translation_unit(source: Source, names: Sequence[str], directives: str = "") -> str:
     """The text to compile. `directives` stand for options, and go just before the user's part."""
-    options = line_marker("<options>") + directives if directives else ""
+    options = line_marker(OPTIONS_FILE) + directives if directives else ""
     return prelude() + options + line_marker(source.name) + (source.text or "") + epilogue(names)
 
 

@@ -22,7 +22,6 @@ from aiogpu._program.source import Source, line_marker
 
 _HERE = Path(__file__).parent
 _INCLUDE = _HERE / "include"
-_OPTIONS_FILE = "<options>"
 _KERNEL_FLAGS = [
     "-O1",  # half the compile time of -O2, on a device that is not for speed
     "-fPIC",
@@ -61,7 +60,8 @@ class Build:
 
 
 def build_module(compiler: Compiler, source: Source, names: Sequence[str]) -> Build:
-    key = ("cpu module", compiler, _own_digest(), probe.prelude(), source.digest, _epilogue(names))
+    epilogue = probe.epilogue(names) + _entry_points(names)
+    key = ("cpu module", compiler, _own_digest(), probe.prelude(), source.digest, epilogue)
     build = functools.partial(_compile, compiler, source, names)
     content = build() if source.computed_includes else cached(key, build)
     header, _, library = content.partition(b"\n")
@@ -100,15 +100,8 @@ def _compile(compiler: Compiler, source: Source, names: Sequence[str]) -> bytes:
     if "clang" in compiler.version:
         # Its suggestions would point at a good kernel's probe, and so get that kernel blamed.
         flags.append("-fno-spell-checking")
-    text = (
-        probe.prelude()
-        + line_marker(_OPTIONS_FILE)
-        + options.directives
-        + "#include <aiogpu_cpu/configured.h>\n"
-        + line_marker(source.name)
-        + (source.text or "")
-        + _epilogue(names)
-    )
+    directives = f"{options.directives}#include <aiogpu_cpu/configured.h>\n"
+    text = probe.translation_unit(source, names, directives) + _entry_points(names)
     with scratch_directory() as scratch:
         directory = scratch / "work"
         directory.mkdir()
@@ -119,7 +112,7 @@ def _compile(compiler: Compiler, source: Source, names: Sequence[str]) -> bytes:
         paths += ["-nostdinc", "-include", str(_INCLUDE / "aiogpu_cpu_prelude.h")]
         expanded = compiler.run([*flags, *paths, "-E", "-xc++", "-"], text, own, source.name)
 
-        rewritten = rewrite(expanded, expanded.index(f'# 1 "{_OPTIONS_FILE}"'))
+        rewritten = rewrite(expanded, expanded.index(f'# 1 "{probe.OPTIONS_FILE}"'))
         # With this file at hand, the compiler quotes the lines that it complains of.
         (directory / "<source>").write_text(source.text or "", encoding="utf-8", errors="replace")
         arguments = [*flags, "-S", "-o", "-", "-xc++-cpp-output", "-"]
@@ -145,8 +138,8 @@ def _compile(compiler: Compiler, source: Source, names: Sequence[str]) -> bytes:
     return header.encode() + b"\n" + library
 
 
-def _epilogue(names: Sequence[str]) -> str:
-    return probe.epilogue(names) + "".join(
+def _entry_points(names: Sequence[str]) -> str:
+    return "".join(
         f"{line_marker(f'<kernel {index}>')}"
         f'extern "C" int __aiogpu_entry_{index}(aiogpu_cpu_launch* __launch) {{ '
         f"return __aiogpu::__run<decltype(__aiogpu::__kernel(&{name})), &{name}>(__launch); }} "
