@@ -11,7 +11,7 @@ from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._program.module import BoundKernel
 from aiogpu._pump import Work
 from aiogpu._runtime.engine import Engine, Priority
-from aiogpu._runtime.launcher import load_plans, normalized
+from aiogpu._runtime.launcher import detached, load_plans, normalized
 from aiogpu._runtime.operations import NOTHING, After
 from aiogpu._scheduler.arrays import Array
 from aiogpu._scheduler.binding import Uses, bind_launches
@@ -105,7 +105,9 @@ async def record(
         raise ArgumentError("record: pass a list of kernel.bind(...) and aiogpu.Copy(...).")
     named = {
         f"record: step {index}: ": (
-            step if isinstance(step, Copy) else normalized(f"record: step {index}: ", step)
+            step
+            if isinstance(step, Copy)
+            else detached(normalized(f"record: step {index}: ", step))
         )
         for index, step in enumerate(steps)
     }

@@ -49,7 +49,7 @@ def load_plans(device: Device, caches: Mapping[Kernel, dict[str, Any]]) -> dict[
 
 
 def normalized(prefix: str, launch: object) -> BoundKernel:
-    """With a `Kernel`, and with values that the caller cannot change any more."""
+    """With a `Kernel`, and with its arguments in a tuple or a dict."""
     if not isinstance(launch, BoundKernel):
         raise ArgumentError(
             f"{prefix}expected kernel.bind(args, size=...), but got a {type(launch).__name__}."
@@ -63,9 +63,17 @@ def normalized(prefix: str, launch: object) -> BoundKernel:
             f"{prefix}{kernel.name}: args has type {type(args).__name__}. Pass a tuple, as in "
             "(x,), or a dict by parameter name."
         )
-    return kernel.bind(
-        args, size=launch.size, grid=launch.grid, block=launch.block, shared_mem=launch.shared_mem
+    if kernel is launch.kernel and type(args) is tuple:
+        return launch
+    return BoundKernel(
+        kernel, dict(args) if isinstance(args, Mapping) else tuple(args), *launch[2:]
     )
+
+
+def detached(launch: BoundKernel) -> BoundKernel:
+    """With values that the caller cannot change any more, for a launch that is packed later."""
+    kernel, args, size, grid, block, shared_mem = launch
+    return kernel.bind(args, size=size, grid=grid, block=block, shared_mem=shared_mem)
 
 
 class Launcher:
@@ -137,7 +145,7 @@ class Launcher:
         is_batch: bool,
         ordered: bool,
     ) -> LaunchFuture[None]:
-        engine = self._engine
+        engine, launches = self._engine, tuple(map(detached, launches))
         work, uses = self._guess(label, launches, plans)
         future = engine.submit(route, work, [launches, uses.keep], uses.foreign, held=True)
         caches = {each.kernel: each.kernel._plans for each in launches if each.kernel not in plans}
