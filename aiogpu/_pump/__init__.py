@@ -2,6 +2,7 @@
 
 from aiogpu._pump._native import (
     MAX_EXPRESS_LANES,
+    PATIENCE,
     SLOT_BYTES,
     Cause,
     Device,
@@ -18,6 +19,7 @@ from aiogpu._pump._native import (
 
 __all__ = [
     "MAX_EXPRESS_LANES",
+    "PATIENCE",
     "SLOT_BYTES",
     "Cause",
     "Device",

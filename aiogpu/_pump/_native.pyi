@@ -5,6 +5,7 @@ from typing import Any, Literal
 from aiogpu._program.function import Function
 
 MAX_EXPRESS_LANES: int
+PATIENCE: int
 SLOT_BYTES: int
 
 _Triple = tuple[int, int, int]

@@ -5,13 +5,11 @@ from typing import Literal, get_args
 
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._loops.loop import listen
-from aiogpu._pump import MAX_EXPRESS_LANES, Ticket, Verdict, Work
+from aiogpu._pump import MAX_EXPRESS_LANES, PATIENCE, Ticket, Verdict, Work
 from aiogpu._runtime.engine import Engine, Priority
 from aiogpu._scheduler.snapshots import LEASE
 
 _Source = Literal["express", "pool"]
-# How often a lease may be passed over for more urgent ones, as in the pump's own queue.
-_PATIENCE = 16
 
 
 class Leases:
@@ -64,7 +62,7 @@ class Leases:
         chosen, *less_urgent = (priority for priority, queue in self._waiting.items() if queue)
         for priority in less_urgent:
             self._passed_over[priority] += 1
-            if self._passed_over[priority] > _PATIENCE:
+            if self._passed_over[priority] > PATIENCE:
                 chosen = priority
         self._passed_over[chosen] = 0
         return chosen

@@ -10,6 +10,8 @@ namespace aiogpu {
 
 class ReadyQueue {
  public:
+  // How often waiting work may be passed over for more urgent work before it has a turn.
+  static constexpr int kPatience = 16;
   // Queues for the leases that the pool cannot serve yet, where they hold up nothing else.
   static constexpr int kParkedHigh = kPriorities, kParked = kPriorities + 1;
 
@@ -81,9 +83,6 @@ class ReadyQueue {
   }
 
  private:
-  // How often waiting work may be passed over for more urgent work before it has a turn.
-  static constexpr int kPatience = 16;
-
   static bool stale(Ref ref) { return !ref.get() || ref.operation->settled(); }
 
   std::deque<Ref> queues_[kParked + 1];

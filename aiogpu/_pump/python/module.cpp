@@ -119,6 +119,7 @@ NB_MODULE(_native, module) {
   nanobind::set_leak_warnings(false);
   pthread_atfork(nullptr, nullptr, [] { ++aiogpu::fork_generation; });
   module.attr("MAX_EXPRESS_LANES") = aiogpu::kMaxExpressLanes;
+  module.attr("PATIENCE") = aiogpu::ReadyQueue::kPatience;
   aiogpu::define_work(module);
   aiogpu::define_plan(module);
   aiogpu::define_ticket(module);
