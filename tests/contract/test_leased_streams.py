@@ -154,38 +154,33 @@ async def test_leases_leave_a_stream_for_the_work_that_their_holders_wait_for(de
     assert results == [ints(4).tolist()] * 12
 
 
+async def note_turn(gpu, priority, order):
+    async with gpu.stream(priority=priority):
+        order.append(priority)
+
+
 async def test_leases_take_turns_by_priority_and_a_cancelled_one_loses_no_turn(device):
     order = []
-
-    async def lease(gpu, priority):
-        async with gpu.stream(priority=priority):
-            order.append(priority)
-
     async with aiogpu.Runtime(device, max_streams=2, close_timeout=5) as gpu:
         with anyio.fail_after(10):
             async with anyio.create_task_group() as group, gpu.stream():
                 with anyio.move_on_after(0.01):
-                    await lease(gpu, "normal")
+                    await note_turn(gpu, "normal", order)
                 for priority in ("low", "normal"):
-                    group.start_soon(lease, gpu, priority)
+                    group.start_soon(note_turn, gpu, priority, order)
                 await anyio.wait_all_tasks_blocked()
                 assert order == []
-            await lease(gpu, "normal")
+            await note_turn(gpu, "normal", order)
     assert order == ["normal", "low", "normal"]
 
 
 async def test_a_lease_of_low_priority_is_passed_over_16_times_at_most(device):
     order = []
-
-    async def lease(gpu, priority):
-        async with gpu.stream(priority=priority):
-            order.append(priority)
-
     async with aiogpu.Runtime(device, max_streams=2, close_timeout=5) as gpu:
         with anyio.fail_after(10):
             async with anyio.create_task_group() as group, gpu.stream():
                 for priority in ["low"] * 2 + ["normal"] * 40:
-                    group.start_soon(lease, gpu, priority)
+                    group.start_soon(note_turn, gpu, priority, order)
                 await anyio.wait_all_tasks_blocked()
     assert order == (["normal"] * 16 + ["low"]) * 2 + ["normal"] * 8
 

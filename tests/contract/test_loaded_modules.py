@@ -153,16 +153,18 @@ async def test_a_broken_edit_leaves_the_old_code_serving(gpu):
         await gpu.reload(module, 5)
 
 
+def save(path, text):
+    """As an editor does, so that nothing reads half of it."""
+    path.with_name("draft").write_text(text)
+    os.replace(path.with_name("draft"), path)
+
+
 async def test_watching_follows_the_file_and_its_header_past_a_broken_edit(gpu, tmp_path, caplog):
     pytest.importorskip("watchfiles")
     source, header = tmp_path / "stamp.cu", tmp_path / "number.cuh"
     source.write_text(version(1))
     module = lasting(Module.from_file(source))
     assert await stamped(gpu, module) == 1
-
-    def save(path, text):
-        (tmp_path / "draft").write_text(text)
-        os.replace(tmp_path / "draft", path)
 
     async def serves(number):
         return await stamped(gpu, module) == number
@@ -204,8 +206,7 @@ async def test_watching_sees_the_repair_of_a_header_that_is_new(gpu, tmp_path, c
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(gpu.watch, module)
         await eventually(error_is_logged)
-        (tmp_path / "draft").write_text("#define NUMBER 2")
-        os.replace(tmp_path / "draft", header)
+        save(header, "#define NUMBER 2")
         await eventually(is_repaired)
         tasks.cancel_scope.cancel()
     assert caplog.text.count("Not reloaded") == 1
