@@ -59,6 +59,7 @@ class Running:
     node: str
     pid: int
     device: str
+    restarts: int
     replies: set[asyncio.Future[Any]] = field(default_factory=set)
     end: AiogpuError | None = None
     """Why it takes no more calls."""
@@ -125,16 +126,15 @@ class Slot:
     def __init__(self, recipe: Recipe, node: str, on_ready: Callable[[], None]) -> None:
         self._recipe, self._node, self._on_ready = recipe, node, on_ready
         self._handle: Any = None
-        self._restarts = 0
         self.started = False
         self.trouble: Exception | None = None
 
     def status(self) -> ActorStatus:
-        actor = self.actor
+        actor = self.actor  # read once, since the Ray thread may replace it meanwhile
         return ActorStatus(
             actor.end is None,
             len(actor.replies),
-            self._restarts,
+            actor.restarts,
             actor.node,
             actor.pid,
             actor.device,
@@ -173,7 +173,9 @@ class Slot:
         if isinstance(opened := opening.result(), Failure):
             raise opened.error("an actor that was starting")
         check_connected()
-        self.actor, self.started = Running(handle, *opened), True
+        node, pid, device = opened
+        restarts = self.actor.restarts + 1 if self.started else 0
+        self.actor, self.started = Running(handle, node, pid, device, restarts), True
         _future(handle.watch.remote()).add_done_callback(self.actor.notice)
 
     async def keep_filled(self) -> None:
@@ -184,7 +186,6 @@ class Slot:
             if self.actor.replies:
                 await asyncio.wait(self.actor.replies, timeout=_FAULT_GRACE)
             await self._replace()
-            self._restarts += 1
             self._on_ready()
 
     async def _replace(self) -> None:

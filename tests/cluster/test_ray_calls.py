@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import os
 import signal
+import sys
 import threading
 
 import anyio
@@ -30,7 +31,7 @@ from cluster.cluster_calls import (
 
 pytest.importorskip("ray")
 
-from aiogpu.ray import ActorLost, Pool
+from aiogpu.ray import ActorLost, Pool, _slot, _thread
 
 MAX_PENDING = 24
 
@@ -270,6 +271,30 @@ async def test_an_actor_that_is_killed_under_load_is_replaced(pool, gate, caplog
     os.kill(victim := before[1].pid, signal.SIGKILL)
     await check_recovery(pool, gate, calls, before, victim, ActorLost)
     assert f"Replacing actor {victim}" in caplog.text
+
+
+@on_asyncio
+async def test_no_thread_can_see_a_successor_with_its_predecessors_count(pool, caplog):
+    old, seen = pool.actors()[0], set()
+
+    def look(frame, event, arg):
+        """Looks between any two lines of the slot, as another thread might."""
+        if frame.f_code.co_filename != _slot.__file__:
+            return None
+        actor = pool.actors()[0]
+        seen.add((actor.pid == old.pid, actor.restarts - old.restarts))
+        return look
+
+    async def trace(function):
+        sys.settrace(function)
+
+    await _thread.wait(_thread.submit(trace(look)))
+    try:
+        os.kill(old.pid, signal.SIGKILL)
+        await until(lambda: pool.actors()[0].pid != old.pid)
+    finally:
+        await _thread.wait(_thread.submit(trace(None)))
+    assert seen == {(True, 0), (False, 1)}
 
 
 @on_asyncio
