@@ -63,7 +63,8 @@ class CpuBackend:
         executor = _address(_load_executor(compiler), "aiogpu_cpu_executor")
         library = _open(build.library)
         handle = ctypes.c_void_p(library._handle)
-        unload_when_dropped(library, lambda: ctypes.CDLL(None).dlclose(handle))
+        # PyDLL keeps the GIL. A fork in mid-unload would leave the child's loader locked for ever.
+        unload_when_dropped(library, lambda: ctypes.PyDLL(None).dlclose(handle))
         ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_address(library, "__aiogpu_attach"))(executor)
         functions = {
             name: _function(source, name, kernel, library)
