@@ -21,6 +21,7 @@ def ray_environment():
         "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(100 << 20),
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
+        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",  # or Serve kills a proxy that starts slowly
         "PYTHONPATH": f"{TESTS}:{TESTS.parent}",
     }
     with pytest.MonkeyPatch.context() as patch:
