@@ -1,5 +1,6 @@
 """An immutable snapshot of everything that a module is built from."""
 
+import contextlib
 import hashlib
 import os
 from collections.abc import Mapping
@@ -107,6 +108,12 @@ class Source:
         on_disk = (self.directory, *self.include_dirs, *map(os.path.dirname, self.headers))
         fallback = dict.fromkeys(filter(None, on_disk)) if self.computed_includes else {}
         return own, [*map(str, copies), *fallback]
+
+
+# Python 3.11 shares a lock between all instances, which a forked child could inherit held.
+for _member in vars(Source).values():
+    if isinstance(_member, cached_property) and hasattr(_member, "lock"):
+        _member.lock = contextlib.nullcontext()
 
 
 def line_marker(name: str) -> str:

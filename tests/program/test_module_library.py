@@ -1,11 +1,7 @@
 """Loading, globals, unloading and reloading, on each device."""
 
 import gc
-import os
-import signal
 import threading
-import time
-import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -193,43 +189,6 @@ def test_options_reach_the_compiler_and_the_cache_key(rig):
     clash = ["-Dtype=int"] if rig.key == "cpu" else []
     modules = [Module(constant("N"), options=["-D", f"N={n}", *clash]) for n in (1, 2)]
     assert [rig.answer(module["get"]) for module in modules] == [1, 2]
-
-
-def answer_in_child(rig, kernel):
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        child = os.fork()
-    if child == 0:
-        try:
-            # Not a timer or a handler, since a child that hangs may hold the GIL.
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(DEADLINE)
-            os._exit(rig.answer(kernel))
-        finally:
-            os._exit(255)
-    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-
-
-def test_a_fork_during_a_load_leaves_the_child_unlocked(cpu_rig):
-    kernel = Module(constant(1))["get"]
-    loading, proceed = threading.Event(), threading.Event()
-    cpu_rig.before_load = lambda: (loading.set(), proceed.wait(DEADLINE))
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(cpu_rig.library.function, kernel)
-        assert loading.wait(DEADLINE)
-        cpu_rig.before_load = lambda: None
-        answer = answer_in_child(cpu_rig, kernel)
-        proceed.set()
-    assert answer == 1
-
-
-def test_a_fork_during_an_unload_leaves_the_child_able_to_load(cpu_rig):
-    for _ in range(10):
-        modules = [Module(constant(1)) for _ in range(5)]
-        assert [cpu_rig.answer(module["get"]) for module in modules] == [1] * 5
-        del modules
-        gc.collect()
-        time.sleep(0.0001)  # the unloader gets going
-        assert answer_in_child(cpu_rig, Module(constant(1))["get"]) == 1
 
 
 def test_every_kind_of_value_arrives(rig):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import mmap
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -43,8 +44,9 @@ class _PinnedBlock(mmap.mmap):
 
 
 class CpuMemory:
+    _lock = threading.RLock()  # a finalizer can run while it is held
+
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # a finalizer can run while it is held
         self._in_use = self._peak = self._pinned = 0
         self._limit: int | None = None
 
@@ -96,6 +98,13 @@ class CpuMemory:
             self._in_use += device
             self._pinned += pinned
             self._peak = max(self._peak, self._in_use)
+
+
+def _unlock_in_child() -> None:
+    CpuMemory._lock = threading.RLock()  # the parent's arrays take it as they are dropped
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 @functools.cache

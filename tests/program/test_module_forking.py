@@ -1,0 +1,96 @@
+"""A child can use the CPU device whatever the parent's threads were doing when it forked."""
+
+import contextlib
+import gc
+import os
+import signal
+import threading
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from aiogpu._devices.cpu import device
+from aiogpu._devices.cpu.backend import CpuBackend
+from aiogpu._program import source
+from aiogpu._program.module import Module
+
+DEADLINE = 60
+
+
+def new_kernel():
+    return Module("__global__ void get(int* out) { *out = 7; }")["get"]
+
+
+def in_child(function):
+    """What `function` returns in a forked child, or minus the signal that ended the child."""
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of threads
+        child = os.fork()
+    if child == 0:
+        try:
+            # Not a timer or a handler, since a child that hangs may hold the GIL.
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(DEADLINE)
+            os._exit(function())
+        finally:
+            os._exit(255)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+@contextlib.contextmanager
+def paused_in(owner, name, work):
+    """Runs `work` on a thread, which waits in its first call of `owner.name` during the block."""
+    original, paused, proceed = getattr(owner, name), threading.Event(), threading.Event()
+
+    def pause(*args):
+        patch.undo()
+        paused.set()
+        proceed.wait()
+        return original(*args)
+
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(1) as pool:
+        patch.setattr(owner, name, pause)
+        worked = pool.submit(work)
+        try:
+            assert paused.wait(DEADLINE)
+            yield
+        finally:
+            proceed.set()
+        worked.result()
+
+
+def test_a_fork_during_a_load(cpu_rig):
+    kernel = new_kernel()
+    with paused_in(CpuBackend, "load", lambda: cpu_rig.answer(kernel)):
+        assert in_child(lambda: cpu_rig.answer(kernel)) == 7
+
+
+def test_a_fork_during_a_scan(cpu_rig):
+    with paused_in(source, "scan", lambda: cpu_rig.answer(new_kernel())):
+        assert in_child(lambda: cpu_rig.answer(new_kernel())) == 7
+
+
+def test_a_fork_during_an_unload(cpu_rig):
+    for _ in range(10):
+        kernels = [new_kernel() for _ in range(5)]
+        assert list(map(cpu_rig.answer, kernels)) == [7] * 5
+        del kernels
+        gc.collect()
+        time.sleep(0.0001)  # the unloader gets going
+        assert in_child(lambda: cpu_rig.answer(new_kernel())) == 7
+
+
+def test_a_fork_during_an_allocation():
+    def allocate():
+        return memory.allocate((4,), np.dtype("u1"))
+
+    def drop_the_parents():
+        arrays.clear()
+        return memory.stats(reset=False).in_use
+
+    memory = device.CpuMemory()
+    arrays = [allocate()]
+    with paused_in(device.CpuMemory, "_count", allocate):
+        assert in_child(drop_the_parents) == 0
