@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from scheduling_kernels import (
     ONE,
-    PATIENCE,
     Gate,
     cold_module,
     copy_one,
@@ -163,7 +162,7 @@ async def test_any_error_from_a_load_settles_its_launches(monkeypatch):
         monkeypatch.setattr(type(gpu._engine.device.library.backend), "load", load)
         kernel = cold_module()["nothing"]
         for future in [gpu.launch(kernel, **ONE) for _ in range(2)]:
-            with anyio.fail_after(PATIENCE), pytest.raises(Odd, match="code 5"):
+            with anyio.fail_after(2), pytest.raises(Odd, match="code 5"):
                 await future
 
 
