@@ -2,7 +2,7 @@
 
 namespace aiogpu {
 
-bool Copier::Job::find_chunk() {
+bool Copier::Job::find_chunk(Direction direction) {
   for (; index < transfers->size(); ++index, offset = 0) {
     const Transfer& transfer = (*transfers)[index];
     // An upload into the caller's array is never left half done.
@@ -28,7 +28,7 @@ void Copier::add(Operation& operation, const std::shared_ptr<void>& owner) {
     lock.unlock();
     return finished_(operation, kOutOfMemory);
   }
-  jobs_.push_back(std::make_shared<Job>(Job{&operation, direction_, transfers}));
+  jobs_.push_back(std::make_shared<Job>(Job{&operation, transfers}));
   chunks > 1 ? wake_.notify_all() : wake_.notify_one();
 }
 
@@ -47,12 +47,12 @@ void Copier::serve() {
     if (stopping_) break;
     const auto job = std::move(jobs_.front());
     jobs_.pop_front();
-    if (job->find_chunk()) {
+    if (job->find_chunk(direction_)) {
       const Transfer& transfer = (*job->transfers)[job->index];
       const std::size_t offset = job->offset;
       job->offset += kChunkBytes;
       ++job->chunks_in_hand;
-      if (job->find_chunk()) jobs_.push_back(job);
+      if (job->find_chunk(direction_)) jobs_.push_back(job);
       lock.unlock();
       const Status status = move_chunk(*job, transfer, offset, tools);
       lock.lock();
@@ -77,13 +77,13 @@ Status Copier::move_chunk(const Job& job, const Transfer& transfer, std::size_t 
 
   Device& device = resources_.device();
   const Run& run = job.operation->run;
-  const bool up = job.direction == Direction::kToDevice;
+  const bool up = direction_ == Direction::kToDevice;
   const std::size_t bytes = std::min(kChunkBytes, transfer.host.bytes - offset);
   const Address far = run.resolve(transfer.device) + offset;
   const auto near = reinterpret_cast<Address>(tools.chunk);
 
   if (up) transfer.host.gather(offset, bytes, tools.chunk);
-  Status status = device.copy(run.stream, up ? far : near, up ? near : far, bytes, job.direction);
+  Status status = device.copy(run.stream, up ? far : near, up ? near : far, bytes, direction_);
   if (status == kOk) status = device.record(run.stream, tools.event);
   if (status == kOk) status = device.synchronize(tools.event);
   if (status == kOk && !up) job.operation->write_host(transfer.host, offset, bytes, tools.chunk);

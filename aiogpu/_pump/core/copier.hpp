@@ -31,14 +31,13 @@ class Copier {
  private:
   struct Job {
     Operation* operation;
-    Direction direction;
     const std::vector<Transfer>* transfers;
     std::size_t index = 0;  // of the transfer that holds the next chunk
     std::size_t offset = 0;
     int chunks_in_hand = 0;
     Status status = kOk;
 
-    bool find_chunk();
+    bool find_chunk(Direction direction);
   };
 
   struct Tools {
