@@ -8,6 +8,7 @@
 #include <atomic>
 
 #include "scheduler.hpp"
+#include "spin.hpp"
 
 namespace aiogpu {
 
@@ -33,19 +34,32 @@ class Inbox {
 
   void post() {
     posted_ = ++writer_.posted;
-    const auto* next = reinterpret_cast<const char*>(&letters_[writer_.posted % kSize]);
-    for (std::size_t at = 0; at < sizeof(Letter); at += 64) __builtin_prefetch(next + at, 1);
+    if (writer_.posted - writer_.taken < kSize - 1) fetch_from(writer_.posted, true);
   }
 
   std::uint64_t looks_asked() const { return asked_.load(std::memory_order_acquire); }
   std::size_t size() const { return posted_ - taken_.load(std::memory_order_relaxed); }
   Letter& front() { return letters_[taken_.load(std::memory_order_relaxed) % kSize]; }
-  void pop() {
-    taken_.store(taken_.load(std::memory_order_relaxed) + 1, std::memory_order_release);
+  // `known` is how many letters the caller knows to be there, this one included.
+  void pop(std::size_t known) {
+    const std::uint64_t taken = taken_.load(std::memory_order_relaxed) + 1;
+    taken_.store(taken, std::memory_order_release);
+    if (known > 2) fetch_from(taken, false);
   }
 
  private:
   static constexpr std::size_t kSize = 512;
+
+  // Letters and their buffers were last touched on another core. This fetches the buffers of one
+  // letter, which must be the caller's, and the letter after it, which says where the next are.
+  void fetch_from(std::uint64_t index, bool to_write) const {
+    const Work& work = letters_[index % kSize].work;
+    const void* buffers[] = {work.commands.data(), work.accesses.data(), work.parameters.data()};
+    for (const void* buffer : buffers)
+      to_write ? prefetch_to_write(buffer) : __builtin_prefetch(buffer);
+    const auto* next = reinterpret_cast<const char*>(&letters_[(index + 1) % kSize]);
+    for (std::size_t at = 0; at < sizeof(Letter); at += 64) prefetch_to_write(next + at);
+  }
 
   std::array<Letter, kSize> letters_;
   struct alignas(64) {

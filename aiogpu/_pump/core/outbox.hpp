@@ -7,6 +7,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <deque>
 #include <system_error>
 #include <utility>
@@ -56,11 +57,21 @@ class Outbox {
     has_news_.store(more, std::memory_order_relaxed);
     reader_may_sleep_ = !more;
     lock.unlock();
-    const auto end = unread_.begin() + std::min(limit, unread_.size());
-    taken.assign(unread_.begin(), end);
-    unread_.erase(unread_.begin(), end);
+    hand_over(taken, unread_.begin() + std::min(limit, unread_.size()));
     if (more) wake();
     return halted;
+  }
+
+  // Takes the oldest items for as long as they are wanted. The wake that they caused still comes.
+  template <class Wanted>
+  void take_while(std::vector<News>& taken, std::size_t limit, Wanted wanted) {
+    Lock lock = acquired(mutex_);
+    unread_.insert(unread_.end(), posted_.begin(), posted_.end());
+    posted_.clear();
+    lock.unlock();
+    const auto last = unread_.begin() + std::min(limit, unread_.size());
+    for (auto it = unread_.begin(); it != last; ++it) prefetch_to_write(it->receipt);
+    hand_over(taken, std::find_if_not(unread_.begin(), last, wanted));
   }
 
   // Spins for news, which spares both threads a system call. If there is some, take() must follow.
@@ -92,6 +103,11 @@ class Outbox {
   }
 
  private:
+  void hand_over(std::vector<News>& taken, std::deque<News>::iterator end) {
+    taken.assign(unread_.begin(), end);
+    unread_.erase(unread_.begin(), end);
+  }
+
   alignas(64) std::mutex mutex_;
   bool reader_may_sleep_ = true;
   bool halted_ = false;

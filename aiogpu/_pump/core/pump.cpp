@@ -68,7 +68,7 @@ void Pump::admit(bool all) {
     }
     auto* receipt = static_cast<Receipt*>(letter.client);
     receipt->ref = scheduler_.submit(letter);
-    inbox_.pop();
+    inbox_.pop(count);
   }
 }
 

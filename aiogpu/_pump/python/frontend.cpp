@@ -5,8 +5,7 @@
 namespace aiogpu {
 namespace {
 
-// Bounds how long one wake holds the loop.
-constexpr std::size_t kNewsPerWake = 512;
+constexpr std::size_t kLongRun = 128;  // of launches, since the news was last read
 
 nb::object call(nb::handle function) {
   PyObject* result = PyObject_CallNoArgs(function.ptr());
@@ -19,18 +18,6 @@ bool read_priority(nb::handle name, Priority& priority) {
   const auto found = std::find(std::begin(kNames), std::end(kNames), name.ptr());
   priority = static_cast<Priority>(found - kNames);
   return found != std::end(kNames);
-}
-
-// Dropping the last reference to device memory can block, so Python decides where that happens.
-void find_orphans(PyObject* object, nb::list& orphans) {
-  if (!object || Py_REFCNT(object) > 1 || PyLong_CheckExact(object) || PyFloat_CheckExact(object)) {
-    return;
-  }
-  if (!PyTuple_Check(object) && !PyList_CheckExact(object))
-    return orphans.append(nb::handle(object));
-  for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); ++i) {
-    find_orphans(PySequence_Fast_GET_ITEM(object, i), orphans);
-  }
 }
 
 }  // namespace
@@ -64,6 +51,7 @@ Inbox::Letter* Frontend::draft_short_cut(nb::handle priority_name) {
       !read_priority(priority_name, priority) || !call(running_loop_).is(loop_)) {
     return nullptr;
   }
+  if (++launches_since_news_ >= kLongRun) resolve_early();
   const std::uint64_t look = on_default_stream_ ? pump().ask_for_look() : 0;
   const nb::object foreign = call(caller_streams_);
   Inbox::Letter& letter = pump().draft();
@@ -181,92 +169,6 @@ bool Frontend::peek(bool inside_await) {
   if (deadline <= now()) return false;
   const nb::gil_scoped_release unlocked;
   return pump().outbox.peek(deadline);
-}
-
-nb::object Frontend::collect() {
-  std::vector<News> news = std::move(news_);
-  const bool halted = pump().outbox.take(news, kNewsPerWake);
-  for (const News& item : news) __builtin_prefetch(item.receipt, 1);
-
-  // Every ticket is marked before any Python runs, since that could ask about any of them.
-  bool must_reap = false;
-  for (const auto& [kind, receipt, stream] : news) {
-    if (kind != Notice::kSettled) continue;
-    auto& ticket = static_cast<Ticket&>(*receipt);
-    ticket.reaped = true;
-    (ticket.older ? ticket.older->newer : oldest_) = ticket.newer;
-    (ticket.newer ? ticket.newer->older : newest_) = ticket.older;
-    ticket.give_back_place();
-    must_reap |= !ticket.sound();
-  }
-  if (must_reap) {
-    pump().with_scheduler([&](Scheduler& scheduler) {
-      for (const auto& [kind, receipt, stream] : news) {
-        if (kind == Notice::kSettled && !receipt->sound()) scheduler.reap(*receipt->ref.operation);
-      }
-    });
-  }
-
-  nb::list events, orphans;
-  for (const auto& [kind, receipt, stream] : news) {
-    auto& ticket = static_cast<Ticket&>(*receipt);
-    if (kind == Notice::kSettled) {
-      deliver(ticket, events, orphans);
-      Py_DECREF(ticket.object);
-    } else {
-      events.append(nb::make_tuple(kind == Notice::kGranted ? "granted" : "overdue",
-                                   nb::handle(ticket.object), reinterpret_cast<Address>(stream)));
-    }
-  }
-  news_ = std::move(news);
-  if (!foreign_owners_.empty() && !halted) release_foreign(orphans);
-  if (!halted && events.size() == 0 && orphans.size() == 0) return nb::none();
-  return nb::make_tuple(events, orphans, halted);
-}
-
-void Frontend::deliver(Ticket& ticket, nb::list& events, nb::list& orphans) {
-  static PyObject* const kSetResult = intern("set_result");
-  const nb::object future = std::move(ticket.future);
-  const bool plain =
-      ticket.outcome.state == State::kFinished && !ticket.cancel_requested && !ticket.listeners;
-  if (future && plain) {
-    const nb::object result = std::move(ticket.result);
-    PyObject* none =
-        PyObject_CallMethodOneArg(future.ptr(), kSetResult, result ? result.ptr() : Py_None);
-    if (none) {
-      Py_DECREF(none);
-    } else if (PyErr_ExceptionMatches(PyExc_Exception)) {
-      // Somebody resolved the future by hand, or its loop is closed. The others must not suffer.
-      PyErr_Clear();
-    } else {  // from a signal handler
-      const nb::python_error error;
-      events.append(nb::make_tuple("interrupted", nb::handle(ticket.object), error.value()));
-    }
-  } else if (future) {
-    events.append(nb::make_tuple("settled", nb::handle(ticket.object), future));
-  }
-  ticket.on_grant.reset();
-  if (ticket.abandoned) {
-    // The device may still be using this memory and this code, so they are leaked.
-    ticket.keep.release();
-    ticket.plan.release();
-    ticket.result.release();
-  }
-  const nb::object keep = std::move(ticket.keep);
-  find_orphans(keep.ptr(), orphans);
-  ticket.plan.reset();
-}
-
-void Frontend::release_foreign(nb::list& orphans) {
-  std::vector<void*> unused;
-  pump().with_scheduler([&](Scheduler& scheduler) {
-    for (const auto& [handle, owner] : foreign_owners_) {
-      if (!scheduler.uses_foreign(handle)) unused.push_back(handle);
-    }
-  });
-  for (void* handle : unused) {
-    find_orphans(foreign_owners_.extract(handle).mapped().ptr(), orphans);
-  }
 }
 
 nb::list Frontend::tickets() const {

@@ -54,6 +54,11 @@ class Frontend {
   nb::object post(Inbox::Letter& letter, nb::handle keep, nb::handle plan);
   void address(Inbox::Letter& letter, nb::handle foreign, std::uint64_t look);
   void read_foreign(nb::handle foreign, std::vector<Foreign>& handles);
+  // In delivery.cpp, as is `collect`.
+  // A future that is done before anyone waits for it spares asyncio a callback, so a long run of
+  // launches resolves some as it goes. Whatever needs Python is left to `collect`.
+  void resolve_early();
+  void strike_off(Ticket& ticket);
   void deliver(Ticket& ticket, nb::list& events, nb::list& orphans);
   void release_foreign(nb::list& orphans);
 
@@ -62,6 +67,8 @@ class Frontend {
   nb::object schedule_peek_, new_brief_future_;
   Peeker peeker_;
   std::vector<News> news_;
+  nb::list early_events_, early_orphans_;
+  std::size_t launches_since_news_ = 0;
   std::map<void*, nb::object> foreign_owners_;  // alive until the pump is done with their handles
   Ticket* oldest_ = nullptr;
   Ticket* newest_ = nullptr;
