@@ -49,10 +49,12 @@ def error_of(function, *args, **kwargs):
     raise AssertionError(f"{function} raised nothing")
 
 
-async def check_fault(device, how):
+async def check_fault(device, how, *, has_run=False):
     faults = []
     async with opened(device, max_streams=2, on_fault=faults.append) as (gpu, _):
         x = await ints(gpu, 0)
+        if has_run:
+            await gpu.launch(crash, ((await Gate.make(gpu, seconds=0.001)).arg, 0, 8), **ONE)
         gate = await Gate.make(gpu)
         chained = aiogpu.Arg(gate.arg.value, access="none", writes=[x])
         futures = [gpu.launch(crash, (chained, {"assert": 1, "illegal": 2}[how], 8), **ONE)]
@@ -73,8 +75,29 @@ async def check_fault(device, how):
     assert [type(each) for each in faults] == [aiogpu.DeviceFault]
 
 
-def fault(how):
-    asyncio.run(check_fault("auto", how))
+def fault(how, which_launch):
+    asyncio.run(check_fault("auto", how, has_run=which_launch == "second"))
+
+
+def fault_in_a_backlog(how):
+    async def main():
+        async with opened("auto", max_streams=4) as (gpu, _):
+            gate, submitted = await Gate.make(gpu), threading.Event()
+            gate.open()
+            if how == "assert":
+                kernel, good, bad = crash, (gate.arg, 0, 0), (gate.arg, 1, 0)
+            else:
+                scratch = aiogpu.Arg(await ints(gpu, 0), access="none")
+                kernel, good, bad = put, (scratch, 1), (aiogpu.Pointer(8), 1)
+            start = gpu.run(submitted.wait, 30)
+            calls = [good] * 1000 + [bad] + [good] * 1000
+            futures = [gpu.launch(kernel, args, **ONE, after=start) for args in calls]
+            submitted.set()
+            outcomes = await asyncio.gather(*futures, return_exceptions=True)
+        assert outcomes.count(None) >= 500
+        assert isinstance(outcomes[1000], aiogpu.DeviceFault), outcomes[1000]
+
+    asyncio.run(main())
 
 
 def interrupt():

@@ -190,7 +190,7 @@ async def test_an_assert_on_the_cpu_device(caplog):
     assert (record.levelname, "crash" in record.getMessage()) == ("ERROR", True)
 
 
-@pytest.mark.parametrize(
+each_kind_of_fault = pytest.mark.parametrize(
     ("name", "how"),
     [
         ("cpu", "assert"),
@@ -198,8 +198,17 @@ async def test_an_assert_on_the_cpu_device(caplog):
         pytest.param("cuda", "illegal", marks=pytest.mark.gpu),
     ],
 )
-def test_a_process_exits_cleanly_after_a_fault(name, how):
-    assert run_scenario("fault", name, how).stdout.endswith("done\n")
+
+
+@each_kind_of_fault
+@pytest.mark.parametrize("which_launch", ["first", "second"])
+def test_a_process_exits_cleanly_after_a_fault(name, how, which_launch):
+    assert run_scenario("fault", name, how, which_launch).stdout.endswith("done\n")
+
+
+@each_kind_of_fault
+def test_the_launch_that_faults_in_a_backlog_is_not_taken_for_finished(name, how):
+    assert run_scenario("fault_in_a_backlog", name, how).stdout.endswith("done\n")
 
 
 async def test_a_fault_wakes_everyone_who_waits(caplog):

@@ -52,6 +52,7 @@ class Client {
     load_.check(halted_);
     tally_["graph launches"] += device_->graph_launches;
     tally_["helper threads"] += device_->helpers;
+    tally_["beacons"] += device_->beacons;
     tally_["copier threads"] += device_->copiers;
     tally_["stalls"] += device_->stalls;
   }

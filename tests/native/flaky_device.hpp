@@ -50,6 +50,11 @@ class FlakyDevice final : public Device {
   Status launch(Stream stream, const KernelCall& call) override {
     return refuses(1) ? kOutOfMemory : late(real->launch(stream, call));
   }
+  const Beacon* launch_with_beacon(Stream stream, const KernelCall& call) override {
+    if (refuses(1)) return nullptr;
+    ++beacons;
+    return real->launch_with_beacon(stream, call);
+  }
   Status copy(Stream stream, Address target, Address source, std::size_t bytes,
               Direction direction) override {
     return late(real->copy(stream, target, source, bytes, direction));
@@ -98,7 +103,7 @@ class FlakyDevice final : public Device {
     for (Graph graph : graphs_) real->destroy_graph(graph);
   }
 
-  std::atomic<int> graph_launches{0}, helpers{0}, copiers{0}, stalls{0};
+  std::atomic<int> graph_launches{0}, beacons{0}, helpers{0}, copiers{0}, stalls{0};
 
  private:
   // Relaxed, so that it orders no threads and hides no race.

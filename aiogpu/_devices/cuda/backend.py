@@ -59,9 +59,13 @@ class CudaProgram:
 
 
 class CudaBackend:
-    def __init__(self, ordinal: int) -> None:
-        """Starts CUDA and the device's primary context, so it blocks."""
+    def __init__(self, ordinal: int, forget_kernels: Callable[[], None] = lambda: None) -> None:
+        """Starts CUDA and the device's primary context, so it blocks.
+
+        `forget_kernels` is called before any code is unloaded.
+        """
         discovery.require_cuda(ordinal)
+        self._forget_kernels = forget_kernels
         self.key = f"cuda:{ordinal}"
         try:
             self.properties = discovery.read_properties(ordinal)
@@ -131,7 +135,7 @@ class CudaBackend:
             # CuPy remembers this object by path for ever, so take the handle away from it.
             code = _Code(self._context, loaded.ptr)
             loaded.ptr = 0
-            unload_when_dropped(code, functools.partial(_unload, code.context, code.handle))
+            self._unload_when_dropped(code, functools.partial(_unload, code.context, code.handle))
             return self._program(source, code, image.entries or _list_entries(code, names))
 
     def _adopt(self, source: Source, foreign: Foreign, names: Sequence[str]) -> CudaProgram:
@@ -140,7 +144,8 @@ class CudaBackend:
             raw = foreign.raw
             loaded = self._in_cupy(lambda: (raw if foreign.kernel is None else raw.kernel).module)
         code = _Code(self._context, loaded.ptr)
-        unload_when_dropped(code, [loaded].clear)  # CuPy unloads on the last reference's thread
+        # CuPy unloads on the thread that drops the last reference.
+        self._unload_when_dropped(code, [loaded].clear)
         symbols = {canonical(name): symbol for name, symbol in (loaded.mapping or {}).items()}
         if foreign.kernel is not None:
             symbols[foreign.kernel] = foreign.raw.name
@@ -156,6 +161,13 @@ class CudaBackend:
             entry = probed.get(name, Entry(name, None))
             entries[name] = Entry(symbols.get(name, entry.symbol), entry.signature)
         return self._program(source, code, entries)
+
+    def _unload_when_dropped(self, code: _Code, unload: Callable[[], None]) -> None:
+        def forget_and_unload() -> None:
+            self._forget_kernels()
+            unload()
+
+        unload_when_dropped(code, forget_and_unload)
 
     def _program(self, source: Source, code: _Code, entries: Mapping[str, Entry]) -> CudaProgram:
         symbols = {entry.symbol for entry in entries.values()}

@@ -1,6 +1,7 @@
 """One GPU, shared by every runtime in the process that uses it."""
 
 import contextlib
+import ctypes
 import os
 import sys
 import threading
@@ -62,7 +63,7 @@ class CudaDevice:
                 self.native = _pump.Device.cuda(self._ordinal)
             except RuntimeError as error:
                 raise AiogpuError(f"Cannot open {self.key}: {error}. Check nvidia-smi.") from None
-            self.library = Library(CudaBackend(self._ordinal))
+            self.library = Library(CudaBackend(self._ordinal, self._forget_kernels))
             limits = self.library.backend.properties
             self.target = Target(cupy.ndarray, self._ordinal, limits.max_block, limits.max_grid)
             self._selector = Selector(self._ordinal)
@@ -71,6 +72,10 @@ class CudaDevice:
             self._cupy_default = default = self._current(self._ordinal)
             self.default_stream = (interop.stream_entry(default.ptr, None),)
             self._cupy = cupy
+
+    def _forget_kernels(self) -> None:
+        function, argument = self.native.kernel_forgetter
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)(argument)
 
     def describe(self, value: object) -> Array | None:
         array = interop.describe(value, self._ordinal)

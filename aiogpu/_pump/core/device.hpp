@@ -2,6 +2,7 @@
 // Any of them may block, so none is called on the event loop's thread or under the pump's lock.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -15,6 +16,8 @@ using Nanoseconds = std::int64_t;
 using Stream = void*;
 using Event = void*;
 using Graph = void*;
+// Host memory that the device sets when a kernel has ended, and which costs nothing to look at.
+using Beacon = std::atomic<std::uint32_t>;
 
 // The CUDA driver's numbering, on every device.
 using Status = int;
@@ -57,6 +60,8 @@ struct KernelCall {
   const KernelCode* code;
   const Geometry* geometry;
   std::byte* parameters;
+  // Outside graphs: where the device may note what it learns of this kernel. Starts at 0.
+  std::atomic<std::uint64_t>* note = nullptr;
 };
 
 // A parallel graph has this many chains. Each branch costs a microsecond at every launch.
@@ -78,6 +83,10 @@ class Device {
   virtual Status allocate(std::size_t bytes, Address& memory) = 0;
 
   virtual Status launch(Stream stream, const KernelCall& call) = 0;
+  // Only for an idle stream. Returns null, having done nothing, if `launch` must be used instead.
+  virtual const Beacon* launch_with_beacon(Stream stream, const KernelCall& call) = 0;
+  // Must come before a kernel that has been launched is unloaded. For any thread.
+  virtual void forget_kernels() {}
   virtual Status copy(Stream stream, Address target, Address source, std::size_t bytes,
                       Direction direction) = 0;
   virtual Status fill(Stream stream, Address target, std::uint32_t value, int width,

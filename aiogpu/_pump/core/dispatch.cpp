@@ -11,6 +11,8 @@ namespace {
 constexpr int kMaxBlockedQueues = 4;
 // Bounds the staging memory at this many slots a lane.
 constexpr std::size_t kMaxSlotDepth = 4;
+// A beacon saves the pump's time at the device's expense, so it is for when the pump is behind.
+constexpr std::size_t kBacklogForBeacons = 4;
 
 Operation* pop(std::deque<Ref>& queue) {
   const Ref ref = queue.front();
@@ -45,6 +47,7 @@ Operation* Scheduler::pick() {
     lane.priority = priority;
     lane.leased = operation.work.is_lease;
     operation.run.drained = true;
+    operation.run.wants_beacon = keeping_up && ready_.size() >= kBacklogForBeacons;
     return start(operation, lane);
   };
   if (lanes_.available(true)) {
@@ -163,10 +166,10 @@ void Scheduler::list_probes(std::vector<Probe>& probes) {
   probes.clear();
   if (halted_) return;
   for (Operation* fence : fences_.watched()) {
-    probes.push_back({fence, nullptr, fence->started_at, false});
+    probes.push_back({fence, nullptr, fence->started_at});
   }
   for (Lane& lane : lanes()) {
-    for (Operation* each : lane.in_flight) probes.push_back({each, &lane, lane.head_since, false});
+    for (Operation* each : lane.in_flight) probes.push_back({each, &lane, lane.head_since});
   }
 }
 

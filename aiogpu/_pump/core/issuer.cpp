@@ -12,6 +12,19 @@ constexpr std::size_t kMaxSlice = 256;
 // Fewer launches than this are no faster as a graph.
 constexpr std::size_t kMinGraph = 4;
 
+// Lighting a beacon takes a kernel, which would wait its turn if large ones were filling the GPU.
+constexpr Nanoseconds kLongestWithBeacon = 500 * kMicrosecond;
+constexpr std::uint64_t kMostBlocksWithBeacon = 128;
+
+bool suits_beacon(const Operation& operation, const Launch& launch) {
+  const Run& run = operation.run;
+  const Work& work = operation.work;
+  const bool is_all = work.commands.size() == 1 && work.uploads.empty() && work.downloads.empty() &&
+                      !run.start_event;
+  return run.wants_beacon && is_all && run.expected < kLongestWithBeacon &&
+         launch.blocks() <= kMostBlocksWithBeacon;
+}
+
 bool needs_copier(const Work& work, const std::vector<Transfer>& transfers) {
   return !work.fits_slot() &&
          std::any_of(transfers.begin(), transfers.end(), [](auto& each) { return !each.pinned; });
@@ -218,7 +231,11 @@ Status Issuer::issue_launches(Operation& operation, std::size_t begin, std::size
   for (std::size_t i = begin; i < end; ++i) {
     const auto& launch = std::get<Launch>(work.commands[i]);
     std::byte* parameters = work.parameters.data() + launch.parameters;
-    if (Status status = device_.launch(stream, {launch.kernel, &launch.geometry, parameters})) {
+    const KernelCall call{launch.kernel, &launch.geometry, parameters, &launch.kernel->device_note};
+    if (suits_beacon(operation, launch)) {
+      if ((operation.run.beacon = device_.launch_with_beacon(stream, call))) continue;
+    }
+    if (Status status = device_.launch(stream, call)) {
       operation.run.failure.culprit = launch.kernel->label;
       return status;
     }

@@ -71,6 +71,8 @@ struct Run {
   Stream stream = nullptr;
   Event event = nullptr;
   Event start_event = nullptr;
+  bool wants_beacon = false;
+  const Beacon* beacon = nullptr;
   Slot slot;
   Address scratch = 0;
   Failure failure;

@@ -13,6 +13,11 @@ constexpr Nanoseconds kStoppingNap = 50 * kMicrosecond;
 // How many of one stream's operations, oldest first, are done. A query that succeeds takes ten
 // times as long as one that does not, so they are asked from the newest back.
 std::size_t count_done(const Probe* first, std::size_t count, Device& device, Status& status) {
+  // An old one may never light its beacon, as after a fault.
+  if (count == 1 && first->operation->run.beacon && (first->lit || now() - first->since < kYoung)) {
+    status = kOk;
+    return first->lit;
+  }
   const auto query = [&](const Probe& probe) {
     const Operation& operation = *probe.operation;
     return status =
@@ -23,10 +28,26 @@ std::size_t count_done(const Probe* first, std::size_t count, Device& device, St
   return status == kOk ? count : 0;
 }
 
+// A beacon says nothing of errors, so those that are lit count only once the driver has answered
+// for one of them. Returns its error, if any.
+Status read_beacons(std::vector<Probe>& probes, Device& device) {
+  const Probe* oldest = nullptr;
+  for (Probe& probe : probes) {
+    const Beacon* beacon = probe.operation->run.beacon;
+    probe.lit = beacon && beacon->load(std::memory_order_acquire);
+    if (probe.lit && (!oldest || probe.since < oldest->since)) oldest = &probe;
+  }
+  const Status status = oldest ? device.query(oldest->operation->run.event) : kOk;
+  if (status != kNotReady) return status;
+  for (Probe& probe : probes) probe.lit = false;
+  return kOk;
+}
+
 }  // namespace
 
 Sweep sweep(std::vector<Probe>& probes, Device& device, Issuer& issuer, Nanoseconds watchdog) {
   Sweep result;
+  if ((result.fatal = read_beacons(probes, device))) return result;
   for (std::size_t begin = 0, end; begin < probes.size(); begin = end) {
     Probe* const head = &probes[begin];
     Operation& operation = *head->operation;
@@ -52,6 +73,7 @@ Sweep sweep(std::vector<Probe>& probes, Device& device, Issuer& issuer, Nanoseco
       result.progress = head[i].done = true;
     }
     if (done > 0) continue;
+    result.keeping_up &= age < kYoung;
     const bool stopping = operation.cancelled && !operation.work.tokens.empty();
     const Nanoseconds nap = nap_length(operation.run, age);
     result.nap = std::min({result.nap, nap, stopping ? kStoppingNap : nap});

@@ -7,6 +7,7 @@ namespace aiogpu {
 
 struct Sweep {
   bool progress = false;
+  bool keeping_up = true;
   Nanoseconds nap = kUnknownDuration;  // until it is worth asking again
   Operation* overdue = nullptr;
   Status fatal = kOk;

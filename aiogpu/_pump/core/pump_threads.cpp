@@ -37,12 +37,11 @@ void Pump::lead() {
     }
     recruit();
     // With helpers at work, the lead has enough to do in finding them free streams.
-    const bool helped = helpers_ > helpers_asleep_;
     const int issues = helpers_ - helpers_asleep_ > 1 ? 1 : kIssuesPerRound;
     bool progress = false;
     for (int i = 0; i < issues && issue_one(lock); ++i) progress = true;
     const bool more_to_issue = progress && (scheduler_.can_issue() || inbox_.size() > 0);
-    if (more_to_issue && !helped && now() - polled_at < kPollPeriod) continue;
+    if (more_to_issue && now() - polled_at < kPollPeriod) continue;
     polled_at = now();
     Nanoseconds nap = 0;
     scheduler_.needs_polling = false;
@@ -138,6 +137,7 @@ bool Pump::poll(Lock& lock, std::vector<Probe>& probes, Nanoseconds& nap) {
   acquire(lock);
 
   nap = found.nap;
+  scheduler_.keeping_up = found.keeping_up;
   for (const Probe& probe : probes) {
     if (!probe.done || scheduler_.halted()) continue;
     if (probe.operation->run.step == Step::kEnd) issuer_->release(*probe.operation);

@@ -47,7 +47,8 @@ struct Probe {
   Operation* operation;
   const Lane* lane;
   Nanoseconds since;  // when the head of its stream got there
-  bool done;
+  bool done = false;
+  bool lit = false;  // its beacon
 };
 
 class Scheduler {
@@ -83,6 +84,7 @@ class Scheduler {
 
   std::deque<Notice> notices;
   bool needs_polling = false;  // there is something on the device that the last poll did not know
+  bool keeping_up = true;      // the last poll found that the device keeps nothing waiting
 
  private:
   void add_fences(Operation& operation, const std::vector<Foreign>& foreign);

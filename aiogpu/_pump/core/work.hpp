@@ -35,6 +35,7 @@ struct Kernel : KernelCode {
   // Hints from past runs. Races between threads only make a hint stale.
   alignas(64) std::atomic<Nanoseconds> duration{kUnknownDuration};
   std::atomic<std::uint64_t> steady_blocks{0};  // the grid size at which the duration repeats
+  std::atomic<std::uint64_t> device_note{0};
 };
 
 // Mirrors aiogpu::cancel_token in _program/cancel_token.cuh.

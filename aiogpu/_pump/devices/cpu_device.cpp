@@ -17,6 +17,7 @@ constexpr Status kKernelFault = 719;
 struct CpuStream {
   std::condition_variable wake;
   std::deque<std::function<void()>> tasks;
+  Beacon beacon{0};
 };
 
 struct CpuEvent {
@@ -96,6 +97,17 @@ class CpuDevice final : public Device, public std::enable_shared_from_this<CpuDe
     return enqueue(stream, [this, owned = OwnedCall(call)]() mutable { execute(owned); });
   }
 
+  const Beacon* launch_with_beacon(Stream stream, const KernelCall& call) override {
+    Beacon& beacon = static_cast<CpuStream*>(stream)->beacon;
+    beacon = 0;
+    // A fault shows in the event that follows.
+    enqueue(stream, [this, &beacon, owned = OwnedCall(call)]() mutable {
+      execute(owned);
+      beacon = health() == kOk;
+    });
+    return &beacon;
+  }
+
   Status copy(Stream stream, Address target, Address source, std::size_t bytes,
               Direction) override {
     return enqueue(stream, [=] { std::memmove(pointer(target), pointer(source), bytes); });
@@ -116,8 +128,9 @@ class CpuDevice final : public Device, public std::enable_shared_from_this<CpuDe
   Status record(Stream stream, Event event) override {
     auto* mark = static_cast<CpuEvent*>(event);
     return enqueue(stream, [this, mark, serial = ++mark->recorded] {
-      mark->time = now();
       std::lock_guard lock(mutex_);
+      if (serial != mark->recorded) return;  // it has been recorded again, perhaps elsewhere
+      mark->time = now();
       mark->reached = serial;
       event_reached_.notify_all();
     });

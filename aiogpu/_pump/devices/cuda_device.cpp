@@ -1,7 +1,7 @@
 // The device table, filled by the CUDA driver. It shares the primary context with CuPy and PyTorch.
 #include <algorithm>
 
-#include "cuda_driver.hpp"
+#include "cuda_shuttles.hpp"
 #include "devices.hpp"
 
 namespace aiogpu {
@@ -12,19 +12,6 @@ using Handle = CudaDriver::Handle;
 // Another thread's per-thread default stream cannot be named from ours. The legacy stream is
 // ordered after it, though, so an event there stands in for it.
 const Stream kPerThreadStream = reinterpret_cast<Stream>(2);
-
-struct CudaGraph {
-  Handle graph = nullptr;
-  Handle instance = nullptr;
-  std::vector<Handle> nodes;
-};
-
-// Valid until this thread's next call.
-CudaDriver::KernelNode node_for(const KernelCall& call) {
-  thread_local std::vector<void*> pointers;
-  call.code->point_at(call.parameters, pointers);
-  return {call.code->function, *call.geometry, pointers.data()};
-}
 
 class CudaDevice final : public Device {
  public:
@@ -60,7 +47,10 @@ class CudaDevice final : public Device {
   bool shut_down(Nanoseconds) override { return true; }
 
   Status create_stream(Priority priority, Stream& stream) override {
-    return driver_.create_stream(&stream, CudaDriver::kNonBlockingStream, priorities_[priority]);
+    const Status status =
+        driver_.create_stream(&stream, CudaDriver::kNonBlockingStream, priorities_[priority]);
+    if (status == kOk) shuttles_.add(stream);
+    return status;
   }
 
   Status create_event(bool timed, Event& event) override {
@@ -79,10 +69,23 @@ class CudaDevice final : public Device {
   }
 
   Status launch(Stream stream, const KernelCall& call) override {
+    if (shuttles_.launch(stream, call)) return kOk;
     const auto node = node_for(call);
     const auto& [grid, block, shared] = node.geometry;
-    return driver_.launch(node.function, grid[0], grid[1], grid[2], block[0], block[1], block[2],
-                          shared, stream, node.parameters, nullptr);
+    const Status status =
+        driver_.launch(node.function, grid[0], grid[1], grid[2], block[0], block[1], block[2],
+                       shared, stream, node.parameters, nullptr);
+    if (status == kOk) shuttles_.vouch_for(call);
+    return status;
+  }
+
+  const Beacon* launch_with_beacon(Stream stream, const KernelCall& call) override {
+    return shuttles_.launch_with_beacon(stream, call);
+  }
+
+  void forget_kernels() override {
+    enter_thread();
+    shuttles_.empty_all();
   }
 
   Status copy(Stream stream, Address target, Address source, std::size_t bytes,
@@ -127,40 +130,21 @@ class CudaDevice final : public Device {
   }
 
   Status build_graph(const std::vector<KernelCall>& calls, bool parallel, Graph& graph) override {
-    auto* built = new CudaGraph;
-    auto& nodes = built->nodes;
-    nodes.resize(calls.size());
-    const std::size_t chains = parallel ? kGraphBranches : 1;
-    Status status = driver_.create_graph(&built->graph, 0);
-    for (std::size_t i = 0; i < calls.size() && status == kOk; ++i) {
-      const auto node = node_for(calls[i]);
-      const Handle* previous = i >= chains ? &nodes[i - chains] : nullptr;
-      status = driver_.add_kernel_node(&nodes[i], built->graph, previous, previous ? 1 : 0, &node);
-    }
-    if (status == kOk) status = driver_.instantiate(&built->instance, built->graph, 0);
-    if (status == kOk) {
-      graph = built;
-    } else {
-      destroy_graph(built);
-    }
+    auto built = std::make_unique<CudaGraph>(driver_);
+    const Status status = built->build(calls, parallel ? kGraphBranches : 1);
+    if (status == kOk) graph = built.release();
     return status;
   }
 
   Status update_graph(Graph graph, std::size_t index, const KernelCall& call) override {
-    const auto* built = static_cast<CudaGraph*>(graph);
-    const auto node = node_for(call);
-    return driver_.set_kernel_node(built->instance, built->nodes[index], &node);
+    return static_cast<CudaGraph*>(graph)->update(index, call);
   }
 
   Status launch_graph(Stream stream, Graph graph) override {
-    return driver_.launch_graph(static_cast<CudaGraph*>(graph)->instance, stream);
+    return static_cast<CudaGraph*>(graph)->launch(stream);
   }
 
-  void destroy_graph(Graph graph) override {
-    const std::unique_ptr<CudaGraph> built(static_cast<CudaGraph*>(graph));
-    if (built->instance) driver_.destroy_instance(built->instance);
-    if (built->graph) driver_.destroy_graph(built->graph);
-  }
+  void destroy_graph(Graph graph) override { delete static_cast<CudaGraph*>(graph); }
 
  private:
   void check(Status status) const {
@@ -168,6 +152,8 @@ class CudaDevice final : public Device {
   }
 
   const CudaDriver driver_{};
+  // Never destroyed, since that could wait for a kernel while the process is trying to exit.
+  Shuttles& shuttles_ = *new Shuttles(driver_);
   int device_ = 0;
   Handle context_ = nullptr;
   int priorities_[kPriorities];

@@ -51,8 +51,10 @@ class CudaDriver {
   static constexpr unsigned kUntimedEvent = 2;
   static constexpr unsigned kPortableMappedMemory = 1 | 2;
   static constexpr int kHostDevice = -1;
+  static constexpr int kLocalBytes = 3, kNeedsClusterSize = 10, kRequiredClusterWidth = 11;
 
   Status (*init)(unsigned) = find("cuInit");
+  Status (*get_version)(int*) = find("cuDriverGetVersion");
   Status (*error_name)(Status, const char**) = find("cuGetErrorName");
   Status (*error_text)(Status, const char**) = find("cuGetErrorString");
   Status (*get_device)(int*, int) = find("cuDeviceGet");
@@ -79,6 +81,9 @@ class CudaDriver {
   Status (*fill32)(Address, unsigned, std::size_t, Stream) = find("cuMemsetD32Async");
   Status (*prefetch)(Address, std::size_t, int, Stream) = find("cuMemPrefetchAsync");
 
+  Status (*load_module)(Handle*, const void*) = find("cuModuleLoadData");
+  Status (*get_function)(Handle*, Handle, const char*) = find("cuModuleGetFunction");
+  Status (*function_attribute)(int*, int, Handle) = find("cuFuncGetAttribute");
   Status (*launch)(Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                    Stream, void**, void**) = find("cuLaunchKernel");
 

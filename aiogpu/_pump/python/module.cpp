@@ -25,6 +25,14 @@ void expect_launches(Frontend& frontend, std::size_t count) {
   if (count >= 16) frontend.pump().rouse(std::min<Nanoseconds>(count + 50, 1000) * kMicrosecond);
 }
 
+// A C function and its argument, for ctypes. It is called on a daemon thread, and one of those
+// that is inside a method of ours when Python ends aborts the process.
+nb::object kernel_forgetter(DeviceHandle& handle) {
+  void (*const forget)(Device*) = [](Device* device) { device->forget_kernels(); };
+  return nb::make_tuple(reinterpret_cast<Address>(forget),
+                        reinterpret_cast<Address>(&handle.resources->device()));
+}
+
 void define_device(nb::module_& module) {
   const auto unlocked = nb::call_guard<nb::gil_scoped_release>();
   nb::class_<StreamsHandle>(module, "Streams");
@@ -51,6 +59,7 @@ void define_device(nb::module_& module) {
              const std::string text = self.resources->device().describe(status);
              return nb::steal(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace"));
            })
+      .def_prop_ro("kernel_forgetter", kernel_forgetter)
       .def_prop_ro("pinned_bytes",
                    [](DeviceHandle& self) { return self.resources->pinned_bytes(); });
 }
