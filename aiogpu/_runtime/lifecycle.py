@@ -122,7 +122,7 @@ class Lifecycle:
         frontend.stop()
         with contextlib.suppress(RuntimeError):  # waking a waiter fails if its loop is closed
             engine.refuse_new_work()
-        while frontend.newest_id:
+        while frontend.newest_id or frontend.places:
             engine.collect()
         if running:
             _log.warning(

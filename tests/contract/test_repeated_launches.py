@@ -35,6 +35,20 @@ __global__ void local(int* total, int index) {
     for (int i = 0; i < 2000; i += 100) scratch[i] = i;
     add(total, scratch[100 * index]);
 }
+__global__ void checks(int* total, int n) {
+    assert(n > 0);
+    add(total, n);
+}
+__global__ void prints(int* total, int n) {
+    if (n < 0) printf("never\\n");
+    add(total, n);
+}
+__global__ void allocates(int* total, int n) {
+    volatile int* cell = (int*)malloc(sizeof(int));
+    *cell = n;
+    add(total, *cell);
+    free((void*)cell);
+}
 __global__ void slowly(int* ones) {
     __nanosleep(20000);
     ones[blockIdx.x * blockDim.x + threadIdx.x] = 1;
@@ -77,6 +91,7 @@ def random_launch(gpu, choose):
         ("wide", (np.full(1000, n, "i4").tobytes(),), {}, n),
         ("shared", (words,), {"shared_mem": 4 * words}, words + 1),
         ("local", (n,), {}, 100 * n),
+        (choose(["checks", "prints", "allocates"]), (n,), {}, n),
     ]
     if has_clusters(gpu):
         cases += [("paired", (), {"grid": 2 * n}, 2), ("unpaired", (), {}, 1)]

@@ -47,7 +47,8 @@ Operation* Scheduler::pick() {
     lane.priority = priority;
     lane.leased = operation.work.is_lease;
     operation.run.drained = true;
-    operation.run.wants_beacon = keeping_up && ready_.size() >= kBacklogForBeacons;
+    operation.run.wants_beacon =
+        priority != kHigh && keeping_up && ready_.size() >= kBacklogForBeacons;
     return start(operation, lane);
   };
   if (lanes_.available(true)) {

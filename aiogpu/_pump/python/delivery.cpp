@@ -26,10 +26,20 @@ bool simply_finished(const Ticket& ticket) {
   return ticket.outcome.state == State::kFinished && !ticket.cancel_requested && !ticket.listeners;
 }
 
+bool needs_no_python(const News& item) {
+  static PyObject* const kCallbacks = intern("_callbacks");
+  if (item.kind != Notice::kSettled) return false;  // and the pump may be writing the receipt
+  const auto& ticket = static_cast<const Ticket&>(*item.receipt);
+  // Only asyncio's native future says None here, and only while nobody waits for it.
+  return ticket.future && ticket.has_place && ticket.sound() && simply_finished(ticket) &&
+         attribute(ticket.future, kCallbacks).ptr() == Py_None;
+}
+
 }  // namespace
 
 nb::object Frontend::collect() {
   launches_since_news_ = 0;
+  ledger->places -= std::exchange(early_places_, 0);
   std::vector<News> news = std::move(news_);
   const bool halted = pump().outbox.take(news, kNewsPerWake);
   for (const News& item : news) prefetch_to_write(item.receipt);
@@ -49,8 +59,7 @@ nb::object Frontend::collect() {
     });
   }
 
-  nb::list events = std::exchange(early_events_, nb::list());
-  nb::list orphans = std::exchange(early_orphans_, nb::list());
+  nb::list events, orphans = std::exchange(early_orphans_, nb::list());
   for (const auto& [kind, receipt, stream] : news) {
     auto& ticket = static_cast<Ticket&>(*receipt);
     if (kind == Notice::kSettled) {
@@ -69,15 +78,14 @@ nb::object Frontend::collect() {
 void Frontend::resolve_early() {
   launches_since_news_ = 0;
   std::vector<News> news = std::move(news_);
-  pump().outbox.take_while(news, kNewsPerWake, [](const News& item) {
-    // Until then the pump may be writing the receipt.
-    if (item.kind != Notice::kSettled) return false;
-    const auto& ticket = static_cast<const Ticket&>(*item.receipt);
-    return ticket.future && ticket.sound() && simply_finished(ticket);
-  });
+  pump().outbox.take_while(news, kNewsPerWake, needs_no_python);
   for (const News& item : news) strike_off(static_cast<Ticket&>(*item.receipt));
+  // Kept until `collect`, so that a producer that waits for room still has to yield to the loop.
+  ledger->places += news.size();
+  early_places_ += news.size();
+  nb::list no_events;
   for (const News& item : news)
-    deliver(static_cast<Ticket&>(*item.receipt), early_events_, early_orphans_);
+    deliver(static_cast<Ticket&>(*item.receipt), no_events, early_orphans_);
   news_ = std::move(news);
 }
 

@@ -67,7 +67,8 @@ class Frontend {
   nb::object schedule_peek_, new_brief_future_;
   Peeker peeker_;
   std::vector<News> news_;
-  nb::list early_events_, early_orphans_;
+  nb::list early_orphans_;
+  std::size_t early_places_ = 0;
   std::size_t launches_since_news_ = 0;
   std::map<void*, nb::object> foreign_owners_;  // alive until the pump is done with their handles
   Ticket* oldest_ = nullptr;
