@@ -15,11 +15,10 @@ from aiogpu._program.copying import PASSED_AS_IS, copy_arguments, copy_value
 from aiogpu._program.files import MAX_BINARY_BYTES, read_file, write_output
 from aiogpu._program.reading import StrPath
 from aiogpu._program.source import Source
+from aiogpu._pump import bind_as_is
 
 Dimensions = int | Sequence[int] | None
 Arguments = Sequence[Any] | Mapping[str, Any]
-
-_new_tuple = tuple.__new__  # much cheaper than calling a NamedTuple
 
 
 class Module:
@@ -224,20 +223,11 @@ class Kernel:
         shared_mem: int = 0,
     ) -> "BoundKernel":
         """Describe one launch for `launch_batch`, which is what checks it. Values are copied."""
-        if type(args) is tuple:
-            for value in args:
-                if type(value) not in PASSED_AS_IS:
-                    args = copy_arguments(args)
-                    break
-        else:
-            args = copy_arguments(args)
-        if not (
-            type(size) in PASSED_AS_IS
-            and type(grid) in PASSED_AS_IS
-            and type(block) in PASSED_AS_IS
-        ):
-            size, grid, block = map(copy_value, (size, grid, block))
-        return _new_tuple(BoundKernel, (self, args, size, grid, block, shared_mem))
+        bound = bind_as_is(BoundKernel, PASSED_AS_IS, self, args, size, grid, block, shared_mem)
+        if bound is not None:
+            return bound
+        size, grid, block = map(copy_value, (size, grid, block))
+        return BoundKernel(self, copy_arguments(args), size, grid, block, shared_mem)
 
     def __repr__(self) -> str:
         return f"<aiogpu.Kernel {self.name}>"

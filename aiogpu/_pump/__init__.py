@@ -15,6 +15,7 @@ from aiogpu._pump._native import (
     Ticket,
     Verdict,
     Work,
+    bind_as_is,
 )
 
 __all__ = [
@@ -32,4 +33,5 @@ __all__ = [
     "Ticket",
     "Verdict",
     "Work",
+    "bind_as_is",
 ]

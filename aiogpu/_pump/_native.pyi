@@ -1,6 +1,6 @@
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from aiogpu._program.function import Function
 
@@ -8,6 +8,7 @@ MAX_EXPRESS_LANES: int
 PATIENCE: int
 SLOT_BYTES: int
 
+_T = TypeVar("_T")
 _Triple = tuple[int, int, int]
 _Foreign = tuple[tuple[int, bool, object], ...]
 _State = Literal["queued", "running", "finished", "dropped", "failed"]
@@ -46,6 +47,9 @@ class Verdict(enum.Enum):
     FAIL = 2
 
 class Streams: ...
+
+def bind_as_is(bound_type: type[_T], types: set[type], /, *fields: object) -> _T | None:
+    """The fields as that tuple class, or None if a value or a dimension has none of the types."""
 
 class Device:
     @staticmethod

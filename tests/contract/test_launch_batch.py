@@ -57,6 +57,31 @@ async def test_a_shape_that_repeats_gets_each_times_arguments_and_geometry(gpu, 
         np.testing.assert_array_equal(await gpu.download(array), expected)
 
 
+@pytest.mark.parametrize(
+    ("row", "use", "waits"),
+    [
+        (0, "reads", True),
+        (2, "writes", True),
+        (3, "writes", False),
+        (4, "reads", True),
+        (5, "reads", False),
+        (5, "writes", True),
+    ],
+)
+async def test_a_repeated_batch_waits_for_exactly_what_it_touches(gpu, latch, row, use, waits):
+    await gpu.load(MODULE)
+    rows = await gpu.zeros((6, 4), "i4")
+    batch = [add.bind((rows[5], rows[5], rows[i], 4), size=4) for i in (4, 1, 0, 2)]
+    for _ in range(10):
+        await gpu.launch_batch(batch, ordered=False)
+    latch.hold(**{use: [rows[row]]})
+    await latch.entered()
+    future = gpu.launch_batch(batch, ordered=False)
+    with anyio.move_on_after(0.05 if waits else 8):
+        await future.settled()
+    assert future.done() != waits
+
+
 async def test_more_shapes_than_the_cache_holds_stay_right(gpu):
     await gpu.load(MODULE)
     total = await gpu.zeros(1, "i4")

@@ -96,7 +96,8 @@ def test_a_name_cannot_carry_other_code(name):
 def test_bind_makes_a_plain_tuple():
     kernel = Module(SOURCE)["saxpy"]
     bound = kernel.bind((1,), size=4, shared_mem=8)
-    assert bound == BoundKernel(kernel, (1,), 4, None, None, 8)
+    expected = BoundKernel(kernel, (1,), 4, None, None, 8)
+    assert (bound, type(bound), hash(bound)) == (expected, BoundKernel, hash(expected))
     assert (bound.size, bound.shared_mem) == (4, 8)
 
 

@@ -12,6 +12,9 @@ namespace aiogpu {
 
 namespace nb = nanobind;
 
+// Those of BoundKernel: kernel, args, size, grid, block and shared_mem.
+inline constexpr Py_ssize_t kBoundKernelFields = 6;
+
 // A name made once and kept for good, so that looking it up costs one pointer comparison.
 inline PyObject* intern(const char* name) { return PyUnicode_InternFromString(name); }
 
@@ -30,6 +33,7 @@ inline const Label* label_for(const std::string& text) {
   return &labels.try_emplace(name, Label{name, labels.size()}).first->second;
 }
 
+void define_bound(nb::module_& module);
 void define_plan(nb::module_& module);
 void define_work(nb::module_& module);
 void define_ticket(nb::module_& module);

@@ -130,6 +130,7 @@ NB_MODULE(_native, module) {
   module.attr("MAX_EXPRESS_LANES") = aiogpu::kMaxExpressLanes;
   module.attr("PATIENCE") = aiogpu::ReadyQueue::kPatience;
   aiogpu::define_work(module);
+  aiogpu::define_bound(module);
   aiogpu::define_plan(module);
   aiogpu::define_ticket(module);
   aiogpu::define_device(module);

@@ -37,7 +37,6 @@ void add_launch(Work& work, Plan& plan, Triple grid, Triple block, std::uint32_t
 
 // Returns the plans used, or None if any launch is declined.
 nb::object bind_all(Work& work, nb::handle device_key, const nb::tuple& launches) {
-  constexpr Py_ssize_t kBoundKernelFields = 6;
   nb::list plans;
   nb::handle last_kernel;
   Plan* plan = nullptr;
@@ -73,6 +72,22 @@ void add_transfer(Work& work, Direction direction, Address data, std::size_t byt
   transfers.push_back({std::move(view), device, offset, pinned});
 }
 
+// The pump orders a few wide accesses sooner than many narrow ones. Their own order is lost, so
+// none may conflict.
+void merge_accesses(Work& work) {
+  auto& all = work.accesses;
+  std::sort(all.begin(), all.end(), [](auto& a, auto& b) { return a.begin < b.begin; });
+  std::size_t count = 0;
+  for (const Access& next : all) {
+    if (count > 0 && all[count - 1].mode == next.mode && next.begin <= all[count - 1].end) {
+      all[count - 1].end = std::max(all[count - 1].end, next.end);
+    } else {
+      all[count++] = next;
+    }
+  }
+  all.resize(count);
+}
+
 // Short, independent launches that keep coming back are fastest as a graph's branches. Any others
 // go through the scheduler one by one, which orders those that conflict.
 void run_side_by_side(Work& work) {
@@ -83,6 +98,7 @@ void run_side_by_side(Work& work) {
   if (recent.seen_before(shape_of(work, 0, work.commands.size())) && brief &&
       !launches_conflict(work)) {
     work.parallel = work.whole = true;
+    merge_accesses(work);
   } else {
     work.spread = true;
   }
