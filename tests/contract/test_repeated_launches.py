@@ -7,6 +7,7 @@ import threading
 import numpy as np
 import pytest
 from data_kernels import lasting
+from scheduling_scenarios import run_scenario
 
 import aiogpu
 from aiogpu._devices.unloader import unload_when_dropped
@@ -160,3 +161,9 @@ async def test_a_stream_outlives_the_code_that_it_ran_last(gpu):
         unload_when_dropped(threading.Event(), unloaded.set)  # takes its turn after the module
         assert unloaded.wait(30)
     assert (await gpu.download(total)).tolist() == [3 * sum(range(1, 21))]
+
+
+@pytest.mark.parametrize("variable", ["AIOGPU_PLAIN_LAUNCHES", "CUDA_DISABLE_PTX_JIT"])
+def test_a_backlog_runs_and_faults_without_the_graphs(variable, monkeypatch):
+    monkeypatch.setenv(variable, "1")
+    assert run_scenario("fault_in_a_backlog", "cuda", "illegal").stdout.endswith("done\n")

@@ -55,6 +55,7 @@ class FlakyDevice final : public Device {
     ++beacons;
     return real->launch_with_beacon(stream, call);
   }
+  Status query_idle(Stream stream) override { return late(real->query_idle(stream)); }
   Status copy(Stream stream, Address target, Address source, std::size_t bytes,
               Direction direction) override {
     return late(real->copy(stream, target, source, bytes, direction));

@@ -85,6 +85,8 @@ class Device {
   virtual Status launch(Stream stream, const KernelCall& call) = 0;
   // Only for an idle stream. Returns null, having done nothing, if `launch` must be used instead.
   virtual const Beacon* launch_with_beacon(Stream stream, const KernelCall& call) = 0;
+  // Whether a stream of our own has run all that it was given.
+  virtual Status query_idle(Stream stream) = 0;
   // Must come before a kernel that has been launched is unloaded. For any thread.
   virtual void forget_kernels() {}
   virtual Status copy(Stream stream, Address target, Address source, std::size_t bytes,

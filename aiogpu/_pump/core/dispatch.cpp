@@ -95,6 +95,7 @@ Lane* Scheduler::lane_behind_predecessors(Operation& operation) {
   if (!lane || lane->in_flight.empty()) return nullptr;
 
   const Operation* tail = lane->in_flight.back();
+  if (tail->run.beacon) return nullptr;  // it has no event, so its stream must speak for it alone
   bool follows_tail = false;
   for (Ref ref : earlier) {
     if (ref.operation->lane != lane) return nullptr;

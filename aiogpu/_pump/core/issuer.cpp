@@ -45,7 +45,7 @@ Issued Issuer::advance(Operation& operation, Status& fatal) {
     // What was issued before the refusal still uses the operation's memory.
     outcome = run.event && !operation.fence ? Issued::kOnDevice : Issued::kDone;
   }
-  if (outcome == Issued::kOnDevice && !operation.fence) {
+  if (outcome == Issued::kOnDevice && !operation.fence && !run.beacon) {
     // Without this event we could never tell when that memory is free.
     if ((status = device_.record(run.stream, run.event))) fatal = status;
     run.drained = false;

@@ -13,10 +13,11 @@ constexpr Nanoseconds kStoppingNap = 50 * kMicrosecond;
 // How many of one stream's operations, oldest first, are done. A query that succeeds takes ten
 // times as long as one that does not, so they are asked from the newest back.
 std::size_t count_done(const Probe* first, std::size_t count, Device& device, Status& status) {
-  // An old one may never light its beacon, as after a fault.
-  if (count == 1 && first->operation->run.beacon && (first->lit || now() - first->since < kYoung)) {
-    status = kOk;
-    return first->lit;
+  if (const Run& run = first->operation->run; run.beacon) {
+    // An old one may never light its beacon, as after a fault.
+    const bool young = now() - first->since < kYoung;
+    status = first->lit ? kOk : young ? kNotReady : device.query_idle(run.stream);
+    return status == kOk;
   }
   const auto query = [&](const Probe& probe) {
     const Operation& operation = *probe.operation;
@@ -37,7 +38,7 @@ Status read_beacons(std::vector<Probe>& probes, Device& device) {
     probe.lit = beacon && beacon->load(std::memory_order_acquire);
     if (probe.lit && (!oldest || probe.since < oldest->since)) oldest = &probe;
   }
-  const Status status = oldest ? device.query(oldest->operation->run.event) : kOk;
+  const Status status = oldest ? device.query_idle(oldest->operation->run.stream) : kOk;
   if (status != kNotReady) return status;
   for (Probe& probe : probes) probe.lit = false;
   return kOk;

@@ -1,4 +1,5 @@
-// Asks the device which operations have passed their events. Runs without the pump's lock.
+// Asks the device which operations have passed their events or lit their beacons.
+// Runs without the pump's lock.
 #pragma once
 
 #include "issuer.hpp"

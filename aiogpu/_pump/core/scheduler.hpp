@@ -34,7 +34,7 @@ struct Notice {
 
 // What a thread did with the operation it had in hand.
 enum class Issued : std::uint8_t {
-  kOnDevice,  // an event follows what was issued
+  kOnDevice,  // an event or a beacon follows what was issued
   kDone,      // nothing is left to wait for
   kGranted,   // the client has the next move
   kCopying,   // the copier has the next move

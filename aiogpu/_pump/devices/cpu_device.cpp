@@ -17,6 +17,7 @@ constexpr Status kKernelFault = 719;
 struct CpuStream {
   std::condition_variable wake;
   std::deque<std::function<void()>> tasks;
+  std::size_t unfinished = 0;
   Beacon beacon{0};
 };
 
@@ -100,12 +101,18 @@ class CpuDevice final : public Device, public std::enable_shared_from_this<CpuDe
   const Beacon* launch_with_beacon(Stream stream, const KernelCall& call) override {
     Beacon& beacon = static_cast<CpuStream*>(stream)->beacon;
     beacon = 0;
-    // A fault shows in the event that follows.
+    // If the device has faulted, query_idle says so.
     enqueue(stream, [this, &beacon, owned = OwnedCall(call)]() mutable {
       execute(owned);
       beacon = health() == kOk;
     });
     return &beacon;
+  }
+
+  Status query_idle(Stream stream) override {
+    std::lock_guard lock(mutex_);
+    if (Status status = health()) return status;
+    return static_cast<CpuStream*>(stream)->unfinished > 0 ? kNotReady : kOk;
   }
 
   Status copy(Stream stream, Address target, Address source, std::size_t bytes,
@@ -128,9 +135,8 @@ class CpuDevice final : public Device, public std::enable_shared_from_this<CpuDe
   Status record(Stream stream, Event event) override {
     auto* mark = static_cast<CpuEvent*>(event);
     return enqueue(stream, [this, mark, serial = ++mark->recorded] {
-      std::lock_guard lock(mutex_);
-      if (serial != mark->recorded) return;  // it has been recorded again, perhaps elsewhere
       mark->time = now();
+      std::lock_guard lock(mutex_);
       mark->reached = serial;
       event_reached_.notify_all();
     });
@@ -184,6 +190,7 @@ class CpuDevice final : public Device, public std::enable_shared_from_this<CpuDe
     {
       std::lock_guard lock(mutex_);
       queue.tasks.push_back(std::move(task));
+      ++queue.unfinished;
     }
     queue.wake.notify_one();
     return health();
@@ -199,6 +206,7 @@ class CpuDevice final : public Device, public std::enable_shared_from_this<CpuDe
       lock.unlock();
       task();
       lock.lock();
+      --stream.unfinished;
     }
   }
 

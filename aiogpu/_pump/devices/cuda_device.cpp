@@ -83,6 +83,8 @@ class CudaDevice final : public Device {
     return shuttles_.launch_with_beacon(stream, call);
   }
 
+  Status query_idle(Stream stream) override { return driver_.query_stream(stream); }
+
   void forget_kernels() override {
     enter_thread();
     shuttles_.empty_all();
