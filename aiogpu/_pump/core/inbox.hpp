@@ -55,8 +55,9 @@ class Inbox {
   void fetch_from(std::uint64_t index, bool to_write) const {
     const Work& work = letters_[index % kSize].work;
     const void* buffers[] = {work.commands.data(), work.accesses.data(), work.parameters.data()};
-    for (const void* buffer : buffers)
+    for (const void* buffer : buffers) {
       to_write ? prefetch_to_write(buffer) : __builtin_prefetch(buffer);
+    }
     const auto* next = reinterpret_cast<const char*>(&letters_[(index + 1) % kSize]);
     for (std::size_t at = 0; at < sizeof(Letter); at += 64) prefetch_to_write(next + at);
   }

@@ -19,10 +19,10 @@ constexpr std::uint64_t kMostBlocksWithBeacon = 128;
 bool suits_beacon(const Operation& operation, const Launch& launch) {
   const Run& run = operation.run;
   const Work& work = operation.work;
-  const bool is_all = work.commands.size() == 1 && work.uploads.empty() && work.downloads.empty() &&
-                      !run.start_event;
-  return run.wants_beacon && is_all && run.expected < kLongestWithBeacon &&
-         launch.blocks() <= kMostBlocksWithBeacon;
+  const bool alone = work.commands.size() == 1 && work.uploads.empty() && work.downloads.empty();
+  const bool small = run.expected < kLongestWithBeacon && launch.blocks() <= kMostBlocksWithBeacon;
+  const bool timed = run.start_event != nullptr;  // which takes an event at the end too
+  return run.wants_beacon && alone && small && !timed;
 }
 
 bool needs_copier(const Work& work, const std::vector<Transfer>& transfers) {

@@ -42,8 +42,8 @@ void Shuttles::add(Stream stream) {
   if (!empty_.function || !(pair->beacon = new_beacon())) return;
   const KernelCall empty{&empty_, &kOneThread, nullptr};
   const KernelCall light{&lighter_, &kOneThread, reinterpret_cast<std::byte*>(&pair->beacon)};
-  if (pair->plain.graph.build({empty}, 1) || pair->with_beacon.graph.build({empty, light}, 1))
-    return;
+  if (pair->plain.graph.build({empty}, 1) != kOk) return;
+  if (pair->with_beacon.graph.build({empty, light}, 1) != kOk) return;
   const std::unique_lock lock(mutex_);
   pairs_.emplace(stream, std::move(pair));
 }
@@ -74,8 +74,8 @@ void Shuttles::empty_all() {
   const KernelCall empty{&empty_, &kOneThread, nullptr};
   for (auto it = pairs_.begin(); it != pairs_.end();) {
     Pair& pair = *it->second;
-    it = pair.plain.unload(empty) && pair.with_beacon.unload(empty) ? std::next(it)
-                                                                    : pairs_.erase(it);
+    const bool emptied = pair.plain.unload(empty) && pair.with_beacon.unload(empty);
+    it = emptied ? std::next(it) : pairs_.erase(it);
   }
 }
 
