@@ -1,7 +1,8 @@
 """Upload, compute and download as a pipeline, against each stage alone and against no overlap.
 
 A stage alone has as many items in flight as the pipeline. The kernel is tuned to take as long as
-the slower copy ("balanced", the hardest case) or twice that ("compute_bound").
+the slower copy ("balanced", the hardest case) or twice that ("compute_bound"). The two copies slow
+each other down, so they are also timed together, on unrelated buffers and with no pipeline.
 """
 
 import asyncio
@@ -83,10 +84,13 @@ async def tune(stages, ratio):
         stages.rounds = max(round(stages.rounds * wanted / await seconds(stages.compute)), 1)
 
 
-async def scenario(stages, ratio, items):
+async def scenario(stages, unrelated, ratio, items):
     await tune(stages, ratio)
     steps = {"upload": stages.upload, "compute": stages.compute, "download": stages.download}
     actions = {name: functools.partial(each_alone, step, items) for name, step in steps.items()}
+    actions["both_copies"] = lambda: asyncio.gather(
+        each_alone(stages.upload, items), each_alone(unrelated.download, items)
+    )
     actions["pipeline"] = functools.partial(flow, items, *steps.values())
     times = await harness.in_turns(actions, ROUNDS)
     serial = functools.partial(flow, IN_FLIGHT, *steps.values(), in_flight=1)
@@ -104,7 +108,7 @@ async def scenario(stages, ratio, items):
 async def run():
     async with aiogpu.Runtime() as gpu:
         size, items = (2**14, 32) if gpu.device == "cpu" else (2**22, 192)
-        buffers = [await gpu.empty(size, "uint32") for _ in range(IN_FLIGHT)]
+        buffers = [await gpu.empty(size, "uint32") for _ in range(2 * IN_FLIGHT)]
         pinned = [await gpu.empty_pinned(size, "uint32") for _ in range(2 * IN_FLIGHT)]
         for index, each in enumerate(pinned):
             each[:] = np.arange(index, index + size, dtype="uint32")
@@ -115,8 +119,10 @@ async def run():
             ("pinned_compute_bound", pinned, 2, items),
             ("pageable_balanced", pageable, 1, items // 2),
         ]:
-            stages = Stages(gpu, host[:IN_FLIGHT], buffers, host[IN_FLIGHT:])
-            for key, value in (await scenario(stages, ratio, count)).items():
+            sources, targets = host[:IN_FLIGHT], host[IN_FLIGHT:]
+            stages = Stages(gpu, sources, buffers[:IN_FLIGHT], targets)
+            unrelated = Stages(gpu, sources, buffers[IN_FLIGHT:], targets)
+            for key, value in (await scenario(stages, unrelated, ratio, count)).items():
                 figures[f"pipeline.{name}.{key}"] = value
         return figures
 

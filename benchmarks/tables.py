@@ -255,6 +255,7 @@ def pipeline(figures):
     columns = {
         "pipeline.items_per_s": "pipeline",
         "no_overlap.items_per_s": "one item at a time",
+        "both_copies.items_per_s": "the two copies at once, and nothing else",
         "of_slowest_stage_percent": "of the slowest stage alone",
     }
     return grid(figures, "case", rows, columns, "pipeline.pipeline.{row}.{column}")
