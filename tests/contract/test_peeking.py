@@ -5,6 +5,7 @@ import contextvars
 import sys
 
 import pytest
+from data_kernels import count_slowly
 
 import aiogpu
 from aiogpu._runtime import engine
@@ -125,3 +126,18 @@ async def test_a_forgotten_await_is_named_as_such(device):
                 gpu.download(future)
             with pytest.raises(aiogpu.ArgumentError, match="is a LaunchFuture, not a CuPy"):
                 gpu.wait(future)
+
+
+@pytest.mark.asyncio
+async def test_a_long_kernel_wakes_the_loop_ahead_of_its_end_once_at_most(device):
+    launches = 20
+    async with aiogpu.Runtime(device) as gpu:
+        total = await gpu.zeros(1, "i4")
+        await gpu.load(count_slowly.module)
+        before = gpu.stats().wakes
+        for _ in range(launches):
+            await gpu.launch(count_slowly, (total, 20_000_000), size=1, block=1)
+        wakes = gpu.stats().wakes - before
+    assert wakes <= 2 * launches + 1  # the allocation's may be counted late
+    if device != "cpu":  # which may be too unsteady for an end to be foreseen
+        assert wakes > launches + 1

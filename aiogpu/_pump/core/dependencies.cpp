@@ -1,5 +1,7 @@
 #include "dependencies.hpp"
 
+#include "prefetch.hpp"
+
 namespace aiogpu {
 namespace {
 
@@ -17,6 +19,7 @@ Operation& Dependencies::create(Operation* position) {
   if (unused_.empty()) unused_.push_back(&storage_.emplace_back());
   Operation& operation = *unused_.back();
   unused_.pop_back();
+  if (!unused_.empty()) prefetch_to_write(unused_.back(), sizeof(Operation));
   operation.id = next_id.fetch_add(1, std::memory_order_relaxed);
   operation.newer = position;
   operation.older = position ? position->older : newest_;

@@ -7,8 +7,8 @@
 #include <array>
 #include <atomic>
 
+#include "prefetch.hpp"
 #include "scheduler.hpp"
-#include "spin.hpp"
 
 namespace aiogpu {
 
@@ -58,8 +58,7 @@ class Inbox {
     for (const void* buffer : buffers) {
       to_write ? prefetch_to_write(buffer) : __builtin_prefetch(buffer);
     }
-    const auto* next = reinterpret_cast<const char*>(&letters_[(index + 1) % kSize]);
-    for (std::size_t at = 0; at < sizeof(Letter); at += 64) prefetch_to_write(next + at);
+    prefetch_to_write(&letters_[(index + 1) % kSize], sizeof(Letter));
   }
 
   std::array<Letter, kSize> letters_;

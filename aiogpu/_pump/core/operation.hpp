@@ -79,6 +79,7 @@ struct Run {
   bool cut_short = false;
   Nanoseconds expected = 0;  // for the slice now on the device
   bool predictable = false;
+  bool warned = false;  // the loop, of its end
   Nanoseconds device_time = -1;
   int lane_index = -1;
 

@@ -12,6 +12,7 @@
 #include <system_error>
 #include <utility>
 
+#include "prefetch.hpp"
 #include "receipt.hpp"
 #include "scheduler.hpp"
 #include "spin.hpp"

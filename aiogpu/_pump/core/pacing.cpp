@@ -15,6 +15,9 @@ constexpr Nanoseconds kShortestNap = 25 * kMicrosecond;
 constexpr Nanoseconds kLongestNap = 1500 * kMicrosecond;
 constexpr Nanoseconds kLongestBlindNap = 200 * kMicrosecond;
 
+// Measured durations include our own lateness, so aim to be back a little early.
+Nanoseconds earliest_end(const Run& run) { return run.expected - kSpin / 2 - run.expected / 128; }
+
 }  // namespace
 
 Nanoseconds expected_duration(const Command& command) {
@@ -51,13 +54,17 @@ void learn_duration(const Operation& operation, Nanoseconds measured) {
   }
 }
 
+bool long_work_is_ending(const Run& run, Nanoseconds age) {
+  return run.predictable && run.expected > kLongWork && run.step == Step::kEnd &&
+         age + kShortestNap >= earliest_end(run);
+}
+
 Nanoseconds nap_length(const Run& run, Nanoseconds age) {
   Nanoseconds overdue = age;
   if (run.predictable && run.expected > 2 * kSpin) {
-    // Measured durations include our own lateness, so aim to be back a little early.
-    const Nanoseconds early = run.expected - kSpin / 2 - run.expected / 128;
+    const Nanoseconds early = earliest_end(run);
     if (age + kShortestNap < early) {
-      return std::min({early - age, std::max(age, 4 * kSpin), kLongestNap});
+      return std::min({early - age, std::max({age, 4 * kSpin, run.expected / 16}), kLongestNap});
     }
     overdue = age - run.expected;
     if (overdue < kSpin) return run.expected > kLongWork ? kShortestNap : 0;

@@ -10,6 +10,8 @@ Nanoseconds expected_duration(const Command& command);
 // Learns from the slice of commands that has just left the device.
 void learn_duration(const Operation& operation, Nanoseconds measured);
 
+bool long_work_is_ending(const Run& run, Nanoseconds age);
+
 // Zero means that the end is too near to sleep.
 Nanoseconds nap_length(const Run& run, Nanoseconds age);
 

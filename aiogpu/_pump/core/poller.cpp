@@ -1,5 +1,7 @@
 #include "poller.hpp"
 
+#include <utility>
+
 #include "pacing.hpp"
 
 namespace aiogpu {
@@ -75,6 +77,10 @@ Sweep sweep(std::vector<Probe>& probes, Device& device, Issuer& issuer, Nanoseco
     }
     if (done > 0) continue;
     result.keeping_up &= age < kYoung;
+    // A loop that has slept for milliseconds is slow to wake, so it is stirred ahead of the news.
+    if (probes.size() == 1 && long_work_is_ending(operation.run, age)) {
+      result.warn_loop = !std::exchange(operation.run.warned, true);
+    }
     const bool stopping = operation.cancelled && !operation.work.tokens.empty();
     const Nanoseconds nap = nap_length(operation.run, age);
     result.nap = std::min({result.nap, nap, stopping ? kStoppingNap : nap});

@@ -9,6 +9,7 @@ namespace aiogpu {
 struct Sweep {
   bool progress = false;
   bool keeping_up = true;
+  bool warn_loop = false;
   Nanoseconds nap = kUnknownDuration;  // until it is worth asking again
   Operation* overdue = nullptr;
   Status fatal = kOk;

@@ -134,6 +134,7 @@ bool Pump::poll(Lock& lock, std::vector<Probe>& probes, Nanoseconds& nap) {
   lock.unlock();
   const Sweep found = sweep(probes, resources_->device(), *issuer_, options_.watchdog);
   const Nanoseconds time = now();
+  if (found.warn_loop) outbox.wake();
   acquire(lock);
 
   nap = found.nap;

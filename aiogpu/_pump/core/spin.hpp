@@ -15,15 +15,6 @@ inline void relax() {
 #endif
 }
 
-inline void prefetch_to_write(const void* address) {
-#if defined(__x86_64__)
-  // The builtin asks only to read, unless the whole build is for newer processors.
-  asm volatile("prefetchw (%0)" : : "r"(address));
-#else
-  __builtin_prefetch(address, 1);
-#endif
-}
-
 inline void acquire(Lock& lock) {
   for (int attempt = 0; attempt < 200; ++attempt) {
     if (lock.try_lock()) return;
