@@ -121,6 +121,7 @@ Status Issuer::take_steps(Operation& operation, Issued& outcome) {
     if (chunked && !run.drained) return kOk;
     if (Status status = transfer(operation, Direction::kToHost)) return status;
     if (chunked) outcome = Issued::kCopying;
+    predict_copy(operation);
   }
   run.step = Step::kEnd;
   return kOk;

@@ -18,7 +18,36 @@ constexpr Nanoseconds kLongestBlindNap = 200 * kMicrosecond;
 // Measured durations include our own lateness, so aim to be back a little early.
 Nanoseconds earliest_end(const Run& run) { return run.expected - kSpin / 2 - run.expected / 128; }
 
+// Shorter copies end before the naps have grown long.
+constexpr std::size_t kLongCopyMebibytes = 32;
+
+// Nanoseconds a MiB, down and up, or 0. The quickest of late, since copies slow each other down.
+std::atomic<Nanoseconds> copy_pace[2];
+
+// Its size in MiB if the work is one long copy that needs no staging, and else 0.
+Nanoseconds long_copy_size(const Work& work) {
+  if (!work.commands.empty() || work.uploads.size() + work.downloads.size() != 1) return 0;
+  const Transfer& copy = work.uploads.empty() ? work.downloads.front() : work.uploads.front();
+  const std::size_t size = copy.host.bytes >> 20;
+  return copy.pinned && size >= kLongCopyMebibytes ? size : 0;
+}
+
+void learn_copy_pace(const Work& work, Nanoseconds measured) {
+  const Nanoseconds size = long_copy_size(work);
+  if (size == 0) return;
+  auto& pace = copy_pace[work.uploads.size()];
+  const Nanoseconds before = pace.load(kRelaxed), seen = measured / size;
+  pace.store(before ? std::min(seen, before + before / 32 + 1) : seen, kRelaxed);
+}
+
 }  // namespace
+
+void predict_copy(Operation& operation) {
+  const Nanoseconds size = long_copy_size(operation.work);
+  if (size == 0) return;
+  operation.run.expected = size * copy_pace[operation.work.uploads.size()].load(kRelaxed);
+  operation.run.predictable = true;
+}
 
 Nanoseconds expected_duration(const Command& command) {
   const auto* launch = std::get_if<Launch>(&command);
@@ -29,7 +58,9 @@ void learn_duration(const Operation& operation, Nanoseconds measured) {
   const Run& run = operation.run;
   const auto& commands = operation.work.commands;
   const auto count = static_cast<Nanoseconds>(run.cursor - run.slice_begin);
-  if (count == 0 || run.failure || operation.cancelled) return;
+  if (run.failure || operation.cancelled) return;
+  if (run.predictable) learn_copy_pace(operation.work, measured);
+  if (count == 0) return;
 
   std::vector<const Kernel*> updated;
   for (std::size_t i = run.slice_begin; i < run.cursor; ++i) {

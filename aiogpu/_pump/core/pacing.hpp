@@ -7,7 +7,10 @@ namespace aiogpu {
 
 Nanoseconds expected_duration(const Command& command);
 
-// Learns from the slice of commands that has just left the device.
+// Sets what is expected of an operation that has been issued, if it is one long copy.
+void predict_copy(Operation& operation);
+
+// Learns from the copy, or the slice of commands, that has just left the device.
 void learn_duration(const Operation& operation, Nanoseconds measured);
 
 bool long_work_is_ending(const Run& run, Nanoseconds age);
