@@ -8,7 +8,7 @@ CUDA ?= $(if $(DRIVER_MAJOR),$(if $(filter 11 12,$(DRIVER_MAJOR)),cu12,cu13))
 
 comma := ,
 NATIVE := $(shell find aiogpu/_pump -name '*.[ch]pp')
-FORMATTED := $(shell find aiogpu tests/native -name '*.[ch]pp' -o -name '*.h' -o -name '*.cuh')
+FORMATTED := $(shell find aiogpu tests/pump/native -name '*.[ch]pp' -o -name '*.h' -o -name '*.cuh')
 installed = $(VENV)/.installed-$(1)-$(or $(CUDA),cpu)
 
 .PHONY: demo test test-gpu test-install check bench serve clean

@@ -1,8 +1,8 @@
 """Await GPU work as you await a socket."""
 
 from aiogpu._batcher import Batcher
-from aiogpu._devices.backend import DeviceProperties
 from aiogpu._devices.cuda import nvrtc as _nvrtc
+from aiogpu._devices.loader import DeviceProperties
 from aiogpu._errors import (
     AiogpuError,
     ArgumentError,
@@ -15,15 +15,15 @@ from aiogpu._errors import (
 )
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._pipeline import pipeline
-from aiogpu._program import ahead_of_time as _ahead_of_time
 from aiogpu._program.arguments import Arg, Pointer
+from aiogpu._program.compiling import ahead_of_time as _ahead_of_time
 from aiogpu._program.module import BoundKernel, Kernel, Module
 from aiogpu._runtime.default import current_runtime, launch
 from aiogpu._runtime.graph import Copy, Graph
-from aiogpu._runtime.modules import KernelInfo
+from aiogpu._runtime.module_methods import KernelInfo
 from aiogpu._runtime.runtime import Runtime
 from aiogpu._runtime.stream import Stream
-from aiogpu._scheduler.snapshots import Stats
+from aiogpu._stats import Stats
 
 __all__ = [
     "AiogpuError",

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from aiogpu._devices.cpu.backend import CpuBackend
+from aiogpu._devices.cpu.loader import CpuBackend
 from aiogpu._devices.cuda import discovery, libcuda, nvrtc
 from aiogpu._devices.library import Library
 from aiogpu._errors import AiogpuError, ArgumentError
-from aiogpu._program import declared
-from aiogpu._program.ahead_of_time import NoCompiler
-from aiogpu._program.cache import cache_directory
+from aiogpu._program.binary import declared
+from aiogpu._program.compiling.ahead_of_time import NoCompiler
+from aiogpu._program.compiling.cache import cache_directory
 from aiogpu._program.module import Module
 from aiogpu._program.signature import Signature
 

@@ -12,7 +12,7 @@ from typing import Any, Generic, Self, TypeVar
 import anyio
 
 from aiogpu._errors import AiogpuError, ArgumentError, Overloaded, RuntimeClosed
-from aiogpu._tasks import Failure, Signal, Waiter, check_bound, open_tasks
+from aiogpu._loops.tasks import Failure, Signal, Waiter, check_bound, open_tasks
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import anyio
 
 from aiogpu._errors import ArgumentError, RuntimeClosed
-from aiogpu._tasks import Failure, Signal, Tasks, check_bound, open_tasks
+from aiogpu._loops.tasks import Failure, Signal, Tasks, check_bound, open_tasks
 
 Source = Iterable[Any] | AsyncIterable[Any]
 Stage = Callable[[Any], Any]

@@ -8,9 +8,9 @@ import numpy as np
 
 from aiogpu import _pump
 from aiogpu._devices.library import Library
-from aiogpu._scheduler.arrays import Array, Foreign
-from aiogpu._scheduler.plan import Target
-from aiogpu._scheduler.snapshots import MemoryStats
+from aiogpu._stats import MemoryStats
+from aiogpu._work.arrays import Array, Foreign
+from aiogpu._work.plan import Target
 
 Shape = tuple[int, ...]
 

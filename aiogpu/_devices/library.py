@@ -14,12 +14,12 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from aiogpu._devices.backend import Backend, Program
+from aiogpu._devices.loader import Backend, Program
 from aiogpu._errors import ArgumentError, CompileError
 from aiogpu._program import names
+from aiogpu._program.compiling.probe import blamed
 from aiogpu._program.function import Function
 from aiogpu._program.module import Kernel, Module
-from aiogpu._program.probe import blamed
 from aiogpu._program.source import Source
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from aiogpu._errors import AiogpuError
 from aiogpu._pump import Ticket
-from aiogpu._scheduler.snapshots import State, Timing, timing_of
+from aiogpu._stats import State, Timing, timing_of
 
 
 class Waiter(Protocol):

@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from aiogpu._errors import ArgumentError
-from aiogpu._program import reading
-from aiogpu._program.files import clean_text
-from aiogpu._program.mangling import kernel_name
+from aiogpu._program.binary.mangling import kernel_name
 from aiogpu._program.module import BoundKernel, Kernel, Module
 from aiogpu._program.names import canonical
 from aiogpu._program.source import Foreign
+from aiogpu._program.text import reading
+from aiogpu._program.text.files import clean_text
 
 # By id. CuPy's objects take no weak references, so each entry keeps its object alive, which keeps
 # the id its own, until `_forget_unused` sees that nothing else does.

@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from aiogpu._errors import AiogpuError, ArgumentError
-from aiogpu._program import names, reading, saved
-from aiogpu._program.ahead_of_time import Arch, NoCompiler, build_images
+from aiogpu._program import names
+from aiogpu._program.binary import saved
+from aiogpu._program.compiling.ahead_of_time import Arch, NoCompiler, build_images
 from aiogpu._program.copying import PASSED_AS_IS, copy_arguments, copy_value
-from aiogpu._program.files import MAX_BINARY_BYTES, read_file, write_output
-from aiogpu._program.reading import StrPath
 from aiogpu._program.source import Source
+from aiogpu._program.text import reading
+from aiogpu._program.text.files import MAX_BINARY_BYTES, read_file, write_output
+from aiogpu._program.text.reading import StrPath
 from aiogpu._pump import bind_as_is
 
 Dimensions = int | Sequence[int] | None

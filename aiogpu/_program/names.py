@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from aiogpu._errors import ArgumentError, CompileError
-from aiogpu._program.probe import blamed
+from aiogpu._program.compiling.probe import blamed
 from aiogpu._program.source import Source
 
 Built = TypeVar("Built")

@@ -12,7 +12,7 @@ from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._pump import Mode, Ticket, Verdict, Work
 from aiogpu._runtime.engine import Engine, Route
 from aiogpu._runtime.outcomes import out_of_memory
-from aiogpu._scheduler.arrays import Array
+from aiogpu._work.arrays import Array
 
 _BYTE = np.dtype(np.uint8)
 

@@ -9,14 +9,14 @@ from aiogpu._devices.device import Device
 from aiogpu._errors import ArgumentError, DeviceFault, Overloaded, RuntimeClosed
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._loops.loop import Loop, Waiter, WorkView, listen, wrong_loop
-from aiogpu._program.values import Mismatch
 from aiogpu._pump import Cause, Frontend, Mode, Streams, Ticket, Verdict, Work
 from aiogpu._runtime import outcomes
 from aiogpu._runtime.options import Options, usable_cores
-from aiogpu._runtime.peeking import allow_peeking
+from aiogpu._runtime.spinning import allow_peeking
 from aiogpu._runtime.waiters import Waiters
 from aiogpu._runtime.workers import GilCourtesy, Workers
-from aiogpu._scheduler.arrays import Foreign
+from aiogpu._work.arrays import Foreign
+from aiogpu._work.values import Mismatch
 
 Priority = Literal["high", "normal", "low"]
 

@@ -13,9 +13,9 @@ from aiogpu._pump import Work
 from aiogpu._runtime.engine import Engine, Priority
 from aiogpu._runtime.launcher import detached, load_plans, normalized
 from aiogpu._runtime.operations import NOTHING, After
-from aiogpu._scheduler.arrays import Array
-from aiogpu._scheduler.binding import Uses, bind_launches
-from aiogpu._scheduler.transfers import add_copy, require_array
+from aiogpu._work.arrays import Array
+from aiogpu._work.binding import Uses, bind_launches
+from aiogpu._work.transfers import add_copy, require_array
 
 
 @dataclass(frozen=True, slots=True, eq=False)

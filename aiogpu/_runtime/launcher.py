@@ -18,8 +18,8 @@ from aiogpu._pump import Plan, Ticket, Verdict, Work
 from aiogpu._runtime.allocation import supply_scratch
 from aiogpu._runtime.engine import Engine, Route
 from aiogpu._runtime.outcomes import duplicate
-from aiogpu._scheduler.binding import Uses, bind_launches, guess_uses
-from aiogpu._scheduler.plan import make_plan
+from aiogpu._work.binding import Uses, bind_launches, guess_uses
+from aiogpu._work.plan import make_plan
 
 BATCH = "launch_batch"
 # Launches bound between two turns of the loop.

@@ -7,7 +7,7 @@ from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._loops.loop import listen
 from aiogpu._pump import MAX_EXPRESS_LANES, PATIENCE, Ticket, Verdict, Work
 from aiogpu._runtime.engine import Engine, Priority
-from aiogpu._scheduler.snapshots import LEASE
+from aiogpu._stats import LEASE
 
 _Source = Literal["express", "pool"]
 

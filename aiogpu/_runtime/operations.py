@@ -12,11 +12,11 @@ from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._program.module import Arguments, BoundKernel, Dimensions
 from aiogpu._pump import Mode, Work
 from aiogpu._runtime.allocation import produce
-from aiogpu._runtime.calls import Calls
 from aiogpu._runtime.engine import Engine, Priority, Route
 from aiogpu._runtime.launcher import BATCH, Launcher
-from aiogpu._scheduler import transfers
-from aiogpu._scheduler.arrays import Array
+from aiogpu._runtime.run import Calls
+from aiogpu._work import transfers
+from aiogpu._work.arrays import Array
 
 T = TypeVar("T")
 After = Iterable[Any] | Any

@@ -17,17 +17,18 @@ from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._program.module import Arguments, BoundKernel, Dimensions
 from aiogpu._pump import Work
 from aiogpu._runtime import graph, registry
-from aiogpu._runtime.calls import Calls
 from aiogpu._runtime.engine import Engine, Priority, Route
 from aiogpu._runtime.launcher import Launcher
 from aiogpu._runtime.leases import Leases
 from aiogpu._runtime.lifecycle import Lifecycle
-from aiogpu._runtime.modules import ModuleMethods
+from aiogpu._runtime.module_methods import ModuleMethods
 from aiogpu._runtime.operations import NOTHING, After, Operations
 from aiogpu._runtime.options import Options, check_seconds
 from aiogpu._runtime.outcomes import out_of_memory
+from aiogpu._runtime.run import Calls
 from aiogpu._runtime.stream import Stream
-from aiogpu._scheduler import snapshots, transfers
+from aiogpu._stats import PendingOperation, Stats, read_pending, read_stats, read_trace
+from aiogpu._work import transfers
 
 
 class _NotOpen:
@@ -229,23 +230,23 @@ class Runtime(Operations, ModuleMethods):
             return not (engine.closing or engine.fault is not None or engine.frontend.inherited)
         return False
 
-    def stats(self, *, reset: bool = False) -> snapshots.Stats:
+    def stats(self, *, reset: bool = False) -> Stats:
         """Counters since opening, or since the last call with `reset`. Any thread may ask."""
         engine = self._inspectable("stats")
         memory = engine.device.memory.stats(reset)
         staging = engine.device.native.pinned_bytes
         memory = dataclasses.replace(memory, pinned=memory.pinned + staging)
-        return snapshots.read_stats(engine.frontend, self._options.max_streams, memory, reset)
+        return read_stats(engine.frontend, self._options.max_streams, memory, reset)
 
-    def pending(self) -> tuple[snapshots.PendingOperation, ...]:
+    def pending(self) -> tuple[PendingOperation, ...]:
         """The operations that have not settled, oldest first. Any thread may ask."""
-        return snapshots.read_pending(self._inspectable("pending").frontend)
+        return read_pending(self._inspectable("pending").frontend)
 
     def trace(self) -> dict[str, Any]:
         """The latest operations as a timeline. Save it with `json.dump` and open it in Perfetto."""
         if not self._options.trace:
             raise AiogpuError("trace: nothing is recorded. Open the runtime with trace=10_000.")
-        return snapshots.read_trace(self._inspectable("trace").frontend, self.device)
+        return read_trace(self._inspectable("trace").frontend, self.device)
 
     def _inspectable(self, operation: str) -> Engine:
         if self._engine.frontend.inherited:

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from aiogpu._devices.cpu.backend import CpuBackend
+from aiogpu._devices.cpu.loader import CpuBackend
 from aiogpu._devices.cuda import libcuda
-from aiogpu._devices.cuda.backend import CudaBackend
+from aiogpu._devices.cuda.loader import CudaBackend
 from aiogpu._devices.library import Library
 from aiogpu._program.foreign import as_kernel
-from aiogpu._program.values import pack_value
+from aiogpu._work.values import pack_value
 
 
 class CpuLaunch(ctypes.Structure):

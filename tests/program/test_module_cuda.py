@@ -8,7 +8,7 @@ import threading
 import numpy as np
 import pytest
 
-from aiogpu._devices.cuda import backend, discovery, nvrtc
+from aiogpu._devices.cuda import discovery, loader, nvrtc
 from aiogpu._errors import AiogpuError, ArgumentError, CompileError
 from aiogpu._program.foreign import as_kernel, as_module
 from aiogpu._program.module import Module
@@ -136,14 +136,14 @@ def test_limits_come_from_the_driver_and_shared_memory_is_opted_in(cuda_rig):
 
 
 def test_dropped_code_is_unloaded_in_the_background(cuda_rig, monkeypatch):
-    real, done, threads = backend._unload, threading.Event(), []
+    real, done, threads = loader._unload, threading.Event(), []
 
     def unload(context, handle):
         real(context, handle)
         threads.append(threading.current_thread().name)
         done.set()
 
-    monkeypatch.setattr(backend, "_unload", unload)
+    monkeypatch.setattr(loader, "_unload", unload)
     cuda_rig.library.load(Module(SOURCE))
     gc.collect()
     assert done.wait(30)
@@ -153,7 +153,7 @@ def test_dropped_code_is_unloaded_in_the_background(cuda_rig, monkeypatch):
 def test_after_a_fault_loads_fail_and_unloads_are_silent():
     code = """
 import cupy, gc
-from aiogpu._devices.cuda.backend import CudaBackend
+from aiogpu._devices.cuda.loader import CudaBackend
 from aiogpu._devices.library import Library
 from aiogpu._errors import DeviceFault
 from aiogpu._program.module import Module

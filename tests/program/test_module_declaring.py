@@ -44,7 +44,7 @@ SAVED_FORMS = {
 
 def test_declaring_imports_no_cupy_and_opens_no_driver():
     code = f"""
-import sys, aiogpu._devices.cuda.backend
+import sys, aiogpu._devices.cuda.loader
 from aiogpu._program.module import Module
 Module({SOURCE!r})["scale<float, 4>"].bind()
 print("cupy" in sys.modules, "libcuda" in open("/proc/self/maps").read())"""

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from aiogpu._devices.cpu import device
-from aiogpu._devices.cpu.backend import CpuBackend
+from aiogpu._devices.cpu.loader import CpuBackend
 from aiogpu._program import source
 from aiogpu._program.module import Module
 

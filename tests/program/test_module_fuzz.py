@@ -11,8 +11,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from aiogpu._errors import AiogpuError
-from aiogpu._program import declared, images, probe, saved
-from aiogpu._program.mangling import kernel_name
+from aiogpu._program.binary import declared, images, saved
+from aiogpu._program.binary.mangling import kernel_name
+from aiogpu._program.compiling import probe
 from aiogpu._program.module import Module
 from aiogpu._program.names import canonical
 from aiogpu._program.scan import scan

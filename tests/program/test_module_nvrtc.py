@@ -7,8 +7,8 @@ import pytest
 
 from aiogpu._devices.cuda import nvrtc
 from aiogpu._errors import ArgumentError, CompileError
-from aiogpu._program import declared, images
-from aiogpu._program.ahead_of_time import runs_on
+from aiogpu._program.binary import declared, images
+from aiogpu._program.compiling.ahead_of_time import runs_on
 from aiogpu._program.foreign import as_kernel, as_module
 from aiogpu._program.module import Module
 from aiogpu._program.source import Image

@@ -14,7 +14,7 @@ import pytest
 from aiogpu.__main__ import main
 from aiogpu._devices.cuda.discovery import gpu_present
 from aiogpu._errors import AiogpuError, ArgumentError, CompileError
-from aiogpu._program import cache
+from aiogpu._program.compiling import cache
 from aiogpu._program.module import Module
 
 SCALE = "scale(float a, const float* x, float* y, int n)"

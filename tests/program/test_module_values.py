@@ -7,9 +7,9 @@ import struct
 import numpy as np
 import pytest
 
-from aiogpu._program import declared
+from aiogpu._program.binary import declared
 from aiogpu._program.signature import Parameter
-from aiogpu._program.values import Mismatch, array_dtype, check_array, pack_value
+from aiogpu._work.values import Mismatch, array_dtype, check_array, pack_value
 
 PAIR = np.dtype([("a", "i4"), ("b", "f8")], align=True)
 SPECIAL = {

@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 import pytest
 from PIL import Image, ImageCms
-from service_pictures import handmade_png, saved, scene
+from support.pictures import handmade_png, saved, scene
 
 from examples.service.images import BadImage, decode, encode
 

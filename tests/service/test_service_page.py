@@ -4,8 +4,8 @@ import shutil
 
 import numpy as np
 import pytest
-from service_pictures import expected_cartoon, opened, saved, scene
-from service_process import serving
+from support.pictures import expected_cartoon, opened, saved, scene
+from support.service_process import serving
 
 playwright = pytest.importorskip("playwright.sync_api")
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")

@@ -7,16 +7,22 @@ import numpy as np
 import psutil
 import pytest
 from aiohttp import test_utils
-from service_pictures import expected_cartoon, handmade_png, opened, saved, scene
-from service_process import answer, eventually, serving
+from support.pictures import expected_cartoon, handmade_png, opened, saved, scene
+from support.service_process import answer, eventually, serving
 
 from aiogpu.testing import inject_fault
 from examples.service import with_aiohttp
 
 PIXELS = scene(alpha=True)
 PNG = saved(PIXELS)
-CONTROLLED = ("uvicorn", "service_with_controls:app", "--host", "127.0.0.1", "--port", "0")
-GUNICORN = ("gunicorn", "service_with_controls:app", "--bind", "127.0.0.1:0", "--no-control-socket")
+CONTROLLED = ("uvicorn", "support.service_with_controls:app", "--host", "127.0.0.1", "--port", "0")
+GUNICORN = (
+    "gunicorn",
+    "support.service_with_controls:app",
+    "--bind",
+    "127.0.0.1:0",
+    "--no-control-socket",
+)
 GUNICORN += ("--worker-class", "uvicorn_worker.UvicornWorker")
 
 

@@ -16,8 +16,8 @@ from aiogpu._devices.cpu.options import translate
 from aiogpu._devices.cpu.rewrite import rewrite
 from aiogpu._devices.cpu.toolchain import Compiler
 from aiogpu._errors import CompileError
-from aiogpu._program import probe
-from aiogpu._program.cache import cached
+from aiogpu._program.compiling import probe
+from aiogpu._program.compiling.cache import cached
 from aiogpu._program.source import Source, line_marker
 
 _HERE = Path(__file__).parent

@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 
 from aiogpu import _pump
-from aiogpu._devices.cpu.backend import CpuBackend
+from aiogpu._devices.cpu.loader import CpuBackend
 from aiogpu._devices.device import Memory, Shape
 from aiogpu._devices.library import Library
-from aiogpu._program.values import Mismatch
-from aiogpu._scheduler.arrays import Array, Foreign, buffer_owner, describe_host
-from aiogpu._scheduler.plan import Target
-from aiogpu._scheduler.snapshots import MemoryStats
+from aiogpu._stats import MemoryStats
+from aiogpu._work.arrays import Array, Foreign, buffer_owner, describe_host
+from aiogpu._work.plan import Target
+from aiogpu._work.values import Mismatch
 
 _ALIGNMENT = 256
 # Larger allocations go to a worker thread, as a GPU's would, so that both ways get exercised.

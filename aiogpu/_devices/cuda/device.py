@@ -14,14 +14,14 @@ import numpy as np
 
 from aiogpu import _pump
 from aiogpu._devices.cuda import interop
-from aiogpu._devices.cuda.backend import CudaBackend
 from aiogpu._devices.cuda.discovery import require_cuda
+from aiogpu._devices.cuda.loader import CudaBackend
 from aiogpu._devices.device import Memory
 from aiogpu._devices.library import Library
 from aiogpu._errors import AiogpuError
 from aiogpu._program.module import Kernel
-from aiogpu._scheduler.arrays import Array, Foreign
-from aiogpu._scheduler.plan import Target
+from aiogpu._work.arrays import Array, Foreign
+from aiogpu._work.plan import Target
 
 _NVTX_GREEN = 0xFF76B900
 

@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from aiogpu._devices.backend import DeviceProperties
 from aiogpu._devices.cuda import libcuda
+from aiogpu._devices.loader import DeviceProperties
 from aiogpu._errors import AiogpuError
-from aiogpu._program.ahead_of_time import NoCompiler
+from aiogpu._program.compiling.ahead_of_time import NoCompiler
 
 # A discrete GPU, a Jetson, and the Windows Subsystem for Linux.
 _DEVICE_FILES = ("dev/nvidia[0-9]*", "dev/nvgpu", "dev/nvhost-gpu", "usr/lib/wsl/lib/libcuda.so.1")

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from aiogpu._program.values import Mismatch
-from aiogpu._scheduler.arrays import Array, gaps
+from aiogpu._work.arrays import Array, gaps
+from aiogpu._work.values import Mismatch
 
 CUDA, CUDA_MANAGED = 2, 13
 _LEGACY_STREAM = 1

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from aiogpu._devices.cuda import dlpack, libcuda
-from aiogpu._program.values import Mismatch
-from aiogpu._scheduler.arrays import Array, Foreign, buffer_owner, describe_host, gaps
+from aiogpu._work.arrays import Array, Foreign, buffer_owner, describe_host, gaps
+from aiogpu._work.values import Mismatch
 
 _LEGACY_STREAM = 1
 _POINTER_DEVICE_ORDINAL = 9

@@ -11,7 +11,7 @@ import numpy as np
 from aiogpu._devices.cuda.selection import Selector
 from aiogpu._devices.device import Shape
 from aiogpu._errors import ArgumentError
-from aiogpu._scheduler.snapshots import MemoryStats
+from aiogpu._stats import MemoryStats
 
 _POOL_ROUNDING = 512
 

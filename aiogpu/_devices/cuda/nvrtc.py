@@ -11,10 +11,11 @@ from typing import Any
 
 from aiogpu._devices.cuda.discovery import import_nvrtc
 from aiogpu._errors import CompileError
-from aiogpu._program import cache, probe, saved
-from aiogpu._program.ahead_of_time import arch_number, split_arch_option
-from aiogpu._program.headers import split_forced_includes
+from aiogpu._program.binary import saved
+from aiogpu._program.compiling import cache, probe
+from aiogpu._program.compiling.ahead_of_time import arch_number, split_arch_option
 from aiogpu._program.source import Entry, Image, Source
+from aiogpu._program.text.headers import split_forced_includes
 
 _NEEDS_LINKING = re.compile(
     r"-dc|--device-c|-dlto|--dlink-time-opt|(-rdc|--relocatable-device-code)=true"

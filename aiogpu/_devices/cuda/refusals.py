@@ -4,7 +4,7 @@ import re
 
 from aiogpu._devices.cuda import libcuda
 from aiogpu._errors import AiogpuError, CompileError, DeviceFault
-from aiogpu._program.ahead_of_time import runs_on
+from aiogpu._program.compiling.ahead_of_time import runs_on
 from aiogpu._program.source import Image
 
 _NO_BINARY_FOR_GPU, _UNSUPPORTED_PTX_VERSION = 209, 222

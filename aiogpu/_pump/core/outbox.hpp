@@ -12,8 +12,8 @@
 #include <system_error>
 #include <utility>
 
+#include "client_record.hpp"
 #include "prefetch.hpp"
-#include "receipt.hpp"
 #include "scheduler.hpp"
 #include "spin.hpp"
 

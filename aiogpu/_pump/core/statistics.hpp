@@ -4,7 +4,7 @@
 #include <deque>
 #include <unordered_map>
 
-#include "receipt.hpp"
+#include "client_record.hpp"
 
 namespace aiogpu {
 

@@ -38,7 +38,7 @@ struct Kernel : KernelCode {
   std::atomic<std::uint64_t> device_note{0};
 };
 
-// Mirrors aiogpu::cancel_token in _program/cancel_token.cuh.
+// Mirrors aiogpu::cancel_token in _program/compiling/cancel_token.cuh.
 struct CancelToken {
   std::uint64_t* flag;
   Address relay;

@@ -1,7 +1,7 @@
 // The device table, filled by the CUDA driver. It shares the primary context with CuPy and PyTorch.
 #include <algorithm>
 
-#include "cuda_shuttles.hpp"
+#include "cuda_launch_graphs.hpp"
 #include "devices.hpp"
 
 namespace aiogpu {

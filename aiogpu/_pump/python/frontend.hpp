@@ -4,8 +4,8 @@
 
 #include <map>
 
-#include "peeker.hpp"
 #include "plan.hpp"
+#include "spin_policy.hpp"
 #include "ticket.hpp"
 
 namespace aiogpu {

@@ -1,7 +1,7 @@
-// How to bind one kernel's arguments, worked out once by _scheduler/plan.py.
+// How to bind one kernel's arguments, worked out once by _work/plan.py.
 //
 // `bind` accepts only the commonest values, and only when they are plainly right. It declines
-// everything else, which _scheduler/binding.py then converts or refuses with a reason.
+// everything else, which _work/binding.py then converts or refuses with a reason.
 #pragma once
 
 #include <array>

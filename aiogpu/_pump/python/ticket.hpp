@@ -19,7 +19,7 @@ struct Ledger {
   int generation = fork_generation;
   std::size_t places = 0;  // taken in the queue
   bool room_wanted = false;
-  nb::object hurry{};  // see _runtime/peeking.py
+  nb::object hurry{};  // see _runtime/spinning.py
 
   bool inherited() const { return generation != fork_generation; }
 };

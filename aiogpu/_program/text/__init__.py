@@ -1,0 +1,1 @@
+"""Reads source files and the headers that they include."""

@@ -1,0 +1,138 @@
+#include "cuda_launch_graphs.hpp"
+
+#include <cstdlib>
+#include <utility>
+
+namespace aiogpu {
+namespace {
+
+// Shuttles have not been checked on the drivers before this one.
+constexpr int kOldestDriver = 13'000;
+
+// The release makes what the kernel before it wrote to pinned memory visible to the host.
+constexpr char kKernels[] = R"(
+.version 7.0
+.target sm_75
+.address_size 64
+.entry aiogpu_empty() { ret; }
+.entry aiogpu_beacon(.param .u64 beacon) {
+  .reg .u64 address;
+  ld.param.u64 address, [beacon];
+  st.release.sys.u32 [address], 1;
+  ret;
+})";
+constexpr Geometry kOneThread{{1, 1, 1}, {1, 1, 1}, 0};
+
+// A kernel's note is one of these, or the block shape that was last vouched for.
+constexpr std::uint64_t kUnseen = 0, kNotPlain = ~kUnseen;
+
+// Each axis of a block is at most 1,024, so the fields do not overlap.
+std::uint64_t block_shape(const Geometry& geometry) {
+  std::uint64_t shape = geometry.shared;
+  for (std::uint32_t axis : geometry.block) shape = shape << 11 | axis;
+  return shape;
+}
+
+}  // namespace
+
+void Shuttles::add(Stream stream) {
+  const std::lock_guard adding(adding_);
+  if (!std::exchange(tried_loading_, true)) load_kernels();
+  auto pair = std::make_unique<Pair>(driver_);
+  if (!empty_.function || !(pair->beacon = new_beacon())) return;
+  const KernelCall empty{&empty_, &kOneThread, nullptr};
+  const KernelCall light{&lighter_, &kOneThread, reinterpret_cast<std::byte*>(&pair->beacon)};
+  if (pair->plain.graph.build({empty}, 1) != kOk) return;
+  if (pair->with_beacon.graph.build({empty, light}, 1) != kOk) return;
+  const std::unique_lock lock(mutex_);
+  pairs_.emplace(stream, std::move(pair));
+}
+
+void Shuttles::vouch_for(const KernelCall& call) const {
+  const std::uint64_t known = call.note->load(std::memory_order_relaxed);
+  const bool plain = known == kUnseen ? is_plain(*call.code) : known != kNotPlain;
+  const std::uint64_t learned = plain ? block_shape(*call.geometry) : kNotPlain;
+  if (learned != known) call.note->store(learned, std::memory_order_relaxed);
+}
+
+bool Shuttles::launch(Stream stream, const KernelCall& call) {
+  const std::shared_lock lock(mutex_);
+  Pair* pair = pair_for(stream, call);
+  return pair && pair->plain.carry(stream, call);
+}
+
+const Beacon* Shuttles::launch_with_beacon(Stream stream, const KernelCall& call) {
+  const std::shared_lock lock(mutex_);
+  Pair* pair = pair_for(stream, call);
+  if (!pair) return nullptr;
+  pair->beacon->store(0);
+  return pair->with_beacon.carry(stream, call) ? pair->beacon : nullptr;
+}
+
+void Shuttles::empty_all() {
+  const std::unique_lock lock(mutex_);
+  const KernelCall empty{&empty_, &kOneThread, nullptr};
+  for (auto it = pairs_.begin(); it != pairs_.end();) {
+    Pair& pair = *it->second;
+    const bool emptied = pair.plain.unload(empty) && pair.with_beacon.unload(empty);
+    it = emptied ? std::next(it) : pairs_.erase(it);
+  }
+}
+
+bool Shuttles::Shuttle::carry(Stream stream, const KernelCall& call) {
+  laden = true;
+  return graph.update(0, call) == kOk && graph.launch(stream) == kOk;
+}
+
+bool Shuttles::Shuttle::unload(const KernelCall& empty) {
+  return !std::exchange(laden, false) || graph.update(0, empty) == kOk;
+}
+
+void Shuttles::load_kernels() {
+  const char* plain_only = std::getenv("AIOGPU_PLAIN_LAUNCHES");
+  int version = 0;
+  driver_.get_version(&version);
+  if (version < kOldestDriver || (plain_only && std::string(plain_only) == "1")) return;
+  CudaDriver::Handle module;
+  lighter_.offsets = {0};
+  if (driver_.load_module(&module, kKernels) == kOk &&
+      driver_.get_function(&lighter_.function, module, "aiogpu_beacon") == kOk) {
+    driver_.get_function(&empty_.function, module, "aiogpu_empty");
+  }
+}
+
+// Each has a cache line to itself. Pinning holds up every launch, so many are made at once.
+Beacon* Shuttles::new_beacon() {
+  constexpr std::size_t kLine = 64, kAtOnce = 512;
+  if (spare_beacons_.empty()) {
+    void* memory;
+    if (driver_.allocate_host(&memory, kAtOnce * kLine, CudaDriver::kPortableMappedMemory)) {
+      return nullptr;
+    }
+    for (std::size_t i = 0; i < kAtOnce; ++i) {
+      spare_beacons_.push_back(new (static_cast<std::byte*>(memory) + i * kLine) Beacon{0});
+    }
+  }
+  Beacon* beacon = spare_beacons_.back();
+  spare_beacons_.pop_back();
+  return beacon;
+}
+
+Shuttles::Pair* Shuttles::pair_for(Stream stream, const KernelCall& call) const {
+  if (call.note->load(std::memory_order_relaxed) != block_shape(*call.geometry)) return nullptr;
+  const auto found = pairs_.find(stream);
+  return found == pairs_.end() ? nullptr : found->second.get();
+}
+
+// A graph keeps one kernel's cluster size for those after it, which then silently do not run.
+// Local memory is left to the ordinary launch too, since the driver may have to make room for it.
+bool Shuttles::is_plain(const KernelCode& code) const {
+  for (int attribute : {CudaDriver::kLocalBytes, CudaDriver::kNeedsClusterSize,
+                        CudaDriver::kRequiredClusterWidth}) {
+    int value = 0;
+    if (driver_.function_attribute(&value, attribute, code.function) != kOk || value) return false;
+  }
+  return true;
+}
+
+}  // namespace aiogpu

@@ -1,0 +1,225 @@
+"""The runtime's methods for modules: loading, reloading, inspecting, and their globals."""
+
+import contextlib
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from aiogpu._devices.loader import DeviceProperties
+from aiogpu._errors import AiogpuError, ArgumentError, CompileError
+from aiogpu._program.foreign import as_kernel, as_module
+from aiogpu._program.module import Dimensions, Kernel, Module
+from aiogpu._program.signature import Signature
+from aiogpu._program.source import Source
+from aiogpu._pump import Mode, Plan, Work
+from aiogpu._runtime.engine import Engine
+from aiogpu._runtime.launcher import load_plans
+from aiogpu._work.arrays import Array
+from aiogpu._work.geometry import Triple, resolve_geometry
+from aiogpu._work.plan import Target
+from aiogpu._work.transfers import add_copy, device_dtype, require_array
+
+_log = logging.getLogger("aiogpu")
+_RESCAN_MILLISECONDS = 500
+
+
+@dataclass(frozen=True, slots=True)
+class KernelInfo:
+    """A loaded kernel's signature and what it needs of the device. Sizes are in bytes."""
+
+    signature: Signature
+    registers: int
+    static_shared: int
+    max_dynamic_shared: int
+    local_bytes: int
+    max_threads: int
+    occupancy: float
+    """The share of a multiprocessor's threads that the block chosen by `size=` can fill."""
+    _plan: Plan = field(repr=False, compare=False)
+    _target: Target = field(repr=False, compare=False)
+
+    def geometry(self, size: Dimensions) -> tuple[Triple, Triple]:
+        """The grid and the block that `size=` would choose."""
+        return resolve_geometry(self._plan, self._target, size, None, None, 0)[:2]
+
+
+class ModuleMethods:
+    """A cancel of any of these returns at once, and leaves the compile to finish for others."""
+
+    _engine: Engine
+
+    @property
+    def properties(self) -> DeviceProperties:
+        """The device's name and limits."""
+        return self._engine.device.library.backend.properties
+
+    async def load(self, module: Any) -> None:
+        """Compile and load a module, so that no launch has to wait for that."""
+        self._engine.check_usable("load")
+        module, device = as_module(module), self._engine.device
+        await self._engine.loaders.call(lambda: self._warm(device.library.load(module)))
+
+    async def unload(self, module: Any = None) -> None:
+        """Forget a module, or all modules, on this device. Work in flight ends first."""
+        self._engine.check_usable("unload")
+        chosen = None if module is None else as_module(module)
+        await self._engine.loaders.call(lambda: self._engine.device.library.unload(chosen))
+
+    async def reload(self, module: Module, source: str | bytes | None = None) -> None:
+        """Replace a module's code with `source`, or with what its file now holds.
+
+        Work already submitted ends on the old code. After a `CompileError` that still serves.
+        """
+        self._engine.check_usable("reload")
+        module, device = as_module(module), self._engine.device
+
+        def swap() -> None:
+            warm = [each for each in tuple(module._kernels.values()) if device.key in each._plans]
+            device.library.reload(module, source)
+            self._warm(warm)
+
+        await self._engine.loaders.call(swap)
+
+    async def watch(self, module: Module) -> None:
+        """Reload a module whenever its file or a header changes, until cancelled.
+
+        A broken edit is logged. Needs the watchfiles package.
+        """
+        self._engine.check_usable("watch")
+        module = as_module(module)
+        if not module.files:
+            raise ArgumentError("watch: the module has no file. Use Module.from_file.")
+        try:
+            from watchfiles import awatch
+        except ImportError:
+            raise AiogpuError("watch needs watchfiles. Run `pip install watchfiles`.") from None
+
+        seen = None  # so that an edit from before the watch began counts too
+        refused: object = None
+        while True:
+            files = module.files
+            # Editors replace files rather than write to them, so watch the folders.
+            folders = {each.parent for each in files if each.parent.is_dir()} or {Path("/")}
+            changes = awatch(
+                *folders,
+                watch_filter=None,
+                recursive=False,
+                rust_timeout=_RESCAN_MILLISECONDS,
+                yield_on_timeout=True,
+            )
+            async with contextlib.aclosing(changes):
+                async for _ in changes:
+                    self._engine.check_usable("watch")
+                    if seen != (seen := _stamps(files)):
+                        refused = await self._reload_if_changed(module, None)
+                    elif refused is not None:  # the repair may be in a file that is not watched yet
+                        refused = await self._reload_if_changed(module, refused)
+                    if module.files != files:
+                        break
+
+    async def _reload_if_changed(self, module: Module, refused: object) -> object:
+        """Returns what it refuses, if anything. Given that back, it does not try the same again."""
+        content: object = None
+        try:
+            fresh = await self._engine.loaders.call(lambda: module._read_again(None))
+            content = _content(fresh)
+            if content == refused:
+                return refused
+            if content != _content(module._source):
+                await self.reload(module)
+                _log.info("Reloaded %s", fresh.name)
+        except (ArgumentError, CompileError) as error:
+            content = content or str(error)
+            if content != refused:
+                _log.error("Not reloaded, so the old code still serves: %s", error)
+            return content
+        return None
+
+    async def inspect(self, kernel: Any) -> KernelInfo:
+        """Load a kernel and describe it."""
+        self._engine.check_usable("inspect")
+        kernel = as_kernel(kernel)
+        plan = (await self._engine.loaders.call(lambda: self._warm([kernel])))[kernel]
+        function = plan.function
+        return KernelInfo(
+            function.signature,
+            function.registers,
+            function.static_shared,
+            function.max_dynamic_shared,
+            function.local_bytes,
+            function.max_threads,
+            function.occupancy,
+            plan,
+            self._engine.device.target,
+        )
+
+    async def read_global(self, module: Any, name: str, dtype: DTypeLike) -> np.ndarray[Any, Any]:
+        """A `__device__` or `__constant__` variable as a flat array, after earlier launches."""
+        element = device_dtype("read_global", dtype)
+        module, address, nbytes, owner = await self._symbol("read_global", module, name)
+        if nbytes % element.itemsize:
+            raise ArgumentError(
+                f"read_global: {name} has {nbytes} bytes, which is not a whole number of "
+                f"{element}. Pass its own type."
+            )
+        result = np.empty(nbytes // element.itemsize, element)
+        host = require_array(self._engine.device, result, "read_global", on_device=False)
+        variable = Array(owner, address, host.shape, None, element, True)
+        await self._copy_global("read_global", module, variable, host)
+        return result
+
+    async def write_global(self, module: Any, name: str, value: Any) -> None:
+        """Set a `__device__` or `__constant__` variable, after earlier launches.
+
+        `value` is a NumPy scalar or array, or bytes, of just the variable's size.
+        """
+        if isinstance(value, np.generic):
+            value = np.asarray(value)
+        elif isinstance(value, int | float | complex):
+            raise ArgumentError(
+                f"write_global: only the size of {name} is known, not its type. Pass a NumPy "
+                "scalar, such as np.int32(...) or np.float32(...)."
+            )
+        host = require_array(self._engine.device, value, "write_global: value", on_device=False)
+        module, address, nbytes, owner = await self._symbol("write_global", module, name)
+        if host.nbytes != nbytes:
+            raise ArgumentError(
+                f"write_global: {name} has {nbytes} bytes, but the {host.dtype} value has "
+                f"{host.nbytes}. Convert it to the variable's type and length."
+            )
+        variable = Array(owner, address, host.shape, None, host.native_dtype, True)
+        await self._copy_global("write_global", module, host, variable)
+
+    def _warm(self, kernels: list[Kernel]) -> dict[Kernel, Plan]:
+        return load_plans(self._engine.device, {each: each._plans for each in kernels})
+
+    async def _symbol(self, where: str, module: Any, name: str) -> tuple[Module, int, int, object]:
+        self._engine.check_usable(where)
+        chosen, library = as_module(module), self._engine.device.library
+        return chosen, *await self._engine.loaders.call(lambda: library.symbol(chosen, name))
+
+    async def _copy_global(self, label: str, module: Module, source: Array, target: Array) -> None:
+        route, work = self._engine.route(label, "normal", (), None), Work(label)
+        add_copy(work, label, source, target)
+        # Every launch reads this byte, which stands for all of its module's globals.
+        work.access(id(module), 1, Mode.OVERWRITE)
+        await self._engine.submit(route, work, [module, source.owner, target.owner])
+
+
+def _content(source: Source) -> object:
+    return source.text, source.headers, source.images
+
+
+def _stamps(files: tuple[Path, ...]) -> list[tuple[int, int, int] | None]:
+    def stamp(path: Path) -> tuple[int, int, int] | None:
+        try:
+            status = path.stat()
+        except OSError:
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    return [stamp(each) for each in files]

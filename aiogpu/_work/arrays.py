@@ -1,0 +1,146 @@
+"""One description for every kind of array, on the host or on a device."""
+
+import array
+import math
+import mmap
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, cast
+
+import numpy as np
+
+from aiogpu._pump import Direction, Mode, Work
+from aiogpu._work.values import Mismatch, is_native
+
+Foreign = tuple[tuple[int, bool, object], ...]
+"""Other people's streams and events to wait for: a handle, whether it is an event, its owner."""
+
+BUFFERS = (bytes, bytearray, memoryview, array.array, mmap.mmap)
+
+
+class HostMismatch(Mismatch):
+    """The value is in host memory, in a form that no device can take."""
+
+
+@dataclass(slots=True)
+class Array:
+    owner: Any
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None
+    """In bytes. None for an array that is packed in C order."""
+    dtype: np.dtype[Any]
+    on_device: bool
+    read_only: bool = False
+    pinned: bool = False
+    foreign: Foreign = ()
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def native_dtype(self) -> np.dtype[Any]:
+        return self.dtype if self.dtype.isnative else self.dtype.newbyteorder("=")
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its bytes are just what a device would hold."""
+        return self.strides is None and self.dtype.isnative
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """The lowest address it touches, and the number of bytes up to the highest."""
+        if self.strides is None:
+            return self.address, self.nbytes
+        reach = [(count - 1) * step for count, step in zip(self.shape, self.strides, strict=True)]
+        below = sum(each for each in reach if each < 0)
+        return self.address + below, sum(map(abs, reach)) + self.dtype.itemsize
+
+    def record_access(self, work: Work, mode: Mode) -> None:
+        work.access(*self.extent, mode)
+
+    def record_transfer(self, work: Work, direction: Direction, device: int, pinned: bool) -> None:
+        """Copy this host array to or from packed memory at `device`."""
+        nbytes = run = self.nbytes
+        if not nbytes:
+            return
+        axes: list[tuple[int, int]] = []
+        if self.strides is not None:
+            run = self.dtype.itemsize
+            for count, step in zip(reversed(self.shape), reversed(self.strides), strict=True):
+                if not axes and step == run:
+                    run *= count
+                elif count > 1:
+                    axes.append((count, step))
+        swap = 0 if self.dtype.isnative else self.dtype.itemsize // (1 + (self.dtype.kind == "c"))
+        direct = pinned and self.is_plain
+        work.transfer(direction, self.address, nbytes, run, axes, swap, device, direct)
+
+
+class Space(Protocol):
+    """Tells one device's arrays from the host's. Never blocks."""
+
+    def describe(self, value: object) -> Array | None:
+        """None if `value` is no array. Raises `Mismatch` if it is one that cannot be used."""
+
+
+def gaps(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, ...] | None:
+    """The strides, or None if they are those of C order."""
+    expected = itemsize
+    for count, step in zip(reversed(shape), reversed(strides), strict=True):
+        if count > 1 and step != expected:
+            return None if 0 in shape else tuple(strides)
+        expected *= count
+    return None
+
+
+def describe_host(value: object, *, on_device: bool = False) -> Array | None:
+    """Describe anything that is held in host memory."""
+    host = _as_numpy(value)
+    if host is None:
+        return None
+    if host.dtype.hasobject:
+        raise HostMismatch("is an array of Python objects. Convert it to a numeric dtype.")
+    if not is_native(host.dtype) and (on_device or host.dtype.kind not in "iufc"):
+        raise HostMismatch(
+            "is not in the machine's byte order. Convert it with "
+            'x.astype(x.dtype.newbyteorder("=")).'
+        )
+    flags = host.flags
+    strides = None if flags.c_contiguous else host.strides
+    address = host.__array_interface__["data"][0]
+    return Array(host, address, host.shape, strides, host.dtype, on_device, not flags.writeable)
+
+
+def buffer_owner(host: np.ndarray[Any, Any]) -> object:
+    """The object whose memory a NumPy array is finally a view of."""
+    owner: object = host
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return owner
+
+
+def _as_numpy(value: Any) -> np.ndarray[Any, Any] | None:
+    if isinstance(value, np.ndarray):
+        if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+            raise HostMismatch("is a masked array, whose mask would be lost. Pass x.filled(value).")
+        return value
+    if isinstance(value, type):  # which has the attributes of its instances
+        return None
+    try:
+        if isinstance(value, BUFFERS):
+            return np.asarray(memoryview(value))
+        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+            tensor_view: np.ndarray[Any, Any] = cast(Any, value).detach().numpy()
+            return tensor_view
+        if hasattr(value, "__dlpack__"):
+            return np.from_dlpack(value)
+        if hasattr(value, "__array_interface__") and not isinstance(value, np.generic):
+            return np.asarray(value)
+    except (BufferError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
+        raise HostMismatch(
+            f"cannot be viewed as a NumPy array ({error}). Convert it to one."
+        ) from None
+    return None

@@ -1,0 +1,272 @@
+"""Checks launches against their kernels' signatures and turns them into work.
+
+This is the whole of the rules. `Plan::bind` in the pump is a short cut for the commonest values.
+"""
+
+import contextlib
+import inspect
+import numbers
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from aiogpu._errors import ArgumentError
+from aiogpu._program.arguments import Arg, Pointer
+from aiogpu._program.module import BoundKernel
+from aiogpu._program.signature import Parameter
+from aiogpu._pump import Mode, Plan, Work
+from aiogpu._work.arrays import Array, Foreign, Space
+from aiogpu._work.geometry import Triple, resolve_geometry
+from aiogpu._work.plan import Target, alignment_of, passed_parameters
+from aiogpu._work.staging import Staged, stage
+from aiogpu._work.values import Mismatch, check_array, pack_value
+
+_MODES = {"read": Mode.READ, "write": Mode.UPDATE, "atomic": Mode.ATOMIC, "none": None}
+
+
+@dataclass(slots=True)
+class Uses:
+    """What some arguments reach: memory to order, objects to keep, streams to wait for."""
+
+    space: Space
+    keep: list[object] = field(default_factory=list)
+    foreign: Foreign = ()
+    accesses: list[tuple[int, int, Mode]] = field(default_factory=list)
+
+    def add(self, array: Array, mode: Mode | None) -> None:
+        self.keep.append(array.owner)
+        for entry in array.foreign:
+            # By handle: an owner may be an array, whose `==` is work for the device.
+            if all(entry[0] != known[0] for known in self.foreign):
+                self.foreign += (entry,)
+        if mode is not None:
+            self.accesses.append((*array.extent, mode))
+
+    def add_pointer(self, pointer: Pointer, mode: Mode | None) -> None:
+        self.keep.append(pointer.owner)
+        if mode is not None:
+            self.accesses.append((pointer.address, pointer.nbytes, mode))
+
+    def unwrap(self, value: Any, mode: Mode | None) -> tuple[Any, Mode | None]:
+        """The value inside an `Arg`, and the access that then applies."""
+        if not isinstance(value, Arg):
+            return value, mode
+        for arrays, indirect in ((value.reads, Mode.READ), (value.writes, Mode.UPDATE)):
+            for each in arrays:
+                if isinstance(each, Pointer):
+                    self.add_pointer(each, indirect)
+                    continue
+                array = self.space.describe(each)
+                if array is None or not array.on_device:
+                    raise Mismatch(
+                        f"has a {type(each).__name__} in reads= or writes=. "
+                        "Those take device arrays; upload it first."
+                    )
+                self.add(array, indirect)
+        return value.value, mode if value.access is None else _MODES[value.access]
+
+    def add_any(self, value: Any, mode: Mode | None) -> Any:
+        """Record a value that may or may not be an array, and return it unwrapped."""
+        value, chosen = self.unwrap(value, mode)
+        if isinstance(value, Pointer):
+            self.add_pointer(value, chosen)
+        elif (array := self.space.describe(value)) is not None:
+            self.add(array, Mode.READ if array.read_only and chosen is not None else chosen)
+        return value
+
+    def flush(self, work: Work) -> None:
+        for access in self.accesses:
+            work.access(*access)
+        self.accesses.clear()
+
+
+@dataclass(slots=True)
+class _Checked:
+    plan: Plan
+    grid: Triple
+    block: Triple
+    shared: int
+    values: list[int | bytes | Staged]
+    accesses: list[tuple[int, int, Mode]]
+
+
+def bind_launches(
+    work: Work,
+    uses: Uses,
+    target: Target,
+    launches: Iterable[tuple[str, BoundKernel, Plan]],
+    *,
+    host_arrays: bool = True,
+) -> None:
+    """Add launches, each with a prefix for its errors. Nothing is added unless all are right."""
+    checked = [
+        _check(uses, target, prefix, launch, plan, host_arrays) for prefix, launch, plan in launches
+    ]
+    running = [each for each in checked if 0 not in each.grid]
+    stage(work, [value for each in running for value in each.values if isinstance(value, Staged)])
+    for each in running:
+        values = [value.address if isinstance(value, Staged) else value for value in each.values]
+        work.launch(each.plan, each.grid, each.block, each.shared, values)
+        uses.keep.append(each.plan)
+        for access in each.accesses:
+            work.access(*access)
+
+
+def guess_uses(uses: Uses, launch: BoundKernel, plan: Plan | None) -> None:
+    """Record a launch that cannot be bound, taking what is not known to be const as written."""
+    uses.accesses.append((id(launch.kernel.module), 1, Mode.READ))
+    values = list(launch.args.values() if isinstance(launch.args, Mapping) else launch.args)
+    meant = {} if plan is None else _meant_for(passed_parameters(plan.function), launch.args)
+    for index, value in enumerate(values):
+        mode = Mode.READ if index in meant and meant[index].const else Mode.UPDATE
+        with contextlib.suppress(Mismatch):  # binding reports it, with the parameter's name
+            uses.add_any(value, mode)
+
+
+def _meant_for(parameters: list[Parameter], args: Any) -> dict[int, Parameter]:
+    """The parameter of each argument, by its place, as far as wrong arguments still tell."""
+    if isinstance(args, Mapping):
+        named = {each.name: each for each in parameters}
+        return {index: named[name] for index, name in enumerate(args) if name in named}
+    if len(args) == len(parameters):
+        return dict(enumerate(parameters))
+    pointers = [each for each in parameters if each.pointer_depth]
+    places = [index for index, value in enumerate(args) if not isinstance(value, numbers.Number)]
+    return dict(zip(places, pointers, strict=True)) if len(places) == len(pointers) else {}
+
+
+def _check(
+    uses: Uses, target: Target, prefix: str, launch: BoundKernel, plan: Plan, host_arrays: bool
+) -> _Checked:
+    function = plan.function
+    kernel = _Name(prefix, function.signature)
+    parameters = passed_parameters(function)
+    values: list[int | bytes | Staged] = []
+    lengths: list[int] = []
+    given = _in_order(kernel, parameters, launch.args)
+    for index, (parameter, value) in enumerate(zip(parameters, given, strict=True)):
+        try:
+            bound = _bind_value(uses, parameter, value, lengths)
+            if isinstance(bound, Staged):
+                if not host_arrays:
+                    raise Mismatch("is a host array. Upload it, and pass new values as inputs.")
+                bound.where = f"{prefix}{function.signature.name}: argument {index + 1}"
+        except Mismatch as mismatch:
+            name = f" {parameter.name!r}" if parameter.name else ""
+            raise ArgumentError(f"{kernel}: argument {index + 1}{name} {mismatch}") from None
+        values.append(bound)
+    try:
+        grid, block, shared, threads = resolve_geometry(
+            plan, target, launch.size, launch.grid, launch.block, launch.shared_mem
+        )
+    except ArgumentError as error:
+        raise ArgumentError(f"{prefix}{error}") from None
+    if lengths and threads > max(lengths) and not plan.warned_of_size:
+        plan.warned_of_size = True
+        warnings.warn(
+            f"{kernel}: size is {threads}, but the longest array has {max(lengths)} elements. "
+            "If that is meant, pass grid= and block= instead.",
+            RuntimeWarning,
+            stacklevel=_callers_level(),
+        )
+    accesses, uses.accesses = uses.accesses, []
+    return _Checked(plan, grid, block, shared, values, accesses)
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the first frame outside aiogpu, which depends on the way in."""
+    level, frame = 0, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("aiogpu."):
+        level, frame = level + 1, frame.f_back
+    return level
+
+
+@dataclass(slots=True)
+class _Name:
+    """Formats the signature only if there is an error to report."""
+
+    prefix: str
+    signature: object
+
+    def __str__(self) -> str:
+        return f"{self.prefix}{self.signature}"
+
+
+def _in_order(kernel: object, parameters: list[Parameter], args: Any) -> Sequence[Any]:
+    if not isinstance(args, Mapping):
+        if len(args) != len(parameters):
+            missing = ", ".join(map(str, parameters[len(args) :]))
+            raise ArgumentError(
+                f"{kernel} takes {len(parameters)} arguments, but got {len(args)}. "
+                + (f"Add {missing}." if missing else "Leave out the rest.")
+            )
+        positional: Sequence[Any] = args
+        return positional
+    names = [each.name for each in parameters]
+    if None in names:
+        raise ArgumentError(f"{kernel}: its parameters' names are not known. Pass a tuple.")
+    problems = [f"there is no parameter {name!r}" for name in args if name not in names]
+    problems += [f"{name!r} is missing" for name in names if name not in args]
+    if problems:
+        raise ArgumentError(f"{kernel}: {', and '.join(problems)}. Pass each parameter once.")
+    return [args[name] for name in names]
+
+
+def _bind_value(
+    uses: Uses, parameter: Parameter, given: Any, lengths: list[int]
+) -> int | bytes | Staged:
+    value, mode = uses.unwrap(given, Mode.READ if parameter.const else Mode.UPDATE)
+    may_point = parameter.pointer_depth or (parameter.kind == "opaque" and parameter.size == 8)
+    if may_point and value is None:
+        return 0
+    if may_point and isinstance(value, Pointer):
+        uses.add_pointer(value, mode)
+        return value.address
+    is_raw_value = not parameter.pointer_depth and isinstance(value, bytes)
+    array = uses.space.describe(value) if may_point and not is_raw_value else None
+    if array is None:
+        if not parameter.pointer_depth:
+            return _pack(uses, parameter, value)
+        remedy = "Wrap an address in aiogpu.Pointer" if type(value) is int else "Pass an array"
+        if inspect.isawaitable(value):
+            remedy = "Await it first"
+        raise Mismatch(
+            f"has type {type(value).__name__}, but the kernel takes a pointer. {remedy}."
+        )
+
+    check_array(parameter, array.native_dtype, array.nbytes)
+    writes = not parameter.const if mode is None else mode is not Mode.READ
+    if writes and array.read_only:
+        raise Mismatch(
+            "is read-only, but the kernel may write to it. Declare the parameter const, pass a "
+            'copy, or wrap it in aiogpu.Arg(x, access="read").'
+        )
+    lengths.append(array.nbytes // max(array.dtype.itemsize, 1))
+    if not array.on_device:
+        # Each launch has its own copy of a host array, so no two can update one side by side.
+        uses.add(array, Mode.UPDATE if writes else mode)
+        return Staged(array, writes, "", alignment_of(parameter))
+    if array.strides is not None and not (isinstance(given, Arg) and given.strided):
+        raise Mismatch(
+            "is a strided view, but the kernel gets only an address. Pass a C-contiguous copy, "
+            "or aiogpu.Arg(x, strided=True) if the kernel allows for the strides."
+        )
+    if array.nbytes and array.address % alignment_of(parameter):
+        raise Mismatch(
+            f"starts at an address that is not a multiple of {alignment_of(parameter)} bytes, "
+            f"which {parameter.type_name} needs. Slice it elsewhere, or pass a copy."
+        )
+    uses.add(array, mode)
+    return array.address
+
+
+def _pack(uses: Uses, parameter: Parameter, value: Any) -> bytes:
+    if not isinstance(value, int | float):
+        array = uses.space.describe(value)
+        if array is not None and array.on_device:
+            raise Mismatch(
+                f"is a device array, but the kernel takes {parameter.type_name} by value. "
+                "Download it, or make the parameter a pointer."
+            )
+    return pack_value(parameter, value)

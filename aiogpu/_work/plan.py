@@ -1,0 +1,94 @@
+"""Lays out a kernel's parameters once, so that native code can bind its usual arguments."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from aiogpu._program.function import Function
+from aiogpu._program.module import Kernel
+from aiogpu._program.signature import Parameter
+from aiogpu._pump import Mode, Plan, SlotKind
+from aiogpu._work.values import array_dtype
+
+_SCALARS = {
+    "bool": (SlotKind.BOOL, "b"),
+    "int": (SlotKind.SIGNED, "i"),
+    "uint": (SlotKind.UNSIGNED, "u"),
+    "float": (SlotKind.FLOAT, "f"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """What a plan needs to know of a device."""
+
+    array_type: type
+    ordinal: int
+    """The GPU's number, or -1 where device arrays are NumPy's."""
+    max_block: tuple[int, int, int]
+    max_grid: tuple[int, int, int]
+
+
+def passed_parameters(function: Function) -> list[Parameter]:
+    return [each for each in function.signature.parameters if not is_token(each)]
+
+
+def is_token(parameter: Parameter) -> bool:
+    return parameter.kind == "token" and not parameter.pointer_depth
+
+
+def make_plan(kernel: Kernel, function: Function, target: Target) -> Plan:
+    slots, offsets, token_offsets = [], [], []
+    end = 0
+    for parameter in function.signature.parameters:
+        alignment = max(parameter.alignment, 1)
+        offset = -(-end // alignment) * alignment
+        end = offset + parameter.size
+        offsets.append(offset)
+        if is_token(parameter):
+            token_offsets.append(offset)
+            continue
+        kind, numpy_type = _usual_value(parameter)
+        element_size = 8 if parameter.pointer_depth > 1 else max(parameter.element_size, 1)
+        mode = Mode.READ if parameter.const else Mode.UPDATE
+        slots.append(
+            (kind, offset, parameter.size, numpy_type, element_size, alignment_of(parameter), mode)
+        )
+    return Plan(
+        name=kernel.name,
+        handle=function.handle,
+        slots=slots,
+        offsets=offsets,
+        token_offsets=token_offsets,
+        parameter_bytes=end,
+        limits=(
+            function.max_threads,
+            function.best_block,
+            function.max_dynamic_shared,
+            target.max_block,
+            target.max_grid,
+        ),
+        function=function,
+        device_array_type=target.array_type,
+        host_array_type=np.ndarray,
+        ordinal=target.ordinal,
+        module_address=id(kernel.module),
+    )
+
+
+def alignment_of(parameter: Parameter) -> int:
+    """What the address passed to a pointer must be a multiple of."""
+    if parameter.pointer_depth > 1:
+        return 8
+    return max(parameter.element_alignment, 1) if parameter.pointer_depth else 1
+
+
+def _usual_value(parameter: Parameter) -> tuple[SlotKind, object]:
+    # No value has Ellipsis for its type or dtype.
+    if parameter.pointer_depth:
+        dtype = array_dtype(parameter)
+        return SlotKind.ARRAY, ... if dtype is None else dtype
+    if parameter.kind in _SCALARS and parameter.lanes == 1 and parameter.size <= 8:
+        kind, code = _SCALARS[parameter.kind]
+        return kind, np.dtype(f"{code}{parameter.size}").type
+    return SlotKind.OTHER, ...

@@ -1,0 +1,107 @@
+"""Gives the host arrays of a launch or a batch their places in device scratch memory.
+
+Arrays that overlap on the host overlap in the same way there, so an in-place launch stays one.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from aiogpu._errors import ArgumentError
+from aiogpu._pump import SLOT_BYTES, Direction, Work
+from aiogpu._work.arrays import Array
+
+# Telling whether two strided views overlap can take exponential time.
+_OVERLAP_EFFORT: Any = 10_000
+
+
+@dataclass(slots=True, eq=False)
+class Staged:
+    array: Array
+    writes: bool
+    where: str
+    """How to name the argument in an error."""
+    alignment: int
+    address: int = 0
+
+
+@dataclass(slots=True)
+class _Region:
+    array: Array
+    members: list[Staged] = field(default_factory=list)
+
+
+def stage(work: Work, arguments: list[Staged]) -> None:
+    """Add the transfers, and fill in each argument's `address`."""
+    regions = _regions([each for each in arguments if each.array.nbytes])
+    for region in regions:
+        whole = region.array
+        widest = max(region.members, key=lambda member: member.alignment)
+        padding = (whole.address - widest.array.address) % widest.alignment
+        device = work.reserve_scratch(padding + whole.nbytes) + padding
+        # Small arrays travel together through one slot, pinned or not.
+        pinned = whole.pinned and whole.nbytes > SLOT_BYTES
+        whole.record_transfer(work, Direction.TO_DEVICE, device, pinned)
+        for member in region.members:
+            member.address = device + member.array.address - whole.address
+            if member.address % member.alignment:
+                raise ArgumentError(
+                    f"{member.where} overlaps another argument at an offset that is not a "
+                    f"multiple of {member.alignment} bytes. Pass a copy."
+                )
+        for part in _written_parts(region):
+            address = device + part.array.address - whole.address
+            part.array.record_transfer(work, Direction.TO_HOST, address, pinned)
+
+
+def _written_parts(region: _Region) -> list[_Region]:
+    """So that every byte comes back once, and none that is only read."""
+    writers = [each for each in region.members if each.writes]
+    if region.array.is_plain:
+        return _joined(writers)
+    return [region] if writers else []
+
+
+def _joined(plain: list[Staged]) -> list[_Region]:
+    regions: list[_Region] = []
+    for member in sorted(plain, key=lambda each: each.array.address):
+        begin, end = member.array.address, member.array.address + member.array.nbytes
+        last = regions[-1].array if regions else None
+        if last is None or begin >= last.address + last.nbytes:
+            regions.append(_Region(member.array))
+        elif end > last.address + last.nbytes:
+            regions[-1].array = replace(last, shape=(end - last.address,), dtype=np.dtype("u1"))
+        regions[-1].members.append(member)
+    return regions
+
+
+def _regions(arguments: list[Staged]) -> list[_Region]:
+    regions = _joined([each for each in arguments if each.array.is_plain])
+    views: dict[object, _Region] = {}
+    for member in arguments:
+        if not (array := member.array).is_plain:
+            key = (array.address, array.shape, array.strides, array.dtype)
+            views.setdefault(key, _Region(array)).members.append(member)
+    for view in views.values():
+        for other in regions:
+            _refuse_aliases(view, other)
+        regions.append(view)
+    return regions
+
+
+def _refuse_aliases(view: _Region, other: _Region) -> None:
+    writes = any(member.writes for member in view.members)
+    for member in other.members:
+        if (writes or member.writes) and _may_overlap(view.array, member.array):
+            raise ArgumentError(
+                f"{view.members[0].where} is a strided or byte-swapped host array that shares "
+                "memory with another argument, and one of them is written. Pass a copy."
+            )
+
+
+def _may_overlap(one: Array, other: Array) -> bool:
+    try:
+        return np.shares_memory(one.owner, other.owner, max_work=_OVERLAP_EFFORT)
+    except np.exceptions.TooHardError:
+        return True

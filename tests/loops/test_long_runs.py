@@ -1,0 +1,101 @@
+"""A long run of launches with no `await` resolves earlier futures as it goes, and no more."""
+
+import asyncio
+import threading
+import time
+import weakref
+
+import pytest
+from support.waiting_kernels import MODULE, ONE, ints, nothing, put
+
+import aiogpu
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture(params=["asyncio", ("asyncio", {"use_uvloop": True})], ids=["asyncio", "uvloop"])
+def anyio_backend(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+async def loaded(gpu):
+    await gpu.load(MODULE)
+    await gpu.launch(nothing, **ONE)
+
+
+def wait_without_a_turn(future):
+    deadline = time.monotonic() + 30
+    while future.state in ("queued", "running"):
+        assert time.monotonic() < deadline
+        time.sleep(0.0001)
+
+
+def launch_on_after(gpu, future):
+    wait_without_a_turn(future)
+    for _ in range(1000):
+        gpu.launch(nothing, **ONE)
+
+
+async def test_only_futures_that_nobody_waits_for_are_resolved(gpu):
+    x, called = await ints(gpu, 0), []
+    gpu.launch(put, (x, 7), **ONE)
+    unwatched, watched = gpu.download(x), gpu.launch(put, (x, 8), **ONE)
+    watched.add_done_callback(called.append)
+    launch_on_after(gpu, watched)
+    assert (unwatched.result().tolist(), watched.done()) == ([7], False)
+    await watched
+    assert called == [watched]
+
+
+async def test_a_producer_that_waits_for_room_still_yields(device):
+    async with aiogpu.Runtime(device, max_pending=300) as gpu:
+        await gpu.launch(nothing, **ONE)
+        turns = []
+        asyncio.get_running_loop().call_soon(turns.append, "a turn")
+        for _ in range(301):
+            await gpu.wait_for_room()
+            wait_without_a_turn(gpu.launch(nothing, **ONE))
+        assert turns == ["a turn"]
+
+
+async def test_no_function_runs_and_no_failure_is_lost_inside_a_launch(gpu):
+    calls = []
+
+    def fail():
+        calls.append("ran")
+        raise KeyError("mine")
+
+    failing = gpu.run_inline(fail)
+    launch_on_after(gpu, gpu.launch(nothing, **ONE))
+    assert calls == []
+    with pytest.raises(KeyError, match="mine"):
+        await failing
+
+
+@pytest.mark.parametrize("closing", [False, True])
+async def test_what_only_the_work_kept_alive_is_dropped_off_the_loop(device, closing, monkeypatch):
+    class Memory:
+        pass
+
+    def on_drop():
+        threads.append(threading.current_thread())
+        dropped.set()
+
+    async with aiogpu.Runtime(device) as gpu:
+        monkeypatch.setattr(gpu._engine.device, "drops_freely", lambda _: False)
+        await gpu.load(MODULE)
+        x, owner, threads, dropped = await ints(gpu, 0), Memory(), [], threading.Event()
+        weakref.finalize(owner, on_drop)
+        address = x.ctypes.data if gpu.device == "cpu" else x.data.ptr
+        future = gpu.launch(put, (aiogpu.Pointer(address, 4, owner), 1), **ONE)
+        del owner
+        wait_without_a_turn(future)
+        for _ in range(1000):  # refused, so that nothing is pending afterwards
+            with pytest.raises(aiogpu.ArgumentError):
+                gpu.launch(put, (), **ONE)
+        assert future.done()
+        if closing:
+            await gpu.aclose()
+        assert await asyncio.to_thread(dropped.wait, 30)
+        assert threads != [threading.current_thread()]

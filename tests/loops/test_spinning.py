@@ -1,0 +1,143 @@
+"""Spinning for very short work must not cost other tasks, timers or timeouts their turn."""
+
+import asyncio
+import contextvars
+import sys
+
+import pytest
+from support.array_kernels import count_slowly
+
+import aiogpu
+from aiogpu._runtime import engine
+
+module = aiogpu.Module('extern "C" __global__ void count(int* total) { ++*total; }')
+ENOUGH = 200_000
+
+
+@pytest.fixture(autouse=True)
+def many_cores(monkeypatch):
+    monkeypatch.setattr(engine, "usable_cores", lambda: 16)
+
+
+async def launch_until(gpu, total, stop):
+    for launched in range(ENOUGH):
+        if stop():
+            return launched
+        await gpu.launch(module["count"], (total,), size=1, block=1)
+    raise AssertionError("the loop never had a turn")
+
+
+@pytest.mark.asyncio
+async def test_timers_and_other_tasks_run_beside_a_tight_loop_of_launches(device):
+    async with aiogpu.Runtime(device) as gpu:
+        await gpu.load(module)
+        total = await gpu.zeros(1, "i4")
+
+        async def sleeper():
+            for _ in range(20):
+                await asyncio.sleep(0.002)
+
+        launched = await launch_until(gpu, total, asyncio.create_task(sleeper()).done)
+        assert (await gpu.download(total))[0] == launched
+
+
+@pytest.mark.asyncio
+async def test_a_timeout_ends_a_tight_loop_of_launches(device):
+    async with aiogpu.Runtime(device) as gpu:
+        await gpu.load(module)
+        total = await gpu.zeros(1, "i4")
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0.05):
+                await launch_until(gpu, total, lambda: False)
+        await gpu.drain()
+        assert (await gpu.download(total))[0] == gpu.stats().kernels["count"].launches
+
+
+def run_to_the_end(loop, task):
+    try:
+        return loop.run_until_complete(asyncio.wait_for(task, 10))
+    finally:
+        loop.close()
+
+
+def test_on_fault_is_apart_from_the_request_whose_await_finds_the_fault(caplog):
+    trap = aiogpu.Module('extern "C" __global__ void trap() { __trap(); }')
+    request = contextvars.ContextVar("request", default=None)
+    seen = []
+
+    def on_fault(_):
+        seen.append(request.get())
+        sys.exit(3)
+
+    async def serve():
+        async with aiogpu.Runtime("cpu", on_fault=on_fault) as gpu:
+            await gpu.load(trap)
+            request.set("a user's")
+            future = gpu.launch(trap["trap"], grid=1, block=1)
+            try:
+                for _ in range(100 * ENOUGH):  # as `await` does when the news comes soon enough
+                    gpu._engine.collect()
+                    if future.done():
+                        break
+                await future
+            except BaseException as error:  # as a server does
+                seen.append(type(error))
+            await asyncio.sleep(0)
+
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(serve())
+    with pytest.raises(SystemExit, match="3"):
+        loop.run_until_complete(task)
+    run_to_the_end(loop, task)
+    assert seen == [None, aiogpu.DeviceFault]
+    assert "cpu faulted" in caplog.text
+
+
+def test_an_interrupt_while_a_future_is_resolved_is_not_lost():
+    class Loop(asyncio.SelectorEventLoop):
+        def call_soon(self, callback, *args, context=None):
+            if callback is print:
+                raise KeyboardInterrupt  # as a signal's handler may
+            return super().call_soon(callback, *args, context=context)
+
+    async def serve():
+        async with aiogpu.Runtime("cpu") as gpu:
+            total = await gpu.zeros(1, "i4")
+            gpu.launch(module["count"], (total,), size=1, block=1).add_done_callback(print)
+
+    loop = Loop()
+    task = loop.create_task(serve())
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            loop.run_until_complete(task)
+    finally:
+        run_to_the_end(loop, task)
+
+
+@pytest.mark.asyncio
+async def test_a_forgotten_await_is_named_as_such(device):
+    async with aiogpu.Runtime(device) as gpu:
+        await gpu.load(module)
+        total = await gpu.zeros(1, "i4")
+        for future in (gpu.copy(total, out=total), gpu.zeros(1, "i4")):
+            with pytest.raises(aiogpu.ArgumentError, match=r"type LaunchFuture.*Await it first"):
+                gpu.launch(module["count"], (future,), size=1)
+            with pytest.raises(aiogpu.ArgumentError, match=r"type LaunchFuture.*Await it first"):
+                gpu.download(future)
+            with pytest.raises(aiogpu.ArgumentError, match="is a LaunchFuture, not a CuPy"):
+                gpu.wait(future)
+
+
+@pytest.mark.asyncio
+async def test_a_long_kernel_wakes_the_loop_ahead_of_its_end_once_at_most(device):
+    launches = 20
+    async with aiogpu.Runtime(device) as gpu:
+        total = await gpu.zeros(1, "i4")
+        await gpu.load(count_slowly.module)
+        before = gpu.stats().wakes
+        for _ in range(launches):
+            await gpu.launch(count_slowly, (total, 20_000_000), size=1, block=1)
+        wakes = gpu.stats().wakes - before
+    assert wakes <= 2 * launches + 1  # the allocation's may be counted late
+    if device != "cpu":  # which may be too unsteady for an end to be foreseen
+        assert wakes > launches + 1
