@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from aiogpu._devices.cpu.loader import CpuBackend
+from aiogpu._devices.cpu.loader import CpuLoader
 from aiogpu._devices.cuda import discovery, libcuda, nvrtc
 from aiogpu._devices.library import Library
 from aiogpu._errors import AiogpuError, ArgumentError
@@ -127,9 +127,9 @@ def _survey_gpus(report: Report) -> None:
 
 
 def _survey_cpu(report: Report) -> None:
-    backend = CpuBackend()
-    Library(backend).load(Module("__global__ void nothing() {}"))  # needs the host's compiler
-    report["devices"].append({"device": backend.key, **asdict(backend.properties)})
+    loader = CpuLoader()
+    Library(loader).load(Module("__global__ void nothing() {}"))  # needs the host's compiler
+    report["devices"].append({"device": loader.key, **asdict(loader.properties)})
 
 
 def _installed_version(package: str) -> str | None:
@@ -166,7 +166,7 @@ def _inspect(options: argparse.Namespace) -> None:
     try:
         entries = module._compiled(_archs(options)).images[0].entries
     except NoCompiler:
-        library = Library(CpuBackend())  # the host's compiler gives the same signatures
+        library = Library(CpuLoader())  # the host's compiler gives the same signatures
         signatures = {k.name: library.function(k).signature for k in library.load(module)}
     else:
         signatures = {name: entry.signature for name, entry in entries.items()}

@@ -83,7 +83,7 @@ async def _running(
 
 
 @dataclass(slots=True)
-class _Slot:
+class _Item:
     value: Any
     done: bool = False
 
@@ -95,8 +95,8 @@ class _Results:
         self._tasks, self._stages, self._ordered = tasks, stages, ordered
         self._max_in_flight = max_in_flight
         self._in_flight = 0
-        # In the order of delivery: a slot joins when its item is read, or else when it is done.
-        self._slots: deque[_Slot] = deque()
+        # In the order of delivery: a entry joins when its item is read, or else when it is done.
+        self._items: deque[_Item] = deque()
         self._source_failure: Failure | None = None
         self._feeding = True
         self._ended = self._closed = False
@@ -107,14 +107,14 @@ class _Results:
 
     async def __anext__(self) -> Any:
         """A cancel loses no result."""
-        while not (self._slots and self._slots[0].done):
+        while not (self._items and self._items[0].done):
             if self._closed:
                 raise RuntimeClosed("pipeline: it is closed. Iterate inside its `async with`.")
             if self._ended or not (self._feeding or self._in_flight):
                 failure, self._source_failure = self._source_failure, None
                 raise StopAsyncIteration if failure is None else failure.exception()
             await self._progress.wait()
-        value = self._slots.popleft().value
+        value = self._items.popleft().value
         self._in_flight -= 1
         self._room.notify()
         self._progress.notify()  # another reader may be waiting for the end
@@ -129,7 +129,7 @@ class _Results:
 
     def _end(self) -> None:
         self._ended, self._feeding, self._source_failure = True, False, None
-        self._slots.clear()
+        self._items.clear()
         self._progress.notify()
 
     async def feed(self, source: Source) -> None:
@@ -156,28 +156,28 @@ class _Results:
 
     def _admit(self, item: Any) -> None:
         if self._feeding:
-            slot = _Slot(item)
+            entry = _Item(item)
             self._in_flight += 1
             if self._ordered:
-                self._slots.append(slot)
-            self._tasks.start(self._process, slot)
+                self._items.append(entry)
+            self._tasks.start(self._process, entry)
 
-    async def _process(self, slot: _Slot) -> None:
+    async def _process(self, entry: _Item) -> None:
         try:
             for stage in self._stages:
                 if self._ended:
                     return
-                slot.value = stage(slot.value)
-                if inspect.isawaitable(slot.value):
-                    slot.value = await slot.value
+                entry.value = stage(entry.value)
+                if inspect.isawaitable(entry.value):
+                    entry.value = await entry.value
         except (Exception, asyncio.CancelledError) as error:
-            slot.value, self._feeding = _stage_failure(error), False
+            entry.value, self._feeding = _stage_failure(error), False
         except BaseException:
             self.close()  # trio cancels these tasks itself, and then no reader may hang
             raise
-        slot.done = True
+        entry.done = True
         if not (self._ordered or self._ended):
-            self._slots.append(slot)
+            self._items.append(entry)
         self._progress.notify()
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from aiogpu import _pump
 from aiogpu._devices.library import Library
 from aiogpu._stats import MemoryStats
-from aiogpu._work.arrays import Array, Foreign
+from aiogpu._work.arrays import Array, External
 from aiogpu._work.plan import Target
 
 Shape = tuple[int, ...]
@@ -42,7 +42,7 @@ class Device(Protocol):
     library: Library
     target: Target
     memory: Memory
-    default_stream: Foreign
+    default_stream: External
 
     def open(self) -> None:
         """Blocks. Any thread may call it, any number of times."""
@@ -52,10 +52,10 @@ class Device(Protocol):
 
     def is_managed(self, array: Array) -> bool: ...
 
-    def caller_streams(self) -> Foreign:
+    def caller_streams(self) -> External:
         """The streams that are current in CuPy and PyTorch on this thread."""
 
-    def foreign(self, value: object) -> Foreign | None:
+    def external(self, value: object) -> External | None:
         """None if `value` is no stream or event. Raises `Mismatch` if it is another device's."""
 
     def drops_freely(self, value: object) -> bool:
@@ -64,7 +64,7 @@ class Device(Protocol):
     def using_stream(self, stream: int) -> AbstractContextManager[None]:
         """Makes a pooled stream the current one."""
 
-    def adopt(self, value: Any, callers: Foreign, on_drop: Callable[[object], None]) -> Any:
+    def adopt(self, value: Any, callers: External, on_drop: Callable[[object], None]) -> Any:
         """Make one of a function's results safe to use on the streams `callers`.
 
         If its memory must outlive it, `on_drop` gets that memory, on any thread.

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from aiogpu._devices.loader import Backend, Program
+from aiogpu._devices.loader import Loader, Program
 from aiogpu._errors import ArgumentError, CompileError
 from aiogpu._program import names
 from aiogpu._program.compiling.probe import blamed
@@ -37,7 +37,7 @@ class _Loaded:
 
 
 @dataclass(slots=True)
-class _Slot:
+class _ModuleState:
     lock: threading.Lock = field(default_factory=threading.Lock)
     loaded: _Loaded | None = None
     failure: tuple[Source, str | None, CompileError] | None = None
@@ -45,23 +45,23 @@ class _Slot:
 
 
 class Library:
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
-        self._slots: weakref.WeakKeyDictionary[Module, _Slot] = weakref.WeakKeyDictionary()
+    def __init__(self, loader: Loader) -> None:
+        self.loader = loader
+        self._states: weakref.WeakKeyDictionary[Module, _ModuleState] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
         _libraries.add(self)
 
     def function(self, kernel: Kernel) -> Function:
         """The kernel's code, compiled and loaded if need be."""
         module, name = kernel.module, kernel.name
-        slot = self._slot(module)
-        loaded = slot.loaded
+        state = self._state(module)
+        loaded = state.loaded
         # Taking no lock here lets old code serve while a reload compiles.
         if loaded is not None and loaded.source is module._source and name in loaded.used:
             return loaded.functions[name]
         with self._current(module, name) as loaded:
             if name not in loaded.functions:
-                loaded = self._add(module, slot, loaded, name)
+                loaded = self._add(module, state, loaded, name)
             loaded.used.add(name)
             return loaded.functions[name]
 
@@ -71,7 +71,7 @@ class Library:
             # This skips names that have been refused, such as kernels that an #if removes.
             for name in list(module):
                 if name not in loaded.functions and name not in loaded.source.kernel_names:
-                    loaded = self._add(module, self._slot(module), loaded, name)
+                    loaded = self._add(module, self._state(module), loaded, name)
             return [module._kernel(name) for name in loaded.functions]
 
     def symbol(self, module: Module, name: str) -> tuple[int, int, object]:
@@ -92,18 +92,18 @@ class Library:
     def unload(self, module: Module | None) -> None:
         """Forget a module, or all. The code goes once no work in flight needs it."""
         with self._lock:
-            slots = [item for item in self._slots.items() if module is None or item[0] is module]
-        for each, slot in slots:
-            with slot.lock:
-                slot.loaded = None
+            states = [item for item in self._states.items() if module is None or item[0] is module]
+        for each, state in states:
+            with state.lock:
+                state.loaded = None
                 each._drop_plans()
 
     def reload(self, module: Module, source: str | bytes | None) -> None:
         """Swap in `source`, or what is now on disk. After any error the old code still serves."""
-        slot = self._slot(module)
-        with slot.lock:
+        state = self._state(module)
+        with state.lock:
             fresh = self._build(module, module._read_again(source))
-            in_use = slot.loaded.used if slot.loaded is not None else set()
+            in_use = state.loaded.used if state.loaded is not None else set()
             for name in sorted(in_use - fresh.functions.keys()):
                 # Half-saved files compile too, so losing a kernel that is in use is a bad edit.
                 raise CompileError(
@@ -112,48 +112,48 @@ class Library:
                     self._reason_for_lack(fresh.source, name),
                 )
             fresh.used = set(in_use)
-            self._install(module, slot, fresh)
+            self._install(module, state, fresh)
             module._source = fresh.source
             module._drop_plans()
 
-    def _slot(self, module: Module) -> _Slot:
+    def _state(self, module: Module) -> _ModuleState:
         with self._lock:
-            return self._slots.get(module) or self._slots.setdefault(module, _Slot())
+            return self._states.get(module) or self._states.setdefault(module, _ModuleState())
 
     @contextlib.contextmanager
     def _current(self, module: Module, name: str | None = None) -> Iterator[_Loaded]:
         """Hold the module's lock, with its present source loaded."""
-        slot = self._slot(module)
-        earlier = slot.failure
-        with slot.lock:
-            source, failure = module._source, slot.failure
+        state = self._state(module)
+        earlier = state.failure
+        with state.lock:
+            source, failure = module._source, state.failure
             if failure is not None and failure is not earlier:
                 failed_source, failed_name, reason = failure
                 if failed_source is source and failed_name in (None, name):
                     raise copy.copy(reason)
             attempted = None
             try:
-                loaded = slot.loaded
+                loaded = state.loaded
                 if loaded is None or loaded.source is not source:
-                    loaded = self._install(module, slot, self._build(module, source))
+                    loaded = self._install(module, state, self._build(module, source))
                 attempted = name or ""
                 yield loaded
             except CompileError as error:
-                slot.failure = (source, attempted, copy.copy(error))  # a copy has no traceback
+                state.failure = (source, attempted, copy.copy(error))  # a copy has no traceback
                 raise
 
     def _build(self, module: Module, source: Source) -> _Loaded:
         program = names.build_with_valid_names(
-            module._names_for(source), lambda valid: self.backend.load(source, valid)
+            module._names_for(source), lambda valid: self.loader.load(source, valid)
         )
         return _Loaded(source, program, dict(program.functions))
 
-    def _install(self, module: Module, slot: _Slot, loaded: _Loaded) -> _Loaded:
-        slot.loaded = loaded
+    def _install(self, module: Module, state: _ModuleState, loaded: _Loaded) -> _Loaded:
+        state.loaded = loaded
         module._missing = module._missing.union(loaded.source.kernel_names) - {*loaded.functions}
         return loaded
 
-    def _add(self, module: Module, slot: _Slot, loaded: _Loaded, name: str) -> _Loaded:
+    def _add(self, module: Module, state: _ModuleState, loaded: _Loaded, name: str) -> _Loaded:
         """Load a kernel that was named after its module was loaded, or say why it cannot be."""
         source = loaded.source
         # A second copy of the code would have globals of its own, so compile all of it again.
@@ -161,7 +161,7 @@ class Library:
         wanted = [*loaded.functions, name] if whole else [name]
         try:
             names.resolve(source, name)
-            program = None if source.text is None else self.backend.load(source, wanted)
+            program = None if source.text is None else self.loader.load(source, wanted)
             if program is None or name not in program.functions:
                 raise names.unknown_kernel(source, name, loaded.functions)
         except (CompileError, names.UnknownKernel) as error:
@@ -180,14 +180,14 @@ class Library:
                 f"globals ({', '.join(source.outline.variables)}), which are in use. Take "
                 f"module[{name!r}] before the module's first use, or reload the module."
             )
-        slot.loaded = _Loaded(source, program, dict(program.functions), set(loaded.used))
+        state.loaded = _Loaded(source, program, dict(program.functions), set(loaded.used))
         module._drop_plans()
-        return slot.loaded
+        return state.loaded
 
     def _reason_for_lack(self, source: Source, name: str) -> str:
         if source.text is not None and names.is_declared(source, name):
             try:
-                self.backend.load(source, [name])
+                self.loader.load(source, [name])
             except CompileError as error:
                 return error.log
         return ""
@@ -199,8 +199,8 @@ _libraries: weakref.WeakSet[Library] = weakref.WeakSet()
 def _unlock_in_child() -> None:
     for library in _libraries:
         library._lock = threading.Lock()
-        for slot in library._slots.values():
-            slot.lock = threading.Lock()
+        for state in library._states.values():
+            state.lock = threading.Lock()
 
 
 os.register_at_fork(after_in_child=_unlock_in_child)

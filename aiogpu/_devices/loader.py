@@ -38,7 +38,7 @@ class Program(Protocol):
         """The address and size of a global such as `table` or `ns::table`, if there is one."""
 
 
-class Backend(Protocol):
+class Loader(Protocol):
     @property
     def key(self) -> str:
         """Either "cpu" or "cuda:N"."""

@@ -38,18 +38,18 @@ class LaunchFuture(WorkView, asyncio.Future[T]):
         return f"<LaunchFuture {self._ticket.label} {self.state}{outcome}>"
 
 
-class _BriefFuture(LaunchFuture[T]):
+class _SpinningFuture(LaunchFuture[T]):
     """A class apart, because overriding `__await__` slows every wait a little."""
 
     __slots__ = ()
 
     def __await__(self) -> Generator[Any, None, T]:
-        self._ticket.hurry(self)
+        self._ticket.spin_in_await(self)
         return super().__await__()
 
 
 # Messages name a value's type, and which of the two it has is a matter of timing.
-_BriefFuture.__name__ = LaunchFuture.__name__
+_SpinningFuture.__name__ = LaunchFuture.__name__
 
 
 class AsyncioLoop:
@@ -62,7 +62,7 @@ class AsyncioLoop:
         self._context = contextvars.Context()
         self._ready = getattr(loop, "_ready", ())
         # Not yielding could hold other tasks up, on a loop that does not show if any are ready.
-        self.new_brief_future = _BriefFuture if hasattr(loop, "_ready") else LaunchFuture
+        self.new_spinning_future = _SpinningFuture if hasattr(loop, "_ready") else LaunchFuture
 
     def new_waiter(self) -> Waiter:
         return self.identity.create_future()

@@ -30,7 +30,7 @@ class Loop(Protocol):
     def new_launch_future(self) -> Callable[[], object]: ...
 
     @property
-    def new_brief_future(self) -> Callable[[], object]:
+    def new_spinning_future(self) -> Callable[[], object]:
         """For work that is expected to end within microseconds."""
 
     def new_waiter(self) -> Waiter: ...

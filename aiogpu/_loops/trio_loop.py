@@ -125,7 +125,7 @@ class TrioLoop:
     def __init__(self) -> None:
         self.identity = trio.lowlevel.current_trio_token()
         self.running = running_token
-        self.new_launch_future = self.new_brief_future = functools.partial(
+        self.new_launch_future = self.new_spinning_future = functools.partial(
             TrioLaunchFuture, self.identity
         )
         self._watching = trio.CancelScope()

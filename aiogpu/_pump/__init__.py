@@ -1,16 +1,16 @@
 """The native part: the queue, the streams and the threads that drive them without the GIL."""
 
 from aiogpu._pump._native import (
-    MAX_EXPRESS_LANES,
-    PATIENCE,
-    SLOT_BYTES,
+    MAX_RESERVED_LANES,
+    MAX_SKIPS,
+    STAGING_BYTES,
     Cause,
     Device,
     Direction,
     Frontend,
     Mode,
+    ParameterKind,
     Plan,
-    SlotKind,
     Streams,
     Ticket,
     Verdict,
@@ -19,16 +19,16 @@ from aiogpu._pump._native import (
 )
 
 __all__ = [
-    "MAX_EXPRESS_LANES",
-    "PATIENCE",
-    "SLOT_BYTES",
+    "MAX_RESERVED_LANES",
+    "MAX_SKIPS",
+    "STAGING_BYTES",
     "Cause",
     "Device",
     "Direction",
     "Frontend",
     "Mode",
+    "ParameterKind",
     "Plan",
-    "SlotKind",
     "Streams",
     "Ticket",
     "Verdict",

@@ -4,13 +4,13 @@ from typing import Any, Literal, TypeVar
 
 from aiogpu._program.function import Function
 
-MAX_EXPRESS_LANES: int
-PATIENCE: int
-SLOT_BYTES: int
+MAX_RESERVED_LANES: int
+MAX_SKIPS: int
+STAGING_BYTES: int
 
 _T = TypeVar("_T")
 _Triple = tuple[int, int, int]
-_Foreign = tuple[tuple[int, bool, object], ...]
+_External = tuple[tuple[int, bool, object], ...]
 _State = Literal["queued", "running", "finished", "dropped", "failed"]
 _Durations = tuple[int, float, int, int]
 
@@ -24,7 +24,7 @@ class Direction(enum.Enum):
     TO_DEVICE = 0
     TO_HOST = 1
 
-class SlotKind(enum.Enum):
+class ParameterKind(enum.Enum):
     ARRAY = 0
     SIGNED = 1
     UNSIGNED = 2
@@ -70,7 +70,7 @@ class Plan:
         *,
         name: str,
         handle: int,
-        slots: Sequence[tuple[SlotKind, int, int, object, int, int, Mode]],
+        layouts: Sequence[tuple[ParameterKind, int, int, object, int, int, Mode]],
         offsets: Sequence[int],
         token_offsets: Sequence[int],
         parameter_bytes: int,
@@ -127,8 +127,8 @@ class Ticket:
     listeners: list[Callable[[Ticket], None]] | None
     internal: bool
     def cancel(self) -> None: ...
-    def give_back_place(self) -> None: ...
-    def hurry(self, future: object, /) -> None: ...
+    def uncount(self) -> None: ...
+    def spin_in_await(self, future: object, /) -> None: ...
     @property
     def id(self) -> int: ...
     @property
@@ -168,14 +168,14 @@ class Frontend:
         self,
         streams: Streams,
         device_key: str,
-        caller_streams: Callable[[], _Foreign],
+        caller_streams: Callable[[], _External],
         /,
     ) -> None: ...
-    def allow_peeking(
+    def allow_spinning(
         self,
-        schedule_peek: Callable[[], object],
-        new_brief_future: Callable[[], object],
-        hurry: Callable[[Any], None],
+        schedule_spin: Callable[[], object],
+        new_spinning_future: Callable[[], object],
+        spin_in_await: Callable[[Any], None],
         /,
     ) -> None: ...
     def replay(self, work: Work, keep: object, priority: object, /) -> Any: ...
@@ -196,7 +196,7 @@ class Frontend:
         keep: object,
         priority: int,
         needs: list[Ticket],
-        foreign: _Foreign,
+        external: _External,
         held: bool,
         lease: Ticket | None,
         /,
@@ -206,12 +206,12 @@ class Frontend:
     def amend(self, ticket: Ticket, work: Work, /) -> None: ...
     def reorder(self) -> None: ...
     def resume(
-        self, ticket: Ticket, verdict: Verdict, scratch: int, foreign: _Foreign, /
+        self, ticket: Ticket, verdict: Verdict, scratch: int, external: _External, /
     ) -> None: ...
     def collect(self) -> tuple[list[tuple[str, Ticket, Any]], list[object], bool] | None: ...
     def clear_descriptor(self) -> None: ...
-    def peek(self, inside_await: bool, /) -> bool: ...
-    def should_peek_again(self) -> bool: ...
+    def spin(self, inside_await: bool, /) -> bool: ...
+    def should_spin_again(self) -> bool: ...
     def tickets(self) -> list[Ticket]: ...
     def fault(self) -> tuple[int, list[str]] | None: ...
     def count_states(self) -> _Triple: ...
@@ -224,14 +224,14 @@ class Frontend:
     def trace(self) -> list[tuple[int, str, int, int, int, int, int, int]]: ...
     def want_room(self) -> None: ...
     def stop(self) -> None: ...
-    def join(self, patience: int, /) -> bool: ...
+    def join(self, timeout: int, /) -> bool: ...
     def detach(self) -> None: ...
     @property
     def oldest_id(self) -> int: ...
     @property
     def newest_id(self) -> int: ...
     @property
-    def places(self) -> int: ...
+    def pending(self) -> int: ...
     @property
     def inherited(self) -> bool: ...
     @property

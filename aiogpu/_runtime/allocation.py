@@ -10,7 +10,7 @@ import numpy as np
 from aiogpu._devices.device import Shape
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._pump import Mode, Ticket, Verdict, Work
-from aiogpu._runtime.engine import Engine, Route
+from aiogpu._runtime.engine import Admission, Engine
 from aiogpu._runtime.outcomes import out_of_memory
 from aiogpu._work.arrays import Array
 
@@ -19,7 +19,7 @@ _BYTE = np.dtype(np.uint8)
 
 def produce(
     engine: Engine,
-    route: Route,
+    admission: Admission,
     label: str,
     shape: Shape,
     dtype: np.dtype[Any],
@@ -27,7 +27,7 @@ def produce(
     write: Callable[[Work, Array], None],
 ) -> LaunchFuture[Any]:
     """Queue work that `write`s a new device array, perhaps from `source`, and resolves to it."""
-    keep, foreign = ([], ()) if source is None else ([source.owner], source.foreign)
+    keep, external = ([], ()) if source is None else ([source.owner], source.external)
 
     def work_for(array: Any) -> Work:
         work, target = Work(label), engine.device.describe(array)
@@ -36,19 +36,19 @@ def produce(
         return work
 
     def proceed(ticket: Ticket, array: Any) -> None:
-        route.mark(work := work_for(array))
+        admission.mark(work := work_for(array))
         ticket.result = array
         engine.frontend.amend(ticket, work)
         engine.frontend.resume(ticket, Verdict.PROCEED, 0, engine.device.default_stream)
 
     if (array := engine.device.memory.allocate_cached(shape, dtype)) is not None:
-        future = engine.submit(route, work_for(array), keep, foreign)
+        future = engine.submit(admission, work_for(array), keep, external)
         future._ticket.result = array
         return future
     placeholder = Work(label)
     if source is not None:
         source.record_access(placeholder, Mode.READ)
-    future = engine.submit(route, placeholder, keep, foreign, held=True)
+    future = engine.submit(admission, placeholder, keep, external, held=True)
     _allocate_later(engine, future._ticket, shape, dtype, proceed)
     return future
 

@@ -12,10 +12,10 @@ from aiogpu._loops.loop import Loop, Waiter, WorkView, listen, wrong_loop
 from aiogpu._pump import Cause, Frontend, Mode, Streams, Ticket, Verdict, Work
 from aiogpu._runtime import outcomes
 from aiogpu._runtime.options import Options, usable_cores
-from aiogpu._runtime.spinning import allow_peeking
+from aiogpu._runtime.spinning import allow_spinning
 from aiogpu._runtime.waiters import Waiters
-from aiogpu._runtime.workers import GilCourtesy, Workers
-from aiogpu._work.arrays import Foreign
+from aiogpu._runtime.workers import GilYield, Workers
+from aiogpu._work.arrays import External
 from aiogpu._work.values import Mismatch
 
 Priority = Literal["high", "normal", "low"]
@@ -33,12 +33,12 @@ class Lease(Protocol):
 
 
 @dataclass(slots=True)
-class Route:
+class Admission:
     """Where an operation goes and what it waits for."""
 
     priority: int
     needs: list[Ticket]
-    foreign: Foreign
+    external: External
     lease: Lease | None
 
     def mark(self, work: Work) -> None:
@@ -63,10 +63,10 @@ class Engine:
             running_loop=loop.running,
         )
         # Apart, so that slow compiles or functions hold up no allocation.
-        courtesy = GilCourtesy(loop)
-        self.loaders = Workers("load", 4, loop, courtesy)
-        self.allocators = Workers("memory", 2, loop, courtesy)
-        self.callers = Workers("run", options.max_streams + 4, loop, courtesy)
+        gil_yield = GilYield(loop)
+        self.loaders = Workers("load", 4, loop, gil_yield)
+        self.allocators = Workers("memory", 2, loop, gil_yield)
+        self.callers = Workers("run", options.max_streams + 4, loop, gil_yield)
         self.started = self.closing = self.stopped = False
         self.fault: str | None = None
         self.open_error: BaseException | None = None
@@ -79,7 +79,7 @@ class Engine:
         self.frontend.start(streams, device.key, device.caller_streams)
         # Spinning pays only if the pump, and a CPU device's streams, have cores of their own.
         if self._cores >= (3 if device.key == "cpu" else 2):
-            allow_peeking(self.frontend, self.loop, self.collect)
+            allow_spinning(self.frontend, self.loop, self.collect)
         self.frontend.fast_path = not (self.options.nvtx or self.closing)
         self.started = True
 
@@ -104,10 +104,10 @@ class Engine:
         if self.fault is not None:
             raise DeviceFault(f"{operation}: {self.fault}")
 
-    def route(self, operation: str, priority: object, after: Any, lease: Lease | None) -> Route:
+    def admit(self, operation: str, priority: object, after: Any, lease: Lease | None) -> Admission:
         """Admit one operation, or raise."""
         self.check_usable(operation)
-        if self.frontend.places >= self.options.max_pending:
+        if self.frontend.pending >= self.options.max_pending:
             raise Overloaded(
                 f"{operation}: {self.options.max_pending} operations are pending, which is "
                 "max_pending. Shed load, or await wait_for_room() before submitting."
@@ -116,29 +116,29 @@ class Engine:
             raise ArgumentError(
                 f'{operation}: priority is {priority!r}. Use "high", "normal" or "low".'
             )
-        route = Route(_PRIORITIES[priority], [], self.device.caller_streams(), lease)
+        admission = Admission(_PRIORITIES[priority], [], self.device.caller_streams(), lease)
         # Every asyncio future is iterable, but iterating over one is how it is awaited.
         if hasattr(after, "__await__") or not hasattr(after, "__iter__"):
             after = () if after is None else (after,)
         for each in after:
-            self._add_need(f"{operation}: after=", route, each)
-        return route
+            self._add_need(f"{operation}: after=", admission, each)
+        return admission
 
-    def _add_need(self, where: str, route: Route, need: object) -> None:
+    def _add_need(self, where: str, admission: Admission, need: object) -> None:
         if not isinstance(need, WorkView):
-            route.foreign += self.foreign(where, need, "a LaunchFuture or, on a GPU, ")
+            admission.external += self.external(where, need, "a LaunchFuture or, on a GPU, ")
         elif need._ticket.reaped or self.frontend.owns(need._ticket):
-            route.needs.append(need._ticket)
+            admission.needs.append(need._ticket)
         else:
             raise ArgumentError(f"{where} has a future of another runtime. Await it first.")
 
-    def foreign(self, where: str, value: object, alternative: str = "") -> Foreign:
+    def external(self, where: str, value: object, alternative: str = "") -> External:
         try:
             if isinstance(value, WorkView):
                 raise Mismatch("is a LaunchFuture, not a CuPy or PyTorch stream or event.")
             if hasattr(value, "_lease"):
                 raise Mismatch("is an aiogpu stream. Use one of its futures instead.")
-            if (found := self.device.foreign(value)) is None:
+            if (found := self.device.external(value)) is None:
                 raise Mismatch(
                     f"has type {type(value).__name__}. Pass {alternative}a CuPy or PyTorch "
                     "stream or event."
@@ -148,18 +148,24 @@ class Engine:
         return found
 
     def submit(
-        self, route: Route, work: Work, keep: object, foreign: Foreign = (), *, held: bool = False
+        self,
+        admission: Admission,
+        work: Work,
+        keep: object,
+        external: External = (),
+        *,
+        held: bool = False,
     ) -> LaunchFuture[Any]:
         """Queue `work`, keeping `keep` alive until the device is done with it."""
-        lease = route.lease
+        lease = admission.lease
         if lease is not None:
-            route.mark(work)
+            admission.mark(work)
         future: LaunchFuture[Any] = self.frontend.submit(
             work,
             keep,
-            route.priority,
-            route.needs,
-            route.foreign + foreign,
+            admission.priority,
+            admission.needs,
+            admission.external + external,
             held,
             None if lease is None else lease.ticket,
         )
@@ -181,12 +187,12 @@ class Engine:
         self.collect()
 
     def collect(self) -> None:
-        if (news := self.frontend.collect()) is not None:
-            events, orphans, halted = news
+        if (messages := self.frontend.collect()) is not None:
+            events, last_references, halted = messages
             faulted = halted and self.fault is None and self._notice_fault()
             for kind, ticket, detail in events:
                 if kind == "settled":
-                    self._settle(ticket, detail, orphans)
+                    self._settle(ticket, detail, last_references)
                 elif kind == "granted":
                     self._grant(ticket, detail)
                 elif kind == "interrupted":
@@ -196,8 +202,8 @@ class Engine:
                         "%s has been on %s for more than %g s",
                         *(ticket.label, self.device.key, self.options.watchdog),
                     )
-            if orphans:
-                self.discard(orphans)
+            if last_references:
+                self.discard(last_references)
             if faulted:
                 self._call_on_fault()
                 self.waiters.end()
@@ -215,7 +221,7 @@ class Engine:
         else:
             ticket.on_grant(ticket, stream)
 
-    def _settle(self, ticket: Ticket, future: Waiter, orphans: list[object]) -> None:
+    def _settle(self, ticket: Ticket, future: Waiter, last_references: list[object]) -> None:
         listeners, ticket.listeners = ticket.listeners or (), None
         if not self.loop.is_closed():
             if not future.done():
@@ -223,7 +229,7 @@ class Engine:
             for listener in listeners:
                 listener(ticket)
         if ticket.result is not None:
-            orphans.append(ticket.result)
+            last_references.append(ticket.result)
             ticket.result = None
 
     def _resolve(self, ticket: Ticket, future: Waiter) -> None:
@@ -236,7 +242,7 @@ class Engine:
                 error = outcomes.error_for(ticket, self._describe, self.fault or "")
             future.set_exception(error)
             if ticket.internal or (ticket.cancel_requested and ticket.cause is not Cause.FAULT):
-                future.exception()  # we dropped it ourselves, so it is no news to log
+                future.exception()  # we dropped it ourselves, so it is no messages to log
         ticket.result = None
 
     def _describe(self, status: int) -> str:

@@ -36,8 +36,8 @@ class Graph:
         self, engine: Engine, steps: Work, uses: Uses, inputs: list[Array], outputs: list[Array]
     ) -> None:
         self._engine, self._steps, self._inputs, self._outputs = engine, steps, inputs, outputs
-        self._keep, self._foreign = uses.keep, uses.foreign
-        self._is_bare = not (inputs or outputs or uses.foreign)
+        self._keep, self._external = uses.keep, uses.external
+        self._is_bare = not (inputs or outputs or uses.external)
 
     def replay(
         self,
@@ -57,7 +57,7 @@ class Graph:
             if queued is not None:
                 queued._ticket.result = ()
                 return cast("LaunchFuture[tuple[Any, ...]]", queued)
-        route = engine.route("replay", priority, after, None)
+        admission = engine.admit("replay", priority, after, None)
         if out is None:
             out = [np.empty(each.shape, each.dtype) for each in self._outputs]
         if not isinstance(out, tuple | list):
@@ -67,7 +67,7 @@ class Graph:
                 f"replay: the graph has {len(self._inputs)} inputs and {len(self._outputs)} "
                 f"outputs, but got {len(inputs)} and {len(out)}. Pass one array for each."
             )
-        work, uses = Work("replay"), Uses(engine.device, [self._keep], self._foreign)
+        work, uses = Work("replay"), Uses(engine.device, [self._keep], self._external)
         work.whole = True
         for index, (value, recorded) in enumerate(zip(inputs, self._inputs, strict=True)):
             where = f"replay: input {index}"
@@ -82,7 +82,7 @@ class Graph:
             _refuse_overlap(where, given, index, "output", self._outputs)
             add_copy(work, where, recorded, given)
             uses.add(given, None)
-        future = engine.submit(route, work, uses.keep, uses.foreign)
+        future = engine.submit(admission, work, uses.keep, uses.external)
         future._ticket.result = tuple(out)
         return future
 

@@ -16,7 +16,7 @@ from aiogpu._program.foreign import as_kernel
 from aiogpu._program.module import BoundKernel, Kernel
 from aiogpu._pump import Plan, Ticket, Verdict, Work
 from aiogpu._runtime.allocation import supply_scratch
-from aiogpu._runtime.engine import Engine, Route
+from aiogpu._runtime.engine import Admission, Engine
 from aiogpu._runtime.outcomes import duplicate
 from aiogpu._work.binding import Uses, bind_launches, guess_uses
 from aiogpu._work.plan import make_plan
@@ -29,7 +29,7 @@ _BINDINGS_PER_TURN = 100
 @dataclass(slots=True)
 class _Cold:
     ticket: Ticket
-    route: Route
+    admission: Admission
     is_batch: bool
     ordered: bool
     plans: dict[Kernel, Plan]
@@ -81,21 +81,27 @@ class Launcher:
         self._engine = engine
         self._loading: dict[tuple[int, ...], list[_Cold]] = {}
 
-    def launch(self, route: Route, launch: BoundKernel) -> LaunchFuture[None]:
+    def launch(self, admission: Admission, launch: BoundKernel) -> LaunchFuture[None]:
         launch = normalized("", launch)
-        return self._submit(route, launch.kernel.name, (launch,), is_batch=False, ordered=True)
+        return self._submit(admission, launch.kernel.name, (launch,), is_batch=False, ordered=True)
 
     def launch_batch(
-        self, route: Route, launches: Iterable[BoundKernel], ordered: bool
+        self, admission: Admission, launches: Iterable[BoundKernel], ordered: bool
     ) -> LaunchFuture[None]:
         if isinstance(launches, BoundKernel) or not isinstance(launches, Iterable):
             raise ArgumentError(f"{BATCH}: pass a list of kernel.bind(args, size=...).")
         launches = tuple(launches)
         self._engine.frontend.expect_launches(len(launches))
-        return self._submit(route, BATCH, launches, is_batch=True, ordered=ordered)
+        return self._submit(admission, BATCH, launches, is_batch=True, ordered=ordered)
 
     def _submit(
-        self, route: Route, label: str, launches: tuple[Any, ...], *, is_batch: bool, ordered: bool
+        self,
+        admission: Admission,
+        label: str,
+        launches: tuple[Any, ...],
+        *,
+        is_batch: bool,
+        ordered: bool,
     ) -> LaunchFuture[None]:
         engine, key = self._engine, self._engine.device.key
         work = Work(label)
@@ -108,12 +114,12 @@ class Launcher:
             kernels = dict.fromkeys(each.kernel for each in launches)
             plans = {each: each._plans[key] for each in kernels if key in each._plans}
             if len(plans) < len(kernels) or not engine.started:
-                return self._submit_cold(route, label, launches, plans, is_batch, ordered)
+                return self._submit_cold(admission, label, launches, plans, is_batch, ordered)
             work, uses = self._bind(label, launches, plans, is_batch)
         if not ordered:
             work.run_side_by_side()
         scratch = work.scratch_to_allocate
-        future = engine.submit(route, work, uses.keep, uses.foreign)
+        future = engine.submit(admission, work, uses.keep, uses.external)
         supply_scratch(engine, future._ticket, scratch)
         return future
 
@@ -138,7 +144,7 @@ class Launcher:
 
     def _submit_cold(
         self,
-        route: Route,
+        admission: Admission,
         label: str,
         launches: tuple[BoundKernel, ...],
         plans: dict[Kernel, Plan],
@@ -147,7 +153,7 @@ class Launcher:
     ) -> LaunchFuture[None]:
         engine, launches = self._engine, tuple(map(detached, launches))
         work, uses = self._guess(label, launches, plans)
-        future = engine.submit(route, work, [launches, uses.keep], uses.foreign, held=True)
+        future = engine.submit(admission, work, [launches, uses.keep], uses.external, held=True)
         caches = {each.kernel: each.kernel._plans for each in launches if each.kernel not in plans}
         # By cache rather than by kernel, so that a launch after a reload gets the new code.
         key = tuple(map(id, caches.values()))
@@ -157,7 +163,7 @@ class Launcher:
                 functools.partial(load_plans, engine.device, caches),
                 functools.partial(self._loaded, key, caches),
             )
-        self._loading[key].append(_Cold(future._ticket, route, is_batch, ordered, plans))
+        self._loading[key].append(_Cold(future._ticket, admission, is_batch, ordered, plans))
         return future
 
     def _loaded(
@@ -209,7 +215,7 @@ class Launcher:
                 work.run_side_by_side()
             supply_scratch(self._engine, ticket, work.scratch_to_allocate)
         ticket.keep = [ticket.keep, uses.keep]
-        cold.route.mark(work)
+        cold.admission.mark(work)
         self._engine.frontend.amend(ticket, work)
 
 

@@ -5,11 +5,11 @@ from typing import Literal, get_args
 
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._loops.loop import listen
-from aiogpu._pump import MAX_EXPRESS_LANES, PATIENCE, Ticket, Verdict, Work
+from aiogpu._pump import MAX_RESERVED_LANES, MAX_SKIPS, Ticket, Verdict, Work
 from aiogpu._runtime.engine import Engine, Priority
 from aiogpu._stats import LEASE
 
-_Source = Literal["express", "pool"]
+_Source = Literal["reserved", "pool"]
 
 
 class Leases:
@@ -18,7 +18,7 @@ class Leases:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         streams = engine.options.max_streams
-        self._free = {"express": min(streams, MAX_EXPRESS_LANES), "pool": max(streams - 1, 1)}
+        self._free = {"reserved": min(streams, MAX_RESERVED_LANES), "pool": max(streams - 1, 1)}
         self._taken: dict[int, _Source] = {}
         self._waiting: dict[Priority, collections.OrderedDict[int, Ticket]] = {
             priority: collections.OrderedDict() for priority in get_args(Priority)
@@ -26,12 +26,12 @@ class Leases:
         self._passed_over = dict.fromkeys(self._waiting, 0)
 
     def request(self, priority: Priority) -> LaunchFuture[None]:
-        route, work = self._engine.route("stream", priority, (), None), Work(LEASE)
+        admission, work = self._engine.admit("stream", priority, (), None), Work(LEASE)
         work.borrows_stream = work.is_lease = True
         source = self._source_for(priority)
-        future = self._engine.submit(route, work, (), held=source is None)
+        future = self._engine.submit(admission, work, (), held=source is None)
         ticket = future._ticket
-        ticket.give_back_place()  # or waiting leases would leave no room for the holders' work
+        ticket.uncount()  # or waiting leases would leave no room for the holders' work
         if source is None:
             self._waiting[priority][ticket.id] = ticket
         else:
@@ -40,8 +40,8 @@ class Leases:
         return future
 
     def _source_for(self, priority: Priority) -> _Source | None:
-        if priority == "high" and self._free["express"]:
-            return "express"
+        if priority == "high" and self._free["reserved"]:
+            return "reserved"
         return "pool" if self._free["pool"] else None
 
     def _take(self, source: _Source, ticket: Ticket) -> None:
@@ -53,8 +53,8 @@ class Leases:
             self._free[self._taken.pop(ticket.id)] += 1
         for queue in self._waiting.values():
             queue.pop(ticket.id, None)
-        if self._free["express"] and self._waiting["high"]:
-            self._admit("high", "express")
+        if self._free["reserved"] and self._waiting["high"]:
+            self._admit("high", "reserved")
         if self._free["pool"] and any(self._waiting.values()):
             self._admit(self._next_in_turn(), "pool")
 
@@ -62,7 +62,7 @@ class Leases:
         chosen, *less_urgent = (priority for priority, queue in self._waiting.items() if queue)
         for priority in less_urgent:
             self._passed_over[priority] += 1
-            if self._passed_over[priority] > PATIENCE:
+            if self._passed_over[priority] > MAX_SKIPS:
                 chosen = priority
         self._passed_over[chosen] = 0
         return chosen

@@ -96,7 +96,7 @@ class Lifecycle:
                     engine.collect()
         except BaseException:
             if not drop:
-                await self.close(self._patience_left(deadline), drop=True)
+                await self.close(self._timeout_left(deadline), drop=True)
             raise
         finally:
             self.stop()
@@ -104,7 +104,7 @@ class Lifecycle:
             while not self._forget_if_ended(_JOIN_NANOSECONDS):
                 await anyio.sleep(0.001)
 
-    def _patience_left(self, deadline: float) -> float:
+    def _timeout_left(self, deadline: float) -> float:
         return max(min(deadline - time.monotonic(), self.abort_timeout), 0)
 
     @property
@@ -122,7 +122,7 @@ class Lifecycle:
         frontend.stop()
         with contextlib.suppress(RuntimeError):  # waking a waiter fails if its loop is closed
             engine.refuse_new_work()
-        while frontend.newest_id or frontend.places:
+        while frontend.newest_id or frontend.pending:
             engine.collect()
         if running:
             _log.warning(
@@ -138,13 +138,13 @@ class Lifecycle:
         self._wake_openers()
         self._forget_if_ended(0)
 
-    def _forget_if_ended(self, patience: int) -> bool:
+    def _forget_if_ended(self, timeout: int) -> bool:
         """Joining is also what ends the CPU device's streams, so it is tried until it works."""
         if self.exiting:
             return True  # a daemon thread that is in native code when Python ends would abort it
         engine = self.engine
         pools = (engine.loaders, engine.allocators, engine.callers)
-        if ended := engine.frontend.join(patience) and all(each.ended for each in pools):
+        if ended := engine.frontend.join(timeout) and all(each.ended for each in pools):
             _living.discard(self)
         return ended
 

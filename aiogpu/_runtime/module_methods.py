@@ -55,7 +55,7 @@ class ModuleMethods:
     @property
     def properties(self) -> DeviceProperties:
         """The device's name and limits."""
-        return self._engine.device.library.backend.properties
+        return self._engine.device.library.loader.properties
 
     async def load(self, module: Any) -> None:
         """Compile and load a module, so that no launch has to wait for that."""
@@ -203,11 +203,11 @@ class ModuleMethods:
         return chosen, *await self._engine.loaders.call(lambda: library.symbol(chosen, name))
 
     async def _copy_global(self, label: str, module: Module, source: Array, target: Array) -> None:
-        route, work = self._engine.route(label, "normal", (), None), Work(label)
+        admission, work = self._engine.admit(label, "normal", (), None), Work(label)
         add_copy(work, label, source, target)
         # Every launch reads this byte, which stands for all of its module's globals.
         work.access(id(module), 1, Mode.OVERWRITE)
-        await self._engine.submit(route, work, [module, source.owner, target.owner])
+        await self._engine.submit(admission, work, [module, source.owner, target.owner])
 
 
 def _content(source: Source) -> object:

@@ -12,7 +12,7 @@ from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._program.module import Arguments, BoundKernel, Dimensions
 from aiogpu._pump import Mode, Work
 from aiogpu._runtime.allocation import produce
-from aiogpu._runtime.engine import Engine, Priority, Route
+from aiogpu._runtime.engine import Admission, Engine, Priority
 from aiogpu._runtime.launcher import BATCH, Launcher
 from aiogpu._runtime.run import Calls
 from aiogpu._work import transfers
@@ -35,7 +35,7 @@ class Operations(abc.ABC):
     _calls: Calls
 
     @abc.abstractmethod
-    def _route(self, operation: str, priority: Priority, after: After) -> Route: ...
+    def _admit(self, operation: str, priority: Priority, after: After) -> Admission: ...
 
     def launch(
         self,
@@ -54,9 +54,9 @@ class Operations(abc.ABC):
         Host arrays are copied to the device, and back unless the parameter is const. A bad
         argument raises here if the kernel is loaded, and through the future if it is not yet.
         """
-        route = self._route("launch", priority, after)
+        admission = self._admit("launch", priority, after)
         return self._launcher.launch(
-            route, BoundKernel(kernel, args, size, grid, block, shared_mem)
+            admission, BoundKernel(kernel, args, size, grid, block, shared_mem)
         )
 
     def launch_batch(
@@ -72,33 +72,35 @@ class Operations(abc.ABC):
         With `ordered=False`, those that do not conflict may run side by side. Cancelling drops
         what has not been handed to the device.
         """
-        route = self._route(BATCH, priority, after)
-        return self._launcher.launch_batch(route, launches, ordered or route.lease is not None)
+        admission = self._admit(BATCH, priority, after)
+        return self._launcher.launch_batch(
+            admission, launches, ordered or admission.lease is not None
+        )
 
     def upload(
         self, host: Any, out: Any = None, *, priority: Priority = "normal", after: After = ()
     ) -> LaunchFuture[Any]:
         """Copy a host array or bytes into `out` or a new device array, and resolve to that."""
-        route = self._route("upload", priority, after)
-        return self._to_device("upload", route, self._array("upload: host", host, False), out)
+        admission = self._admit("upload", priority, after)
+        return self._to_device("upload", admission, self._array("upload: host", host, False), out)
 
     def copy(
         self, device: Any, out: Any = None, *, priority: Priority = "normal", after: After = ()
     ) -> LaunchFuture[Any]:
         """Copy a device array into `out` or a new device array, and resolve to that."""
-        route = self._route("copy", priority, after)
-        return self._to_device("copy", route, self._array("copy: device", device, True), out)
+        admission = self._admit("copy", priority, after)
+        return self._to_device("copy", admission, self._array("copy: device", device, True), out)
 
     def download(
         self, device: Any, out: Any = None, *, priority: Priority = "normal", after: After = ()
     ) -> LaunchFuture[Any]:
         """Copy a device array into `out` or a new NumPy array, and resolve to that."""
-        route = self._route("download", priority, after)
+        admission = self._admit("download", priority, after)
         source = self._array("download: device", device, True)
         if out is None:
             out = np.empty(source.shape, source.dtype)
         target = self._array("download: out", out, False, writes=True)
-        return self._copy("download", route, source, target, out)
+        return self._copy("download", admission, source, target, out)
 
     def empty(
         self, shape: Any, dtype: DTypeLike = "float32", *, priority: Priority = "normal"
@@ -118,11 +120,11 @@ class Operations(abc.ABC):
         self, device: Any, value: Any, *, priority: Priority = "normal", after: After = ()
     ) -> LaunchFuture[None]:
         """Set every element of a device array."""
-        route = self._route("fill", priority, after)
+        admission = self._admit("fill", priority, after)
         work, target = Work("fill"), self._array("fill: device", device, True, writes=True)
         transfers.add_fill(work, target, transfers.fill_pattern(target.dtype, value))
         target.record_access(work, Mode.OVERWRITE)
-        return self._engine.submit(route, work, [target.owner], target.foreign)
+        return self._engine.submit(admission, work, [target.owner], target.external)
 
     def prefetch(
         self,
@@ -133,7 +135,7 @@ class Operations(abc.ABC):
         after: After = (),
     ) -> LaunchFuture[None]:
         """Move an array in managed memory to where it is about to be used."""
-        route = self._route("prefetch", priority, after)
+        admission = self._admit("prefetch", priority, after)
         if to not in ("device", "host"):
             raise ArgumentError(f'prefetch: to is {to!r}. Use "device" or "host".')
         work, array = Work("prefetch"), self._array("prefetch: managed", managed, True)
@@ -146,7 +148,7 @@ class Operations(abc.ABC):
             work.prefetch(array.address, array.nbytes, to == "host")
         # As a write, so that the readers it is meant for wait for it.
         array.record_access(work, Mode.UPDATE)
-        return self._engine.submit(route, work, [array.owner], array.foreign)
+        return self._engine.submit(admission, work, [array.owner], array.external)
 
     def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> LaunchFuture[T]:
         """Call `fn` on a thread, with a pooled stream current in CuPy and PyTorch.
@@ -155,20 +157,20 @@ class Operations(abc.ABC):
         written unless wrapped in `Arg(x, access="read")`. A cancel does not stop a call that has
         begun, but keeps everything it uses alive until it ends.
         """
-        return self._calls.submit(self._route("run", "normal", ()), fn, args, kwargs, inline=False)
+        return self._calls.submit(self._admit("run", "normal", ()), fn, args, kwargs, inline=False)
 
     def run_inline(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> LaunchFuture[T]:
         """Like `run`, but on the loop's thread, for a function that only enqueues.
 
         It spares the wait for the GIL. Whatever blocks inside `fn` blocks the loop.
         """
-        return self._calls.submit(self._route("run", "normal", ()), fn, args, kwargs, inline=True)
+        return self._calls.submit(self._admit("run", "normal", ()), fn, args, kwargs, inline=True)
 
     def wait(self, stream_or_event: Any) -> LaunchFuture[None]:
         """Wait for what is now on a CuPy or PyTorch stream, or for an event."""
-        route = self._route("wait", "normal", ())
-        route.foreign = self._engine.foreign("wait: the argument", stream_or_event)
-        return self._engine.submit(route, Work("wait"), ())
+        admission = self._admit("wait", "normal", ())
+        admission.external = self._engine.external("wait: the argument", stream_or_event)
+        return self._engine.submit(admission, Work("wait"), ())
 
     def _array(self, where: str, value: Any, on_device: bool, *, writes: bool = False) -> Array:
         space = self._engine.device
@@ -182,27 +184,29 @@ class Operations(abc.ABC):
         priority: Priority,
         write: Callable[[Work, Array], None],
     ) -> LaunchFuture[Any]:
-        route = self._route(label, priority, ())
+        admission = self._admit(label, priority, ())
         shape, dtype = transfers.array_shape(label, shape), transfers.device_dtype(label, dtype)
-        return produce(self._engine, route, label, shape, dtype, None, write)
+        return produce(self._engine, admission, label, shape, dtype, None, write)
 
-    def _to_device(self, label: str, route: Route, source: Array, out: Any) -> LaunchFuture[Any]:
+    def _to_device(
+        self, label: str, admission: Admission, source: Array, out: Any
+    ) -> LaunchFuture[Any]:
         if out is not None:
             target = self._array(f"{label}: out", out, True, writes=True)
-            return self._copy(label, route, source, target, out)
+            return self._copy(label, admission, source, target, out)
 
         def write(work: Work, target: Array) -> None:
             transfers.add_copy(work, label, source, target, fresh=True)
 
         dtype = transfers.device_dtype(label, source.dtype)
-        return produce(self._engine, route, label, source.shape, dtype, source, write)
+        return produce(self._engine, admission, label, source.shape, dtype, source, write)
 
     def _copy(
-        self, label: str, route: Route, source: Array, target: Array, result: Any
+        self, label: str, admission: Admission, source: Array, target: Array, result: Any
     ) -> LaunchFuture[Any]:
         work = Work(label)
         transfers.add_copy(work, label, source, target)
         keep = [source.owner, target.owner]
-        future = self._engine.submit(route, work, keep, source.foreign + target.foreign)
+        future = self._engine.submit(admission, work, keep, source.external + target.external)
         future._ticket.result = result
         return future

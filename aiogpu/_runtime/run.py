@@ -15,8 +15,8 @@ from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._loops.loop import listen
 from aiogpu._program.arguments import Pointer
 from aiogpu._pump import Mode, Ticket, Verdict, Work
-from aiogpu._runtime.engine import Engine, Route
-from aiogpu._work.arrays import BUFFERS, Foreign, HostMismatch
+from aiogpu._runtime.engine import Admission, Engine
+from aiogpu._work.arrays import BUFFERS, External, HostMismatch
 from aiogpu._work.binding import Uses
 from aiogpu._work.values import Mismatch
 
@@ -37,7 +37,7 @@ class Calls:
 
     def submit(
         self,
-        route: Route,
+        admission: Admission,
         function: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
@@ -74,7 +74,7 @@ class Calls:
         uses.flush(work)
         work.borrows_stream = True
         call = functools.partial(contextvars.copy_context().run, function, *args, **kwargs)
-        future = engine.submit(route, work, [call, uses.keep], uses.foreign)
+        future = engine.submit(admission, work, [call, uses.keep], uses.external)
         callers = engine.device.caller_streams()
 
         def execute(ticket: Ticket, stream: int) -> Any:
@@ -103,7 +103,7 @@ class Calls:
         return future
 
     def _returned(self, ticket: Ticket, result: Any, error: BaseException | None) -> None:
-        if isinstance(error, StopIteration):  # which a future cannot carry
+        if isinstance(error, StopIteration):  # which a future cannot replay
             error, cause = RuntimeError(f"{ticket.label} raised StopIteration"), error
             error.__cause__ = cause
         if error is not None:
@@ -125,11 +125,11 @@ class Calls:
             release = functools.partial(self._release_later, memory, streams)
             self._engine.loop.call_from_thread(release)
 
-    def _release_later(self, memory: object, streams: Foreign) -> None:
+    def _release_later(self, memory: object, streams: External) -> None:
         engine = self._engine
         if not engine.stopped and engine.fault is None:
-            route = Route(0, [], streams + engine.device.caller_streams(), None)
-            engine.submit(route, Work("release"), [memory])._ticket.internal = True
+            admission = Admission(0, [], streams + engine.device.caller_streams(), None)
+            engine.submit(admission, Work("release"), [memory])._ticket.internal = True
 
 
 def _is_shared_memory(value: object) -> bool:

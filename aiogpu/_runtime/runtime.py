@@ -17,7 +17,7 @@ from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._program.module import Arguments, BoundKernel, Dimensions
 from aiogpu._pump import Work
 from aiogpu._runtime import graph, registry
-from aiogpu._runtime.engine import Engine, Priority, Route
+from aiogpu._runtime.engine import Admission, Engine, Priority
 from aiogpu._runtime.launcher import Launcher
 from aiogpu._runtime.leases import Leases
 from aiogpu._runtime.lifecycle import Lifecycle
@@ -79,7 +79,7 @@ class Runtime(Operations, ModuleMethods):
             nvtx=nvtx,
         )
         self._lifecycle: Lifecycle | None = None
-        self._short_cut: Callable[..., LaunchFuture[None] | None] = lambda *_: None
+        self._fast_launch: Callable[..., LaunchFuture[None] | None] = lambda *_: None
         if not TYPE_CHECKING:
             self._engine = self._launcher = self._calls = _NotOpen()
 
@@ -89,7 +89,7 @@ class Runtime(Operations, ModuleMethods):
             raise AiogpuError("A runtime opens only once. Make a new Runtime.")
         engine = Engine(running_loop(), choose_device(self._device_name), self._options)
         self._engine, self._launcher, self._calls = engine, Launcher(engine), Calls(engine)
-        self._short_cut = engine.frontend.launch
+        self._fast_launch = engine.frontend.launch
         self._leases = Leases(engine)
         self._lifecycle = Lifecycle(engine)
         return self._lifecycle
@@ -124,8 +124,8 @@ class Runtime(Operations, ModuleMethods):
             limit = self._options.close_timeout if timeout is None else timeout
             await self._lifecycle.close(limit, drop=False)
 
-    def _route(self, operation: str, priority: Priority, after: After) -> Route:
-        return self._engine.route(operation, priority, after, None)
+    def _admit(self, operation: str, priority: Priority, after: After) -> Admission:
+        return self._engine.admit(operation, priority, after, None)
 
     def launch(
         self,
@@ -140,12 +140,12 @@ class Runtime(Operations, ModuleMethods):
         after: After = NOTHING,
     ) -> LaunchFuture[None]:
         if after is NOTHING:
-            future = self._short_cut(kernel, args, size, grid, block, shared_mem, priority)
+            future = self._fast_launch(kernel, args, size, grid, block, shared_mem, priority)
             if future is not None:
                 return future
-        route = self._route("launch", priority, after)
+        admission = self._admit("launch", priority, after)
         return self._launcher.launch(
-            route, BoundKernel(kernel, args, size, grid, block, shared_mem)
+            admission, BoundKernel(kernel, args, size, grid, block, shared_mem)
         )
 
     launch.__doc__ = Operations.launch.__doc__
@@ -162,13 +162,13 @@ class Runtime(Operations, ModuleMethods):
         Await the result before enqueuing on `stream`. It resolves as soon as the work is on the
         device, which need not mean finished, and raises `DependencyError` if it never will be.
         """
-        route, work = self._route("make_wait", "normal", (future,)), Work("make_wait")
-        found = self._engine.foreign("make_wait: stream", stream)
-        if not found or found[0][1] or not route.needs:
+        admission, work = self._admit("make_wait", "normal", (future,)), Work("make_wait")
+        found = self._engine.external("make_wait: stream", stream)
+        if not found or found[0][1] or not admission.needs:
             raise ArgumentError("make_wait: pass a stream, and then a LaunchFuture.")
-        route.foreign = ()
+        admission.external = ()
         work.signal(found[0][0])
-        return self._engine.submit(route, work, [stream])
+        return self._engine.submit(admission, work, [stream])
 
     async def record(
         self,

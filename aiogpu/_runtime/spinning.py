@@ -10,11 +10,11 @@ from aiogpu._loops.loop import Loop, Waiter
 from aiogpu._pump import Frontend
 
 
-def allow_peeking(frontend: Frontend, loop: Loop, collect: Callable[[], None]) -> None:
-    def spin(*, inside_await: bool) -> bool:
-        found = True  # so that a Ctrl-C right after the peek leaves no news behind
+def allow_spinning(frontend: Frontend, loop: Loop, collect: Callable[[], None]) -> None:
+    def spin_once(*, inside_await: bool) -> bool:
+        found = True  # so that a Ctrl-C right after the spin leaves no messages behind
         try:
-            found = frontend.peek(inside_await)
+            found = frontend.spin(inside_await)
         finally:
             if found:
                 collect()
@@ -23,16 +23,16 @@ def allow_peeking(frontend: Frontend, loop: Loop, collect: Callable[[], None]) -
     def each_turn() -> None:
         try:
             if not loop.ready_callbacks():
-                spin(inside_await=False)
+                spin_once(inside_await=False)
         finally:
-            if frontend.should_peek_again():
+            if frontend.should_spin_again():
                 loop.call_soon(each_turn)
 
-    def hurry(future: Waiter) -> None:
+    def spin_in_await(future: Waiter) -> None:
         """Spin inside `await`, if the loop has nothing to run but `each_turn`. It saves a turn."""
         while not future.done() and loop.ready_callbacks() <= 1 and loop.running() is loop.identity:
-            if not spin(inside_await=True):
+            if not spin_once(inside_await=True):
                 break
 
     schedule = functools.partial(loop.call_soon, each_turn)
-    frontend.allow_peeking(schedule, loop.new_brief_future, hurry)
+    frontend.allow_spinning(schedule, loop.new_spinning_future, spin_in_await)

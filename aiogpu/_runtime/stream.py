@@ -9,7 +9,7 @@ from aiogpu._errors import AiogpuError, ArgumentError, RuntimeClosed
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._loops.loop import listen, resolve
 from aiogpu._pump import Ticket, Verdict, Work
-from aiogpu._runtime.engine import Engine, Priority, Route
+from aiogpu._runtime.engine import Admission, Engine, Priority
 from aiogpu._runtime.leases import Leases
 from aiogpu._runtime.lifecycle import Lifecycle
 from aiogpu._runtime.operations import After, Operations
@@ -128,9 +128,9 @@ class Stream(Operations):
 
     def drain(self) -> LaunchFuture[None]:
         """Resolves once everything so far is done, whether queued here or on the raw stream."""
-        route, work = self._route("drain", "normal", ()), Work("drain")
+        admission, work = self._admit("drain", "normal", ()), Work("drain")
         work.borrows_stream = True
-        future = self._engine.submit(route, work, ())
+        future = self._engine.submit(admission, work, ())
         resume = self._engine.frontend.resume
         future._ticket.on_grant = lambda ticket, _: resume(ticket, Verdict.PROCEED, 0, ())
         return future
@@ -148,11 +148,11 @@ class Stream(Operations):
             )
         return self._lease
 
-    def _route(self, operation: str, priority: Priority, after: After) -> Route:
+    def _admit(self, operation: str, priority: Priority, after: After) -> Admission:
         self._engine.check_usable(operation)
         if priority not in ("normal", self._priority):
             raise ArgumentError(
                 f"{operation}: work on a stream has the stream's priority. "
                 f"Use gpu.stream(priority={priority!r})."
             )
-        return self._engine.route(operation, self._priority, after, self._held(operation))
+        return self._engine.admit(operation, self._priority, after, self._held(operation))

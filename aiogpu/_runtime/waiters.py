@@ -28,7 +28,7 @@ class Waiters:
 
     async def room(self, check_usable: Callable[[], None]) -> None:
         check_usable()
-        if self._free_places() > len(self._room):
+        if self._free_count() > len(self._room):
             return
         turn = object()
         try:
@@ -37,7 +37,7 @@ class Waiters:
                 self._frontend.want_room()
                 await waiter
                 check_usable()
-                if self._free_places() > 0:
+                if self._free_count() > 0:
                     return
         finally:
             del self._room[turn]
@@ -62,12 +62,12 @@ class Waiters:
     def _drained(self, newest: int) -> bool:
         return not 0 < self._frontend.oldest_id <= newest
 
-    def _free_places(self) -> int:
-        return self._max_pending - self._frontend.places
+    def _free_count(self) -> int:
+        return self._max_pending - self._frontend.pending
 
     def _offer_room(self) -> None:
         self._offer_due = False
-        free = len(self._room) if self._ended else self._free_places()
+        free = len(self._room) if self._ended else self._free_count()
         for waiter in itertools.islice(self._room.values(), max(free, 0)):
             resolve(waiter)
         if self._room:

@@ -21,7 +21,7 @@ _BUSY_PERIOD, _IDLE_PERIOD = 0.001, 0.008
 _HANDOVER = 50e-6
 
 
-class GilCourtesy:
+class GilYield:
     """Lets workers have the GIL now and then while the loop is busy.
 
     A busy loop drops the GIL at every poll and takes it back before a waiting thread has woken.
@@ -56,8 +56,8 @@ class GilCourtesy:
 class Workers:
     """Threads start on demand. Work is submitted from the loop's thread."""
 
-    def __init__(self, name: str, limit: int, loop: Loop, courtesy: GilCourtesy) -> None:
-        self._name, self._limit, self._loop, self._courtesy = name, limit, loop, courtesy
+    def __init__(self, name: str, limit: int, loop: Loop, gil_yield: GilYield) -> None:
+        self._name, self._limit, self._loop, self._gil_yield = name, limit, loop, gil_yield
         self._jobs: queue.SimpleQueue[tuple[Callable[[], object], Done] | None] = (
             queue.SimpleQueue()
         )
@@ -79,7 +79,7 @@ class Workers:
                 if not self._threads:
                     return self._loop.call_soon(functools.partial(done, None, error))
         self._unfinished += 1
-        self._courtesy.job_started()
+        self._gil_yield.job_started()
         self._jobs.put((job, done))
 
     async def call(self, job: Callable[[], T]) -> T:
@@ -97,7 +97,7 @@ class Workers:
 
     def close(self) -> None:
         self.abandon()
-        self._courtesy.jobs = 0
+        self._gil_yield.jobs = 0
         if not self._loop.is_closed():
             for waiter in self._waiters:
                 resolve(waiter, error=RuntimeClosed("The runtime closed first. Open a new one."))
@@ -139,7 +139,7 @@ class Workers:
     def _finish(self, done: Done, outcome: list[Any]) -> None:
         self._unfinished -= 1
         if not self._closed:
-            self._courtesy.jobs -= 1
+            self._gil_yield.jobs -= 1
             result, error = outcome
             outcome.clear()  # the worker may still be holding this list
             done(result, error)

@@ -13,7 +13,7 @@ import numpy as np
 from aiogpu._pump import Direction, Mode, Work
 from aiogpu._work.values import Mismatch, is_native
 
-Foreign = tuple[tuple[int, bool, object], ...]
+External = tuple[tuple[int, bool, object], ...]
 """Other people's streams and events to wait for: a handle, whether it is an event, its owner."""
 
 BUFFERS = (bytes, bytearray, memoryview, array.array, mmap.mmap)
@@ -34,7 +34,7 @@ class Array:
     on_device: bool
     read_only: bool = False
     pinned: bool = False
-    foreign: Foreign = ()
+    external: External = ()
 
     @property
     def nbytes(self) -> int:

@@ -16,7 +16,7 @@ from aiogpu._program.arguments import Arg, Pointer
 from aiogpu._program.module import BoundKernel
 from aiogpu._program.signature import Parameter
 from aiogpu._pump import Mode, Plan, Work
-from aiogpu._work.arrays import Array, Foreign, Space
+from aiogpu._work.arrays import Array, External, Space
 from aiogpu._work.geometry import Triple, resolve_geometry
 from aiogpu._work.plan import Target, alignment_of, passed_parameters
 from aiogpu._work.staging import Staged, stage
@@ -31,15 +31,15 @@ class Uses:
 
     space: Space
     keep: list[object] = field(default_factory=list)
-    foreign: Foreign = ()
+    external: External = ()
     accesses: list[tuple[int, int, Mode]] = field(default_factory=list)
 
     def add(self, array: Array, mode: Mode | None) -> None:
         self.keep.append(array.owner)
-        for entry in array.foreign:
+        for entry in array.external:
             # By handle: an owner may be an array, whose `==` is work for the device.
-            if all(entry[0] != known[0] for known in self.foreign):
-                self.foreign += (entry,)
+            if all(entry[0] != known[0] for known in self.external):
+                self.external += (entry,)
         if mode is not None:
             self.accesses.append((*array.extent, mode))
 

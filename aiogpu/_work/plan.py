@@ -7,14 +7,14 @@ import numpy as np
 from aiogpu._program.function import Function
 from aiogpu._program.module import Kernel
 from aiogpu._program.signature import Parameter
-from aiogpu._pump import Mode, Plan, SlotKind
+from aiogpu._pump import Mode, ParameterKind, Plan
 from aiogpu._work.values import array_dtype
 
 _SCALARS = {
-    "bool": (SlotKind.BOOL, "b"),
-    "int": (SlotKind.SIGNED, "i"),
-    "uint": (SlotKind.UNSIGNED, "u"),
-    "float": (SlotKind.FLOAT, "f"),
+    "bool": (ParameterKind.BOOL, "b"),
+    "int": (ParameterKind.SIGNED, "i"),
+    "uint": (ParameterKind.UNSIGNED, "u"),
+    "float": (ParameterKind.FLOAT, "f"),
 }
 
 
@@ -38,7 +38,7 @@ def is_token(parameter: Parameter) -> bool:
 
 
 def make_plan(kernel: Kernel, function: Function, target: Target) -> Plan:
-    slots, offsets, token_offsets = [], [], []
+    layouts, offsets, token_offsets = [], [], []
     end = 0
     for parameter in function.signature.parameters:
         alignment = max(parameter.alignment, 1)
@@ -51,13 +51,13 @@ def make_plan(kernel: Kernel, function: Function, target: Target) -> Plan:
         kind, numpy_type = _usual_value(parameter)
         element_size = 8 if parameter.pointer_depth > 1 else max(parameter.element_size, 1)
         mode = Mode.READ if parameter.const else Mode.UPDATE
-        slots.append(
+        layouts.append(
             (kind, offset, parameter.size, numpy_type, element_size, alignment_of(parameter), mode)
         )
     return Plan(
         name=kernel.name,
         handle=function.handle,
-        slots=slots,
+        layouts=layouts,
         offsets=offsets,
         token_offsets=token_offsets,
         parameter_bytes=end,
@@ -83,12 +83,12 @@ def alignment_of(parameter: Parameter) -> int:
     return max(parameter.element_alignment, 1) if parameter.pointer_depth else 1
 
 
-def _usual_value(parameter: Parameter) -> tuple[SlotKind, object]:
+def _usual_value(parameter: Parameter) -> tuple[ParameterKind, object]:
     # No value has Ellipsis for its type or dtype.
     if parameter.pointer_depth:
         dtype = array_dtype(parameter)
-        return SlotKind.ARRAY, ... if dtype is None else dtype
+        return ParameterKind.ARRAY, ... if dtype is None else dtype
     if parameter.kind in _SCALARS and parameter.lanes == 1 and parameter.size <= 8:
         kind, code = _SCALARS[parameter.kind]
         return kind, np.dtype(f"{code}{parameter.size}").type
-    return SlotKind.OTHER, ...
+    return ParameterKind.OTHER, ...

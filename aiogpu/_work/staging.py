@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from aiogpu._errors import ArgumentError
-from aiogpu._pump import SLOT_BYTES, Direction, Work
+from aiogpu._pump import STAGING_BYTES, Direction, Work
 from aiogpu._work.arrays import Array
 
 # Telling whether two strided views overlap can take exponential time.
@@ -41,7 +41,7 @@ def stage(work: Work, arguments: list[Staged]) -> None:
         padding = (whole.address - widest.array.address) % widest.alignment
         device = work.reserve_scratch(padding + whole.nbytes) + padding
         # Small arrays travel together through one slot, pinned or not.
-        pinned = whole.pinned and whole.nbytes > SLOT_BYTES
+        pinned = whole.pinned and whole.nbytes > STAGING_BYTES
         whole.record_transfer(work, Direction.TO_DEVICE, device, pinned)
         for member in region.members:
             member.address = device + member.array.address - whole.address

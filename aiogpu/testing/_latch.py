@@ -19,8 +19,8 @@ __device__ long long nanoseconds() {
 #endif
 }
 
-extern "C" __global__ void latch(volatile int* flags, int slot, long long deadline) {
-    flags[slot] = 1;
+extern "C" __global__ void latch(volatile int* flags, int index, long long deadline) {
+    flags[index] = 1;
     __threadfence_system();
     const long long start = nanoseconds();
     while (!flags[0] && nanoseconds() - start < deadline) __nanosleep(200000);

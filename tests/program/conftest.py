@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from aiogpu._devices.cpu.loader import CpuBackend
+from aiogpu._devices.cpu.loader import CpuLoader
 from aiogpu._devices.cuda import libcuda
-from aiogpu._devices.cuda.loader import CudaBackend
+from aiogpu._devices.cuda.loader import CudaLoader
 from aiogpu._devices.library import Library
 from aiogpu._program.foreign import as_kernel
 from aiogpu._work.values import pack_value
@@ -29,8 +29,8 @@ class CpuLaunch(ctypes.Structure):
 class Rig:
     """A library whose loads are recorded, and which can run a function on one block."""
 
-    def __init__(self, backend):
-        self.key, self.properties, self._backend = backend.key, backend.properties, backend
+    def __init__(self, loader):
+        self.key, self.properties, self._backend = loader.key, loader.properties, loader
         self.loads = []
         self.before_load = lambda: None
         self.library = Library(self)
@@ -93,12 +93,12 @@ def rig(request):
 
 @pytest.fixture
 def cpu_rig():
-    return Rig(CpuBackend())
+    return Rig(CpuLoader())
 
 
 @pytest.fixture
 def cuda_rig():
-    return Rig(CudaBackend(0))
+    return Rig(CudaLoader(0))
 
 
 @pytest.fixture

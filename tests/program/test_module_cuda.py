@@ -153,11 +153,11 @@ def test_dropped_code_is_unloaded_in_the_background(cuda_rig, monkeypatch):
 def test_after_a_fault_loads_fail_and_unloads_are_silent():
     code = """
 import cupy, gc
-from aiogpu._devices.cuda.loader import CudaBackend
+from aiogpu._devices.cuda.loader import CudaLoader
 from aiogpu._devices.library import Library
 from aiogpu._errors import DeviceFault
 from aiogpu._program.module import Module
-library = Library(CudaBackend(0))
+library = Library(CudaLoader(0))
 dropped, kept = Module("__global__ void a() {}"), Module("__global__ void b() {}")
 library.load(dropped), library.load(kept)
 function = library.function(Module("__global__ void f() { *(volatile int*)8 = 1; }")["f"])

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from aiogpu._devices.cpu import device
-from aiogpu._devices.cpu.loader import CpuBackend
+from aiogpu._devices.cpu.loader import CpuLoader
 from aiogpu._program import source
 from aiogpu._program.module import Module
 
@@ -63,7 +63,7 @@ def paused_in(owner, name, work):
 
 def test_a_fork_during_a_load(cpu_rig):
     kernel = new_kernel()
-    with paused_in(CpuBackend, "load", lambda: cpu_rig.answer(kernel)):
+    with paused_in(CpuLoader, "load", lambda: cpu_rig.answer(kernel)):
         assert in_child(lambda: cpu_rig.answer(kernel)) == 7
 
 

@@ -159,7 +159,7 @@ async def test_any_error_from_a_load_settles_its_launches(monkeypatch):
         raise Odd(code=5)
 
     async with opened("cpu") as (gpu, _):
-        monkeypatch.setattr(type(gpu._engine.device.library.backend), "load", load)
+        monkeypatch.setattr(type(gpu._engine.device.library.loader), "load", load)
         kernel = cold_module()["nothing"]
         for future in [gpu.launch(kernel, **ONE) for _ in range(2)]:
             with anyio.fail_after(2), pytest.raises(Odd, match="code 5"):

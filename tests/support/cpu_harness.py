@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from aiogpu._devices.cpu.loader import CpuBackend
+from aiogpu._devices.cpu.loader import CpuLoader
 from aiogpu._program.source import Source
 
 KERNELS = Path(__file__).parent / "cpu_kernels"
@@ -29,7 +29,7 @@ class Fault(Exception):
 
 
 def load(text, *names, **fields):
-    return CpuBackend().load(Source(fields.pop("name", "<source>"), text, **fields), names)
+    return CpuLoader().load(Source(fields.pop("name", "<source>"), text, **fields), names)
 
 
 @functools.cache
@@ -37,7 +37,7 @@ def load_file(name, *instances):
     """The kernels of a file in kernels/, with the template instances named."""
     source = Source(name, (KERNELS / name).read_text())
     plain = [kernel for kernel, found in source.outline.kernels.items() if not found.template]
-    return CpuBackend().load(source, [*plain, *instances]).functions
+    return CpuLoader().load(source, [*plain, *instances]).functions
 
 
 def run(function, *args, grid=1, block=1, shared=0, reverse=False, stop=None):

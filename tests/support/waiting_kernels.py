@@ -169,17 +169,17 @@ class Gate:
 @contextlib.contextmanager
 def slow_compiler(gpu):
     """Holds every compile until the block ends. Gives their sources, and an event to go on."""
-    backend, compiles, go = gpu._engine.device.library.backend, [], threading.Event()
-    real = backend.load
+    loader, compiles, go = gpu._engine.device.library.loader, [], threading.Event()
+    real = loader.load
 
     def load(source, names):
         compiles.append(source)
         go.wait(PATIENCE)
         return real(source, names)
 
-    backend.load = load
+    loader.load = load
     try:
         yield compiles, go
     finally:
-        del backend.load
+        del loader.load
         go.set()

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from aiogpu import _pump
-from aiogpu._devices.cpu.loader import CpuBackend
+from aiogpu._devices.cpu.loader import CpuLoader
 from aiogpu._devices.device import Memory, Shape
 from aiogpu._devices.library import Library
 from aiogpu._stats import MemoryStats
-from aiogpu._work.arrays import Array, Foreign, buffer_owner, describe_host
+from aiogpu._work.arrays import Array, External, buffer_owner, describe_host
 from aiogpu._work.plan import Target
 from aiogpu._work.values import Mismatch
 
@@ -109,18 +109,18 @@ os.register_at_fork(after_in_child=_unlock_in_child)
 
 @functools.cache
 def _library() -> Library:
-    return Library(CpuBackend())
+    return Library(CpuLoader())
 
 
 class CpuDevice:
     key = "cpu"
-    default_stream: Foreign = ()
+    default_stream: External = ()
 
     def __init__(self, *, reversed_threads: bool) -> None:
         self.native = _pump.Device.cpu(reversed_threads)
         self.memory: Memory = CpuMemory()
         self.library = _library()
-        properties = self.library.backend.properties
+        properties = self.library.loader.properties
         self.target = Target(CpuArray, -1, properties.max_block, properties.max_grid)
 
     def open(self) -> None:
@@ -137,10 +137,10 @@ class CpuDevice:
     def is_managed(self, array: Array) -> bool:
         return True
 
-    def caller_streams(self) -> Foreign:
+    def caller_streams(self) -> External:
         return ()
 
-    def foreign(self, value: object) -> Foreign | None:
+    def external(self, value: object) -> External | None:
         return None
 
     def drops_freely(self, value: object) -> bool:
@@ -149,7 +149,7 @@ class CpuDevice:
     def using_stream(self, stream: int) -> AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def adopt(self, value: Any, callers: Foreign, on_drop: Callable[[object], None]) -> Any:
+    def adopt(self, value: Any, callers: External, on_drop: Callable[[object], None]) -> Any:
         # What NumPy makes here, CuPy would have made on the device.
         if type(value) is not np.ndarray or value.dtype.hasobject:
             return value

@@ -37,7 +37,7 @@ class CpuProgram:
         return None if size is None else (_address(self._library, symbol), size)
 
 
-class CpuBackend:
+class CpuLoader:
     key = "cpu"
 
     def __init__(self) -> None:

@@ -15,12 +15,12 @@ import numpy as np
 from aiogpu import _pump
 from aiogpu._devices.cuda import interop
 from aiogpu._devices.cuda.discovery import require_cuda
-from aiogpu._devices.cuda.loader import CudaBackend
+from aiogpu._devices.cuda.loader import CudaLoader
 from aiogpu._devices.device import Memory
 from aiogpu._devices.library import Library
 from aiogpu._errors import AiogpuError
 from aiogpu._program.module import Kernel
-from aiogpu._work.arrays import Array, Foreign
+from aiogpu._work.arrays import Array, External
 from aiogpu._work.plan import Target
 
 _NVTX_GREEN = 0xFF76B900
@@ -42,7 +42,7 @@ class CudaDevice:
 
     def __init__(self, ordinal: int) -> None:
         self.key = sys.intern(f"cuda:{ordinal}")
-        self.default_stream: Foreign = ()
+        self.default_stream: External = ()
         self._ordinal = ordinal
         self._lock = threading.Lock()
         self._cupy: Any = None  # set last, when the device is open
@@ -63,8 +63,8 @@ class CudaDevice:
                 self.native = _pump.Device.cuda(self._ordinal)
             except RuntimeError as error:
                 raise AiogpuError(f"Cannot open {self.key}: {error}. Check nvidia-smi.") from None
-            self.library = Library(CudaBackend(self._ordinal, self._forget_kernels))
-            limits = self.library.backend.properties
+            self.library = Library(CudaLoader(self._ordinal, self._forget_kernels))
+            limits = self.library.loader.properties
             self.target = Target(cupy.ndarray, self._ordinal, limits.max_block, limits.max_grid)
             self._selector = Selector(self._ordinal)
             self.memory = CudaMemory(self._selector)
@@ -81,7 +81,7 @@ class CudaDevice:
         array = interop.describe(value, self._ordinal)
         if self._cupy is None and array is not None and array.on_device:
             # The caller has started CUDA, so asking for its streams will not.
-            array.foreign += self._streams_of(sys.modules.get("cupy"))
+            array.external += self._streams_of(sys.modules.get("cupy"))
         return array
 
     def is_managed(self, array: Array) -> bool:
@@ -90,7 +90,7 @@ class CudaDevice:
         kind = getattr(memory, "identity", type(memory).__name__)
         return kind not in ("Memory", "MemoryAsync")
 
-    def caller_streams(self) -> Foreign:
+    def caller_streams(self) -> External:
         if self._cupy is None:
             return ()
         # Every launch comes through here, so the usual answer is found first.
@@ -98,8 +98,8 @@ class CudaDevice:
             return self.default_stream
         return self._streams_of(self._cupy)
 
-    def _streams_of(self, cupy: Any) -> Foreign:
-        streams: Foreign = ()
+    def _streams_of(self, cupy: Any) -> External:
+        streams: External = ()
         if hasattr(cupy, "ndarray"):
             stream = cupy.cuda.get_current_stream(self._ordinal)
             if stream is self._cupy_default:
@@ -112,8 +112,8 @@ class CudaDevice:
                 streams += (interop.stream_entry(handle, None),)  # PyTorch never destroys one
         return streams
 
-    def foreign(self, value: object) -> Foreign | None:
-        return interop.foreign(value, self._ordinal)
+    def external(self, value: object) -> External | None:
+        return interop.external(value, self._ordinal)
 
     def drops_freely(self, value: Any) -> bool:
         if isinstance(value, interop.loaded("cupy", "ndarray")):
@@ -136,7 +136,7 @@ class CudaDevice:
                 stack.enter_context(torch.cuda.stream(external))
             yield
 
-    def adopt(self, value: Any, callers: Foreign, on_drop: Callable[[object], None]) -> Any:
+    def adopt(self, value: Any, callers: External, on_drop: Callable[[object], None]) -> Any:
         # Both libraries reuse freed memory at once on the stream that allocated it, which here is
         # a pooled one, although the caller may have work on it queued elsewhere.
         if isinstance(value, self._cupy.ndarray):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from aiogpu._devices.cuda import dlpack, libcuda
-from aiogpu._work.arrays import Array, Foreign, buffer_owner, describe_host, gaps
+from aiogpu._work.arrays import Array, External, buffer_owner, describe_host, gaps
 from aiogpu._work.values import Mismatch
 
 _LEGACY_STREAM = 1
@@ -66,7 +66,7 @@ def describe(value: Any, ordinal: int) -> Array | None:
     return array
 
 
-def foreign(value: Any, ordinal: int) -> Foreign | None:
+def external(value: Any, ordinal: int) -> External | None:
     if isinstance(value, loaded("cupy.cuda.stream", "Event")):
         return ((value.ptr, True, value),)
     if isinstance(value, loaded("torch.cuda", "Event")):

@@ -3,7 +3,7 @@
 A load waits for running kernels and makes most other driver calls wait too, so nothing here may
 hold the GIL in the driver. CuPy releases it to load a module; the other calls go through ctypes.
 The exception is a thread's first load, when CuPy asks for the free memory with the GIL held. So
-CuPy loads on one thread, which gets that over with when the backend is made.
+CuPy loads on one thread, which gets that over with when the loader is made.
 """
 
 import contextlib
@@ -58,7 +58,7 @@ class CudaProgram:
             raise explain_refusal(self.name, error) from error
 
 
-class CudaBackend:
+class CudaLoader:
     def __init__(self, ordinal: int, forget_kernels: Callable[[], None] = lambda: None) -> None:
         """Starts CUDA and the device's primary context, so it blocks.
 

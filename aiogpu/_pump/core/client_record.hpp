@@ -23,7 +23,7 @@ struct Progress {
 
 // The pump writes these under its lock. The client may read them there, or once it has been told
 // that the operation settled.
-struct Receipt {
+struct ClientRecord {
   std::uint64_t serial = 0;  // the client's own number for it
   Ref ref;
   Progress outcome;

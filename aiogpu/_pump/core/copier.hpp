@@ -26,7 +26,7 @@ class Copier {
   // `owner` keeps the copier alive for the threads it starts.
   void add(Operation& operation, const std::shared_ptr<void>& owner);
   void stop();
-  bool join(Nanoseconds patience) { return threads_.join(patience); }
+  bool join(Nanoseconds timeout) { return threads_.join(timeout); }
 
  private:
   struct Job {

@@ -17,7 +17,7 @@ using Stream = void*;
 using Event = void*;
 using Graph = void*;
 // Host memory that the device sets when a kernel has ended, and which costs nothing to look at.
-using Beacon = std::atomic<std::uint32_t>;
+using CompletionFlag = std::atomic<std::uint32_t>;
 
 // The CUDA driver's numbering, on every device.
 using Status = int;
@@ -74,8 +74,8 @@ class Device {
   virtual void enter_thread() = 0;
   virtual bool is_fatal(Status status) const = 0;
   virtual std::string describe(Status status) const = 0;
-  // Ends the device's own threads, if it has any. False if some outlast the patience.
-  virtual bool shut_down(Nanoseconds patience) = 0;
+  // Ends the device's own threads, if it has any. False if some outlast the timeout.
+  virtual bool shut_down(Nanoseconds timeout) = 0;
 
   virtual Status create_stream(Priority priority, Stream& stream) = 0;
   virtual Status create_event(bool timed, Event& event) = 0;
@@ -84,7 +84,7 @@ class Device {
 
   virtual Status launch(Stream stream, const KernelCall& call) = 0;
   // Only for an idle stream. Returns null, having done nothing, if `launch` must be used instead.
-  virtual const Beacon* launch_with_beacon(Stream stream, const KernelCall& call) = 0;
+  virtual const CompletionFlag* launch_with_flag(Stream stream, const KernelCall& call) = 0;
   // Whether a stream of our own has run all that it was given.
   virtual Status query_idle(Stream stream) = 0;
   // Must come before a kernel that has been launched is unloaded. For any thread.

@@ -10,9 +10,9 @@ namespace {
 // that shares it. Past this many deep lanes, the next link of a chain waits on the host instead.
 constexpr int kMaxBlockedQueues = 4;
 // Bounds the staging memory at this many slots a lane.
-constexpr std::size_t kMaxSlotDepth = 4;
-// A beacon saves the pump's time at the device's expense, so it is for when the pump is behind.
-constexpr std::size_t kBacklogForBeacons = 4;
+constexpr std::size_t kMaxStagingDepth = 4;
+// A flag saves the pump's time at the device's expense, so it is for when the pump is behind.
+constexpr std::size_t kBacklogForFlags = 4;
 
 Operation* pop(std::deque<Ref>& queue) {
   const Ref ref = queue.front();
@@ -42,13 +42,12 @@ Operation* Scheduler::next() {
 Operation* Scheduler::pick() {
   if (fences_.any_due()) return &fences_.take_due();
 
-  const auto start_afresh = [this](Operation& operation, bool express, Priority priority) {
-    Lane& lane = lanes_.take(express);
+  const auto start_afresh = [this](Operation& operation, bool reserved, Priority priority) {
+    Lane& lane = lanes_.take(reserved);
     lane.priority = priority;
     lane.leased = operation.work.is_lease;
     operation.run.drained = true;
-    operation.run.wants_beacon =
-        priority != kHigh && keeping_up && ready_.size() >= kBacklogForBeacons;
+    operation.run.wants_flag = priority != kHigh && keeping_up && ready_.size() >= kBacklogForFlags;
     return start(operation, lane);
   };
   if (lanes_.available(true)) {
@@ -85,7 +84,7 @@ Operation* Scheduler::pick() {
 Lane* Scheduler::lane_behind_predecessors(Operation& operation) {
   const Work& work = operation.work;
   if (operation.lane || operation.held || operation.enqueued || operation.unissued > 0 ||
-      work.needs_grant() || !work.fits_slot()) {
+      work.needs_grant() || !work.fits_staging()) {
     return nullptr;
   }
   auto& earlier = operation.predecessors;
@@ -95,13 +94,14 @@ Lane* Scheduler::lane_behind_predecessors(Operation& operation) {
   if (!lane || lane->in_flight.empty()) return nullptr;
 
   const Operation* tail = lane->in_flight.back();
-  if (tail->run.beacon) return nullptr;  // it has no event, so its stream must speak for it alone
+  if (tail->run.flag) return nullptr;  // it has no event, so its stream must speak for it alone
   bool follows_tail = false;
   for (Ref ref : earlier) {
     if (ref.operation->lane != lane) return nullptr;
     follows_tail |= ref.operation == tail;
   }
-  if (!follows_tail || lane->in_flight.size() >= (work.needs_slot() ? kMaxSlotDepth : kMaxDepth)) {
+  if (!follows_tail ||
+      lane->in_flight.size() >= (work.needs_staging() ? kMaxStagingDepth : kMaxDepth)) {
     return nullptr;
   }
   if (operation.leased_lane) return operation.leased_lane == lane ? lane : nullptr;
@@ -109,8 +109,8 @@ Lane* Scheduler::lane_behind_predecessors(Operation& operation) {
   if (work.signals) return lane;  // it puts nothing there that could be in anyone's way
   if (tail->priority != operation.priority) return nullptr;
   // A chain must not keep its lane for ever while others wait for one.
-  if (!lane->express && !lanes_.available(false) && ready_.has_rival(operation)) return nullptr;
-  if (lane->express && ready_.front(ReadyQueue::kParkedHigh)) return nullptr;
+  if (!lane->reserved && !lanes_.available(false) && ready_.has_rival(operation)) return nullptr;
+  if (lane->reserved && ready_.front(ReadyQueue::kParkedHigh)) return nullptr;
   if (tail->run.expected > kLongWork && lane->in_flight.size() == 1) {
     const auto deep = [](const Lane& other) { return other.in_flight.size() > 1; };
     if (std::count_if(lanes().begin(), lanes().end(), deep) >= kMaxBlockedQueues) return nullptr;
@@ -144,7 +144,7 @@ void Scheduler::issued(Operation& operation, Issued outcome) {
   } else if (outcome == Issued::kGranted) {
     operation.claimed = false;
     operation.held = true;
-    notices.push_back({Notice::kGranted, &operation});
+    notifications.push_back({Notification::kGranted, &operation});
   } else if (outcome == Issued::kContinue) {
     operation.claimed = false;
     dependencies_.review(operation);
@@ -164,14 +164,14 @@ void Scheduler::issued(Operation& operation, Issued outcome) {
   absorb();
 }
 
-void Scheduler::list_probes(std::vector<Probe>& probes) {
-  probes.clear();
+void Scheduler::list_queries(std::vector<Query>& queries) {
+  queries.clear();
   if (halted_) return;
   for (Operation* fence : fences_.watched()) {
-    probes.push_back({fence, nullptr, fence->started_at});
+    queries.push_back({fence, nullptr, fence->started_at});
   }
   for (Lane& lane : lanes()) {
-    for (Operation* each : lane.in_flight) probes.push_back({each, &lane, lane.head_since});
+    for (Operation* each : lane.in_flight) queries.push_back({each, &lane, lane.head_since});
   }
 }
 
@@ -215,7 +215,7 @@ void Scheduler::report_overdue(Operation& operation) {
   if (halted_ || operation.reported_overdue) return;
   operation.reported_overdue = true;
   Operation* group = operation.group.get();
-  notices.push_back({Notice::kOverdue, group ? group : &operation});
+  notifications.push_back({Notification::kOverdue, group ? group : &operation});
 }
 
 }  // namespace aiogpu

@@ -15,12 +15,12 @@ namespace aiogpu {
 
 class Fences {
  public:
-  Operation& fence_for(Foreign foreign, Dependencies& dependencies) {
+  Operation& fence_for(External external, Dependencies& dependencies) {
     static const Label kLabel{"the caller's stream or event", 0};
-    Source& source = sources_[foreign.handle];
+    Source& source = sources_[external.handle];
     if (!source.unplaced) {
       source.unplaced = &dependencies.create();
-      source.unplaced->fence = foreign;
+      source.unplaced->fence = external;
       source.unplaced->work.label = &kLabel;
       if (source.placed < kMaxDepth) due_.push_back(source.unplaced);
     }

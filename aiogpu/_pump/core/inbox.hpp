@@ -14,22 +14,22 @@ namespace aiogpu {
 
 class Inbox {
  public:
-  struct alignas(64) Letter : Submission {
-    // Not 0 if it waits for the default stream. It need not, if a look at that stream which was
+  struct alignas(64) Entry : Submission {
+    // Not 0 if it waits for the default stream. It need not, if a check at that stream which was
     // asked for no earlier than this found it idle.
-    std::uint64_t look = 0;
+    std::uint64_t check = 0;
   };
 
-  // Asks for a look at the default stream. Asking before the work is ready lets the two overlap.
-  std::uint64_t ask_for_look() {
+  // Asks for a check at the default stream. Asking before the work is ready lets the two overlap.
+  std::uint64_t request_check() {
     asked_.store(++writer_.asked, std::memory_order_release);
     return writer_.asked;
   }
 
   // Null if the inbox is full.
-  Letter* draft() {
+  Entry* draft() {
     if (writer_.posted - writer_.taken == kSize) writer_.taken = taken_;
-    return writer_.posted - writer_.taken == kSize ? nullptr : &letters_[writer_.posted % kSize];
+    return writer_.posted - writer_.taken == kSize ? nullptr : &entries_[writer_.posted % kSize];
   }
 
   void post() {
@@ -37,10 +37,10 @@ class Inbox {
     if (writer_.posted - writer_.taken < kSize - 1) fetch_from(writer_.posted, true);
   }
 
-  std::uint64_t looks_asked() const { return asked_.load(std::memory_order_acquire); }
+  std::uint64_t checks_requested() const { return asked_.load(std::memory_order_acquire); }
   std::size_t size() const { return posted_ - taken_.load(std::memory_order_relaxed); }
-  Letter& front() { return letters_[taken_.load(std::memory_order_relaxed) % kSize]; }
-  // `known` is how many letters the caller knows to be there, this one included.
+  Entry& front() { return entries_[taken_.load(std::memory_order_relaxed) % kSize]; }
+  // `known` is how many entries the caller knows to be there, this one included.
   void pop(std::size_t known) {
     const std::uint64_t taken = taken_.load(std::memory_order_relaxed) + 1;
     taken_.store(taken, std::memory_order_release);
@@ -50,18 +50,18 @@ class Inbox {
  private:
   static constexpr std::size_t kSize = 512;
 
-  // Letters and their buffers were last touched on another core. This fetches the buffers of one
-  // letter, which must be the caller's, and the letter after it, which says where the next are.
+  // Entries and their buffers were last touched on another core. This fetches the buffers of one
+  // entry, which must be the caller's, and the entry after it, which says where the next are.
   void fetch_from(std::uint64_t index, bool to_write) const {
-    const Work& work = letters_[index % kSize].work;
+    const Work& work = entries_[index % kSize].work;
     const void* buffers[] = {work.commands.data(), work.accesses.data(), work.parameters.data()};
     for (const void* buffer : buffers) {
       to_write ? prefetch_to_write(buffer) : __builtin_prefetch(buffer);
     }
-    prefetch_to_write(&letters_[(index + 1) % kSize], sizeof(Letter));
+    prefetch_to_write(&entries_[(index + 1) % kSize], sizeof(Entry));
   }
 
-  std::array<Letter, kSize> letters_;
+  std::array<Entry, kSize> entries_;
   struct alignas(64) {
     std::uint64_t asked = 0, posted = 0, taken = 0;
   } writer_;

@@ -12,21 +12,21 @@ constexpr std::size_t kMaxSlice = 256;
 // Fewer launches than this are no faster as a graph.
 constexpr std::size_t kMinGraph = 4;
 
-// Lighting a beacon takes a kernel, which would wait its turn if large ones were filling the GPU.
-constexpr Nanoseconds kLongestWithBeacon = 500 * kMicrosecond;
-constexpr std::uint64_t kMostBlocksWithBeacon = 128;
+// Lighting a flag takes a kernel, which would wait its turn if large ones were filling the GPU.
+constexpr Nanoseconds kLongestWithFlag = 500 * kMicrosecond;
+constexpr std::uint64_t kMostBlocksWithFlag = 128;
 
-bool suits_beacon(const Operation& operation, const Launch& launch) {
+bool suits_flag(const Operation& operation, const Launch& launch) {
   const Run& run = operation.run;
   const Work& work = operation.work;
   const bool alone = work.commands.size() == 1 && work.uploads.empty() && work.downloads.empty();
-  const bool small = run.expected < kLongestWithBeacon && launch.blocks() <= kMostBlocksWithBeacon;
+  const bool small = run.expected < kLongestWithFlag && launch.blocks() <= kMostBlocksWithFlag;
   const bool timed = run.start_event != nullptr;  // which takes an event at the end too
-  return run.wants_beacon && alone && small && !timed;
+  return run.wants_flag && alone && small && !timed;
 }
 
 bool needs_copier(const Work& work, const std::vector<Transfer>& transfers) {
-  return !work.fits_slot() &&
+  return !work.fits_staging() &&
          std::any_of(transfers.begin(), transfers.end(), [](auto& each) { return !each.pinned; });
 }
 
@@ -45,7 +45,7 @@ Issued Issuer::advance(Operation& operation, Status& fatal) {
     // What was issued before the refusal still uses the operation's memory.
     outcome = run.event && !operation.fence ? Issued::kOnDevice : Issued::kDone;
   }
-  if (outcome == Issued::kOnDevice && !operation.fence && !run.beacon) {
+  if (outcome == Issued::kOnDevice && !operation.fence && !run.flag) {
     // Without this event we could never tell when that memory is free.
     if ((status = device_.record(run.stream, run.event))) fatal = status;
     run.drained = false;
@@ -143,9 +143,9 @@ Status Issuer::begin(Operation& operation) {
 Status Issuer::bind_memory(Operation& operation) {
   Run& run = operation.run;
   Work& work = operation.work;
-  if (work.needs_slot()) {
-    if (Status status = resources_.take_slot(run.slot)) return status;
-    if (work.fits_slot()) run.scratch = run.slot.device;
+  if (work.needs_staging()) {
+    if (Status status = resources_.take_staging(run.staging)) return status;
+    if (work.fits_staging()) run.scratch = run.staging.device;
   }
   for (std::size_t offset : work.scratch_pointers) {
     Address address;
@@ -154,8 +154,8 @@ Status Issuer::bind_memory(Operation& operation) {
     std::memcpy(&work.parameters[offset], &address, sizeof address);
   }
   if (!work.tokens.empty()) {
-    const CancelToken token{reinterpret_cast<std::uint64_t*>(run.slot.host + kSlotBytes),
-                            run.slot.device + kSlotBytes, operation.stop_value()};
+    const CancelToken token{reinterpret_cast<std::uint64_t*>(run.staging.host + kStagingBytes),
+                            run.staging.device + kStagingBytes, operation.stop_value()};
     for (auto offset : work.tokens) std::memcpy(&work.parameters[offset], &token, sizeof token);
     operation.token_flag = token.flag;
     if (operation.cancelled) operation.raise_token();
@@ -174,23 +174,23 @@ Status Issuer::transfer(Operation& operation, Direction direction) {
   };
 
   // A slot and its twin have one layout, so a launch's host arrays travel in a single copy.
-  std::size_t low = kSlotBytes, high = 0;
+  std::size_t low = kStagingBytes, high = 0;
   for (const Transfer& each : up ? work.uploads : work.downloads) {
     const std::size_t bytes = each.host.bytes;
     if (each.pinned) {
       if (Status status = copy(each.host.data, run.resolve(each.device), bytes)) return status;
-    } else if (work.fits_slot()) {
-      std::byte* staged = run.slot.host + each.slot_offset;
+    } else if (work.fits_staging()) {
+      std::byte* staged = run.staging.host + each.staging_offset;
       if (up) each.host.gather(0, bytes, staged);
       if (each.device & kScratch) {
-        low = std::min(low, each.slot_offset);
-        high = std::max(high, each.slot_offset + bytes);
+        low = std::min(low, each.staging_offset);
+        high = std::max(high, each.staging_offset + bytes);
       } else if (Status status = copy(staged, each.device, bytes)) {
         return status;
       }
     }
   }
-  return low < high ? copy(run.slot.host + low, run.slot.device + low, high - low) : kOk;
+  return low < high ? copy(run.staging.host + low, run.staging.device + low, high - low) : kOk;
 }
 
 // A slice is as many commands as should take a moment, so that a cancel can drop the rest.
@@ -233,8 +233,8 @@ Status Issuer::issue_launches(Operation& operation, std::size_t begin, std::size
     const auto& launch = std::get<Launch>(work.commands[i]);
     std::byte* parameters = work.parameters.data() + launch.parameters;
     const KernelCall call{launch.kernel, &launch.geometry, parameters, &launch.kernel->device_note};
-    if (suits_beacon(operation, launch)) {
-      if ((operation.run.beacon = device_.launch_with_beacon(stream, call))) continue;
+    if (suits_flag(operation, launch)) {
+      if ((operation.run.flag = device_.launch_with_flag(stream, call))) continue;
     }
     if (Status status = device_.launch(stream, call)) {
       operation.run.failure.culprit = launch.kernel->label;
@@ -262,10 +262,10 @@ void Issuer::finish_step(Operation& operation, Nanoseconds measured) {
   operation.graphs.clear();
   if (run.step != Step::kEnd || run.failure || run.cut_short) return;
   if (run.start_event) run.device_time = device_.elapsed(run.start_event, run.event);
-  if (!operation.work.fits_slot()) return;
+  if (!operation.work.fits_staging()) return;
   for (const Transfer& each : operation.work.downloads) {
     if (each.pinned) continue;
-    operation.write_host(each.host, 0, each.host.bytes, run.slot.host + each.slot_offset);
+    operation.write_host(each.host, 0, each.host.bytes, run.staging.host + each.staging_offset);
   }
 }
 
@@ -274,7 +274,7 @@ void Issuer::release(Operation& operation) {
   operation.token_flag.store(nullptr, std::memory_order_relaxed);
   if (run.event) resources_.give_event(timed_, std::exchange(run.event, nullptr));
   if (run.start_event) resources_.give_event(true, std::exchange(run.start_event, nullptr));
-  if (run.slot.host) resources_.give_slot(std::exchange(run.slot, {}));
+  if (run.staging.host) resources_.give_staging(std::exchange(run.staging, {}));
 }
 
 }  // namespace aiogpu

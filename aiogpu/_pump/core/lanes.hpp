@@ -12,7 +12,7 @@ namespace aiogpu {
 
 struct LaneCounters {
   int index;
-  bool express;
+  bool reserved;
   bool busy;
   std::uint64_t operations;
   Nanoseconds busy_time;
@@ -20,7 +20,7 @@ struct LaneCounters {
 
 struct Lane {
   int index;
-  bool express;                      // reserved for high priority
+  bool reserved;                     // reserved for high priority
   Stream streams[kPriorities] = {};  // filled in by the thread that first issues on them
   std::deque<Operation*> in_flight;  // on the device, oldest first
   int holds = 0;                     // operations that have more to put on the stream
@@ -31,7 +31,7 @@ struct Lane {
   std::uint64_t operations = 0;
   Nanoseconds busy_time = 0;
 
-  Lane(int index, bool express) : index(index), express(express) {}
+  Lane(int index, bool reserved) : index(index), reserved(reserved) {}
   bool idle() const { return holds == 0 && in_flight.empty(); }
 };
 
@@ -39,24 +39,24 @@ class Lanes {
  public:
   explicit Lanes(std::size_t max_streams)
       : leasable_(std::max<std::size_t>(max_streams - 1, 1)),
-        room_{max_streams - 1, std::min(max_streams, kMaxExpressLanes)} {
+        room_{max_streams - 1, std::min(max_streams, kMaxReservedLanes)} {
     idle_[false].push_back(&lanes_.emplace_back(0, false));
   }
 
-  bool available(bool express) const { return !idle_[express].empty() || room_[express] > 0; }
+  bool available(bool reserved) const { return !idle_[reserved].empty() || room_[reserved] > 0; }
 
   // One lane of the pool is never leased, since those who hold the rest may wait for it.
   bool can_lease_from_pool() const {
-    const auto leased = [](const Lane& lane) { return lane.leased && !lane.express; };
+    const auto leased = [](const Lane& lane) { return lane.leased && !lane.reserved; };
     return static_cast<std::size_t>(std::count_if(lanes_.begin(), lanes_.end(), leased)) <
            leasable_;
   }
 
-  Lane& take(bool express) {
-    auto& idle = idle_[express];
+  Lane& take(bool reserved) {
+    auto& idle = idle_[reserved];
     if (idle.empty()) {
-      --room_[express];
-      idle.push_back(&lanes_.emplace_back(static_cast<int>(lanes_.size()), express));
+      --room_[reserved];
+      idle.push_back(&lanes_.emplace_back(static_cast<int>(lanes_.size()), reserved));
     }
     Lane& lane = *idle.back();
     idle.pop_back();
@@ -67,7 +67,7 @@ class Lanes {
   void give_if_idle(Lane& lane, Nanoseconds time) {
     if (!lane.idle()) return;
     lane.busy_time += time - lane.busy_since;
-    idle_[lane.express].push_back(&lane);
+    idle_[lane.reserved].push_back(&lane);
   }
 
   std::deque<Lane>& all() { return lanes_; }

@@ -54,7 +54,7 @@ struct Edge {
 };
 
 // Somebody else's stream or event.
-struct Foreign {
+struct External {
   void* handle;
   bool is_event;
 };
@@ -71,9 +71,9 @@ struct Run {
   Stream stream = nullptr;
   Event event = nullptr;
   Event start_event = nullptr;
-  bool wants_beacon = false;
-  const Beacon* beacon = nullptr;
-  Slot slot;
+  bool wants_flag = false;
+  const CompletionFlag* flag = nullptr;
+  StagingBlock staging;
   Address scratch = 0;
   Failure failure;
   bool cut_short = false;
@@ -95,7 +95,7 @@ struct OperationFields {
   Priority priority = kNormal;
   State state = State::kQueued;
   Failure failure;
-  std::optional<Foreign> fence;
+  std::optional<External> fence;
 
   std::uint32_t waiting = 0;   // predecessors that have not retired
   std::uint32_t unissued = 0;  // those of them that are not open

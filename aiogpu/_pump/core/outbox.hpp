@@ -1,7 +1,7 @@
-// News on its way to the loop's thread, and the descriptor that wakes that thread.
+// Message on its way to the loop's thread, and the descriptor that wakes that thread.
 //
-// The descriptor is written once, and then not until the news has been taken, so one wake serves
-// however many completions there have been meanwhile.
+// The descriptor is written once, and then not until the messages has been taken, so one wake
+// serves however many completions there have been meanwhile.
 #pragma once
 
 #include <sys/eventfd.h>
@@ -19,9 +19,9 @@
 
 namespace aiogpu {
 
-struct News {
-  Notice::Kind kind;
-  Receipt* receipt;
+struct Message {
+  Notification::Kind kind;
+  ClientRecord* record;
   Stream stream;  // that was granted
 };
 
@@ -33,11 +33,11 @@ class Outbox {
   ~Outbox() { close_descriptor(); }
 
   // Returns whether the caller must call wake(), which it can do once it holds no lock.
-  bool post(const std::vector<News>& news, bool halted) {
+  bool post(const std::vector<Message>& messages, bool halted) {
     const Lock lock = acquired(mutex_);
-    posted_.insert(posted_.end(), news.begin(), news.end());
+    posted_.insert(posted_.end(), messages.begin(), messages.end());
     halted_ = halted;
-    has_news_.store(true, std::memory_order_release);
+    has_messages_.store(true, std::memory_order_release);
     return std::exchange(reader_may_sleep_, false);
   }
 
@@ -50,12 +50,12 @@ class Outbox {
   // The rest is for the loop's thread.
 
   // Takes up to `limit` items, and returns whether the pump has halted.
-  bool take(std::vector<News>& taken, std::size_t limit) {
+  bool take(std::vector<Message>& taken, std::size_t limit) {
     Lock lock = acquired(mutex_);
     unread_.insert(unread_.end(), posted_.begin(), posted_.end());
     posted_.clear();
     const bool halted = halted_, more = unread_.size() > limit;
-    has_news_.store(more, std::memory_order_relaxed);
+    has_messages_.store(more, std::memory_order_relaxed);
     reader_may_sleep_ = !more;
     lock.unlock();
     hand_over(taken, unread_.begin() + std::min(limit, unread_.size()));
@@ -65,25 +65,26 @@ class Outbox {
 
   // Takes the oldest items for as long as they are wanted. The wake that they caused still comes.
   template <class Wanted>
-  void take_while(std::vector<News>& taken, std::size_t limit, Wanted wanted) {
+  void take_while(std::vector<Message>& taken, std::size_t limit, Wanted wanted) {
     Lock lock = acquired(mutex_);
     unread_.insert(unread_.end(), posted_.begin(), posted_.end());
     posted_.clear();
     lock.unlock();
     const auto last = unread_.begin() + std::min(limit, unread_.size());
-    for (auto it = unread_.begin(); it != last; ++it) prefetch_to_write(it->receipt);
+    for (auto it = unread_.begin(); it != last; ++it) prefetch_to_write(it->record);
     hand_over(taken, std::find_if_not(unread_.begin(), last, wanted));
   }
 
-  // Spins for news, which spares both threads a system call. If there is some, take() must follow.
-  bool peek(Nanoseconds deadline) {
+  // Spins for messages, which spares both threads a system call. If there is some, take() must
+  // follow.
+  bool spin(Nanoseconds deadline) {
     const auto expect_wake = [this](bool expected) {
       const Lock lock = acquired(mutex_);
-      reader_may_sleep_ = expected && !has_news_;
-      return has_news_.load();
+      reader_may_sleep_ = expected && !has_messages_;
+      return has_messages_.load();
     };
     if (expect_wake(false)) return true;
-    while (!has_news_.load(std::memory_order_acquire)) {
+    while (!has_messages_.load(std::memory_order_acquire)) {
       if (now() >= deadline) return expect_wake(true);
       relax();
     }
@@ -104,7 +105,7 @@ class Outbox {
   }
 
  private:
-  void hand_over(std::vector<News>& taken, std::deque<News>::iterator end) {
+  void hand_over(std::vector<Message>& taken, std::deque<Message>::iterator end) {
     taken.assign(unread_.begin(), end);
     unread_.erase(unread_.begin(), end);
   }
@@ -112,9 +113,9 @@ class Outbox {
   alignas(64) std::mutex mutex_;
   bool reader_may_sleep_ = true;
   bool halted_ = false;
-  std::vector<News> posted_;
-  alignas(64) std::atomic<bool> has_news_{false};
-  alignas(64) std::deque<News> unread_;
+  std::vector<Message> posted_;
+  alignas(64) std::atomic<bool> has_messages_{false};
+  alignas(64) std::deque<Message> unread_;
   alignas(64) std::mutex descriptor_mutex_;
   int descriptor_;
   std::atomic<std::uint64_t> wakes_{0};

@@ -14,48 +14,48 @@ constexpr Nanoseconds kStoppingNap = 50 * kMicrosecond;
 
 // How many of one stream's operations, oldest first, are done. A query that succeeds takes ten
 // times as long as one that does not, so they are asked from the newest back.
-std::size_t count_done(const Probe* first, std::size_t count, Device& device, Status& status) {
-  if (const Run& run = first->operation->run; run.beacon) {
-    // An old one may never light its beacon, as after a fault.
+std::size_t count_done(const Query* first, std::size_t count, Device& device, Status& status) {
+  if (const Run& run = first->operation->run; run.flag) {
+    // An old one may never light its flag, as after a fault.
     const bool young = now() - first->since < kYoung;
-    status = first->lit ? kOk : young ? kNotReady : device.query_idle(run.stream);
+    status = first->flag_set ? kOk : young ? kNotReady : device.query_idle(run.stream);
     return status == kOk;
   }
-  const auto query = [&](const Probe& probe) {
-    const Operation& operation = *probe.operation;
+  const auto ask = [&](const Query& query) {
+    const Operation& operation = *query.operation;
     return status =
                device.query(operation.run.event ? operation.run.event : operation.fence->handle);
   };
-  if (count > 1 && now() - first->since > kYoung && query(*first) != kOk) return 0;
-  while (count > 0 && query(first[count - 1]) == kNotReady) --count;
+  if (count > 1 && now() - first->since > kYoung && ask(*first) != kOk) return 0;
+  while (count > 0 && ask(first[count - 1]) == kNotReady) --count;
   return status == kOk ? count : 0;
 }
 
-// A beacon says nothing of errors, so those that are lit count only once the driver has answered
+// A flag says nothing of errors, so those that are flag_set count only once the driver has answered
 // for one of them. Returns its error, if any.
-Status read_beacons(std::vector<Probe>& probes, Device& device) {
-  const Probe* oldest = nullptr;
-  for (Probe& probe : probes) {
-    const Beacon* beacon = probe.operation->run.beacon;
-    probe.lit = beacon && beacon->load(std::memory_order_acquire);
-    if (probe.lit && (!oldest || probe.since < oldest->since)) oldest = &probe;
+Status read_flags(std::vector<Query>& queries, Device& device) {
+  const Query* oldest = nullptr;
+  for (Query& query : queries) {
+    const CompletionFlag* flag = query.operation->run.flag;
+    query.flag_set = flag && flag->load(std::memory_order_acquire);
+    if (query.flag_set && (!oldest || query.since < oldest->since)) oldest = &query;
   }
   const Status status = oldest ? device.query_idle(oldest->operation->run.stream) : kOk;
   if (status != kNotReady) return status;
-  for (Probe& probe : probes) probe.lit = false;
+  for (Query& query : queries) query.flag_set = false;
   return kOk;
 }
 
 }  // namespace
 
-Sweep sweep(std::vector<Probe>& probes, Device& device, Issuer& issuer, Nanoseconds watchdog) {
+Sweep sweep(std::vector<Query>& queries, Device& device, Issuer& issuer, Nanoseconds watchdog) {
   Sweep result;
-  if ((result.fatal = read_beacons(probes, device))) return result;
-  for (std::size_t begin = 0, end; begin < probes.size(); begin = end) {
-    Probe* const head = &probes[begin];
+  if ((result.fatal = read_flags(queries, device))) return result;
+  for (std::size_t begin = 0, end; begin < queries.size(); begin = end) {
+    Query* const head = &queries[begin];
     Operation& operation = *head->operation;
     end = begin + 1;
-    while (head->lane && end < probes.size() && probes[end].lane == head->lane) ++end;
+    while (head->lane && end < queries.size() && queries[end].lane == head->lane) ++end;
 
     Status status;
     std::size_t done = count_done(head, end - begin, device, status);
@@ -77,8 +77,9 @@ Sweep sweep(std::vector<Probe>& probes, Device& device, Issuer& issuer, Nanoseco
     }
     if (done > 0) continue;
     result.keeping_up &= age < kYoung;
-    // A loop that has slept for milliseconds is slow to wake, so it is stirred ahead of the news.
-    if (probes.size() == 1 && long_work_is_ending(operation.run, age)) {
+    // A loop that has slept for milliseconds is slow to wake, so it is stirred ahead of the
+    // messages.
+    if (queries.size() == 1 && long_work_is_ending(operation.run, age)) {
       result.warn_loop = !std::exchange(operation.run.warned, true);
     }
     const bool stopping = operation.cancelled && !operation.work.tokens.empty();

@@ -1,4 +1,4 @@
-// Asks the device which operations have passed their events or lit their beacons.
+// Asks the device which operations have passed their events or flag_set their flags.
 // Runs without the pump's lock.
 #pragma once
 
@@ -15,7 +15,7 @@ struct Sweep {
   Status fatal = kOk;
 };
 
-// Marks the probes that are done, and has the issuer do the host's part of them.
-Sweep sweep(std::vector<Probe>& probes, Device& device, Issuer& issuer, Nanoseconds watchdog);
+// Marks the queries that are done, and has the issuer do the host's part of them.
+Sweep sweep(std::vector<Query>& queries, Device& device, Issuer& issuer, Nanoseconds watchdog);
 
 }  // namespace aiogpu

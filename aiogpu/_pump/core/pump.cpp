@@ -1,4 +1,4 @@
-// The pump's dealings with its client: work in, news out, starting and stopping.
+// The pump's dealings with its client: work in, messages out, starting and stopping.
 #include "pump.hpp"
 
 namespace aiogpu {
@@ -21,36 +21,36 @@ void Pump::start(std::shared_ptr<StreamStock> streams) {
   }
 }
 
-Inbox::Letter& Pump::draft() {
+Inbox::Entry& Pump::draft() {
   if (!inbox_.draft()) flush();
-  Inbox::Letter& letter = *inbox_.draft();
-  letter.work.clear();
-  letter.priority = kNormal;
-  letter.held = false;
-  letter.lease = {};
-  letter.failure = {};
-  letter.needs.clear();
-  letter.foreign.clear();
-  letter.look = 0;
-  return letter;
+  Inbox::Entry& entry = *inbox_.draft();
+  entry.work.clear();
+  entry.priority = kNormal;
+  entry.held = false;
+  entry.lease = {};
+  entry.failure = {};
+  entry.needs.clear();
+  entry.external.clear();
+  entry.check = 0;
+  return entry;
 }
 
 bool Pump::post() {
-  Inbox::Letter& letter = *inbox_.draft();
-  letter.submitted_at = now();
-  const bool urgent = letter.priority == kHigh;
+  Inbox::Entry& entry = *inbox_.draft();
+  entry.submitted_at = now();
+  const bool urgent = entry.priority == kHigh;
   inbox_.post();
   // Both this and the post are sequentially consistent, as is the lead's going to sleep.
   const bool unwatched = inbox_unwatched_;
   if (urgent) {
     flush();
   } else if (unwatched) {
-    rouse(0);
+    keep_awake(0);
   }
   return unwatched;
 }
 
-void Pump::rouse(Nanoseconds duration) {
+void Pump::keep_awake(Nanoseconds duration) {
   Lock lock = acquired(mutex_);
   if (scheduler_.halted()) admit(true);
   lead_awake_until_ = std::max(lead_awake_until_, now() + duration);
@@ -60,40 +60,41 @@ void Pump::rouse(Nanoseconds duration) {
 
 void Pump::admit(bool all) {
   for (std::size_t count = inbox_.size(); count > 0; --count) {
-    Inbox::Letter& letter = inbox_.front();
-    if (letter.look > last_look_ && !all) return;
+    Inbox::Entry& entry = inbox_.front();
+    if (entry.check > last_check_ && !all) return;
     // While earlier work waits at a fence, going round it would break first come, first served.
-    if (letter.look > last_idle_look_ || (letter.look && scheduler_.uses_foreign(nullptr))) {
-      letter.foreign.push_back({nullptr, false});
+    if (entry.check > last_idle_check_ || (entry.check && scheduler_.uses_external(nullptr))) {
+      entry.external.push_back({nullptr, false});
     }
-    auto* receipt = static_cast<Receipt*>(letter.client);
-    receipt->ref = scheduler_.submit(letter);
+    auto* record = static_cast<ClientRecord*>(entry.client);
+    record->ref = scheduler_.submit(entry);
     inbox_.pop(count);
   }
 }
 
 bool Pump::publish() {
   const bool halted = static_cast<bool>(scheduler_.halted());
-  if (scheduler_.notices.empty() && halted == halt_published_) return false;
+  if (scheduler_.notifications.empty() && halted == halt_published_) return false;
   halt_published_ = halted;
-  news_.clear();
-  for (const auto& [kind, operation] : scheduler_.notices) {
-    auto* receipt = static_cast<Receipt*>(operation->client);
-    news_.push_back({kind, receipt, kind == Notice::kGranted ? operation->run.stream : nullptr});
-    if (kind != Notice::kSettled) continue;
-    receipt->outcome = Progress::of(*operation);
-    receipt->failure = operation->failure;
-    receipt->incomplete = operation->incomplete;
-    receipt->abandoned = operation->abandoned;
-    counters.add(operation->work, *receipt);
-    trace.add(operation->work, *receipt);
+  messages_.clear();
+  for (const auto& [kind, operation] : scheduler_.notifications) {
+    auto* record = static_cast<ClientRecord*>(operation->client);
+    messages_.push_back(
+        {kind, record, kind == Notification::kGranted ? operation->run.stream : nullptr});
+    if (kind != Notification::kSettled) continue;
+    record->outcome = Progress::of(*operation);
+    record->failure = operation->failure;
+    record->incomplete = operation->incomplete;
+    record->abandoned = operation->abandoned;
+    counters.add(operation->work, *record);
+    trace.add(operation->work, *record);
   }
-  const bool must_wake = outbox.post(news_, halted);
-  // After the post, so that the client does not wait for it. The receipts may be gone already.
-  while (!scheduler_.notices.empty()) {
-    const auto [kind, operation] = scheduler_.notices.front();
-    scheduler_.notices.pop_front();
-    if (kind == Notice::kSettled && operation->state == State::kFinished &&
+  const bool must_wake = outbox.post(messages_, halted);
+  // After the post, so that the client does not wait for it. The records may be gone already.
+  while (!scheduler_.notifications.empty()) {
+    const auto [kind, operation] = scheduler_.notifications.front();
+    scheduler_.notifications.pop_front();
+    if (kind == Notification::kSettled && operation->state == State::kFinished &&
         !operation->incomplete) {
       scheduler_.reap(*operation);
     }
@@ -131,10 +132,10 @@ void Pump::stop() {
   halt({Cause::kClosed});
 }
 
-bool Pump::join(Nanoseconds patience) {
+bool Pump::join(Nanoseconds timeout) {
   if (!resources_) return true;
-  return threads_.join(patience) && uploader_->join(patience) && downloader_->join(patience) &&
-         resources_->device().shut_down(patience);
+  return threads_.join(timeout) && uploader_->join(timeout) && downloader_->join(timeout) &&
+         resources_->device().shut_down(timeout);
 }
 
 }  // namespace aiogpu

@@ -33,13 +33,13 @@ class Pump : public std::enable_shared_from_this<Pump> {
       : trace{options.trace_capacity, {}}, options_(options), scheduler_(options.max_streams) {}
   void start(std::shared_ptr<StreamStock> streams);
 
-  // To submit, fill in a draft, with a Receipt for its client, and post it.
-  std::uint64_t ask_for_look() { return inbox_.ask_for_look(); }
-  Inbox::Letter& draft();
+  // To submit, fill in a draft, with a ClientRecord for its client, and post it.
+  std::uint64_t request_check() { return inbox_.request_check(); }
+  Inbox::Entry& draft();
   // Returns whether the lead had to be woken.
   bool post();
   // Has the lead awake for this long, so that it need not be woken for work that is on its way.
-  void rouse(Nanoseconds duration);
+  void keep_awake(Nanoseconds duration);
 
   // Runs `action` on the scheduler under the lock, and wakes whoever then has something to do.
   template <class Action>
@@ -47,12 +47,12 @@ class Pump : public std::enable_shared_from_this<Pump> {
     const Visit visit(*this);
     return action(scheduler_);
   }
-  // Gives every receipt so far its `ref`.
+  // Gives every record so far its `ref`.
   void flush() { const Visit visit(*this); }
 
   // Fails all that is left and tells the threads to end.
   void stop();
-  bool join(Nanoseconds patience);
+  bool join(Nanoseconds timeout);
 
   Outbox outbox;
   // Only within with_scheduler.
@@ -67,7 +67,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
     Lock lock;
   };
 
-  // Without `all`, leaves what asked for a look at the default stream that has not been taken.
+  // Without `all`, leaves what asked for a check at the default stream that has not been taken.
   void admit(bool all);
   // Returns whether the loop must be woken.
   bool publish();
@@ -79,11 +79,13 @@ class Pump : public std::enable_shared_from_this<Pump> {
   // In pump_threads.cpp.
   void lead();
   void help();
-  bool has_mail() const { return inbox_.size() > 0 || inbox_.looks_asked() > last_look_; }
-  void read_mail(Lock& lock);
+  bool has_submissions() const {
+    return inbox_.size() > 0 || inbox_.checks_requested() > last_check_;
+  }
+  void read_inbox(Lock& lock);
   bool issue_one(Lock& lock);
-  bool poll(Lock& lock, std::vector<Probe>& probes, Nanoseconds& nap);
-  void spin(Lock& lock, Nanoseconds patience, bool watch_inbox);
+  bool poll(Lock& lock, std::vector<Query>& queries, Nanoseconds& nap);
+  void spin(Lock& lock, Nanoseconds timeout, bool watch_inbox);
   void make_way();
   void sleep(Lock& lock, std::optional<Nanoseconds> nap);
   void recruit();
@@ -98,9 +100,9 @@ class Pump : public std::enable_shared_from_this<Pump> {
 
   alignas(64) std::mutex mutex_;
   Scheduler scheduler_;
-  std::vector<News> news_;
-  std::uint64_t last_look_ = 0;
-  std::uint64_t last_idle_look_ = 0;
+  std::vector<Message> messages_;
+  std::uint64_t last_check_ = 0;
+  std::uint64_t last_idle_check_ = 0;
   std::condition_variable lead_wake_;
   std::condition_variable helper_wake_;
   Nanoseconds lead_awake_until_ = 0;

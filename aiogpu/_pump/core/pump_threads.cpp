@@ -13,26 +13,26 @@ constexpr Nanoseconds kLinger = 50 * kMicrosecond;
 constexpr Nanoseconds kPollPeriod = 70 * kMicrosecond;
 constexpr int kIssuesPerRound = 8;
 constexpr std::size_t kBacklogPerHelper = 16;
-// A look at the default stream costs half a launch and serves all the mail before it. So while
+// A check at the default stream costs half a launch and serves all the mail before it. So while
 // there is other work, mail waits for this much company, or for this many rounds.
-constexpr std::size_t kMailPerLook = 32;
-constexpr int kRoundsPerLook = 4;
+constexpr std::size_t kEntriesPerCheck = 32;
+constexpr int kRoundsPerCheck = 4;
 
 }  // namespace
 
 void Pump::lead() {
   resources_->device().enter_thread();
   prctl(PR_SET_TIMERSLACK, kMicrosecond);  // the default would add 50 us to every nap
-  std::vector<Probe> probes;
+  std::vector<Query> queries;
   Nanoseconds polled_at = 0;
-  int rounds_without_mail = 0;
+  int rounds_since_inbox = 0;
   Lock lock(mutex_);
   inbox_unwatched_ = static_cast<bool>(scheduler_.halted());
   while (!scheduler_.halted()) {
-    if (has_mail() && (scheduler_.backlog() == 0 || inbox_.size() >= kMailPerLook ||
-                       ++rounds_without_mail >= kRoundsPerLook)) {
-      read_mail(lock);
-      rounds_without_mail = 0;
+    if (has_submissions() && (scheduler_.backlog() == 0 || inbox_.size() >= kEntriesPerCheck ||
+                              ++rounds_since_inbox >= kRoundsPerCheck)) {
+      read_inbox(lock);
+      rounds_since_inbox = 0;
       lead_awake_until_ = std::max(lead_awake_until_, now() + kLinger);
     }
     recruit();
@@ -45,15 +45,16 @@ void Pump::lead() {
     polled_at = now();
     Nanoseconds nap = 0;
     scheduler_.needs_polling = false;
-    progress |= poll(lock, probes, nap);
+    progress |= poll(lock, queries, nap);
     if (progress) lead_awake_until_ = std::max(lead_awake_until_, now() + kLinger);
-    if (progress || scheduler_.can_issue() || scheduler_.needs_polling || has_mail()) continue;
+    if (progress || scheduler_.can_issue() || scheduler_.needs_polling || has_submissions())
+      continue;
 
     const Nanoseconds linger = lead_awake_until_ - now();
-    if (linger > 0 || (!probes.empty() && nap == 0)) {
-      spin(lock, probes.empty() ? linger : 0, true);
+    if (linger > 0 || (!queries.empty() && nap == 0)) {
+      spin(lock, queries.empty() ? linger : 0, true);
     } else {
-      sleep(lock, probes.empty() ? std::nullopt : std::optional(nap));
+      sleep(lock, queries.empty() ? std::nullopt : std::optional(nap));
     }
   }
   wind_down(lock);
@@ -90,13 +91,13 @@ void Pump::recruit() {
   }
 }
 
-void Pump::read_mail(Lock& lock) {
-  if (const std::uint64_t look = inbox_.looks_asked(); look > last_look_) {
+void Pump::read_inbox(Lock& lock) {
+  if (const std::uint64_t check = inbox_.checks_requested(); check > last_check_) {
     lock.unlock();
     const bool idle = resources_->device().query_stream(nullptr) == kOk;
     acquire(lock);
-    last_look_ = look;
-    if (idle) last_idle_look_ = look;
+    last_check_ = check;
+    if (idle) last_idle_check_ = check;
   }
   admit(false);
   if (scheduler_.backlog() > 1) changes_.fetch_add(1, std::memory_order_release);
@@ -128,21 +129,21 @@ bool Pump::issue_one(Lock& lock) {
   return true;
 }
 
-bool Pump::poll(Lock& lock, std::vector<Probe>& probes, Nanoseconds& nap) {
-  scheduler_.list_probes(probes);
-  if (probes.empty()) return false;
+bool Pump::poll(Lock& lock, std::vector<Query>& queries, Nanoseconds& nap) {
+  scheduler_.list_queries(queries);
+  if (queries.empty()) return false;
   lock.unlock();
-  const Sweep found = sweep(probes, resources_->device(), *issuer_, options_.watchdog);
+  const Sweep found = sweep(queries, resources_->device(), *issuer_, options_.watchdog);
   const Nanoseconds time = now();
   if (found.warn_loop) outbox.wake();
   acquire(lock);
 
   nap = found.nap;
   scheduler_.keeping_up = found.keeping_up;
-  for (const Probe& probe : probes) {
-    if (!probe.done || scheduler_.halted()) continue;
-    if (probe.operation->run.step == Step::kEnd) issuer_->release(*probe.operation);
-    scheduler_.completed(*probe.operation, time);
+  for (const Query& query : queries) {
+    if (!query.done || scheduler_.halted()) continue;
+    if (query.operation->run.step == Step::kEnd) issuer_->release(*query.operation);
+    scheduler_.completed(*query.operation, time);
   }
   if (found.overdue) scheduler_.report_overdue(*found.overdue);
   if (found.fatal != kOk) halt({Cause::kFault, found.fatal});
@@ -152,14 +153,14 @@ bool Pump::poll(Lock& lock, std::vector<Probe>& probes, Nanoseconds& nap) {
   return found.progress;
 }
 
-void Pump::spin(Lock& lock, Nanoseconds patience, bool watch_inbox) {
-  const std::uint64_t seen = changes_.load(std::memory_order_acquire), looks = last_look_;
+void Pump::spin(Lock& lock, Nanoseconds timeout, bool watch_inbox) {
+  const std::uint64_t seen = changes_.load(std::memory_order_acquire), checks = last_check_;
   const auto quiet = [&] {
     return changes_.load(std::memory_order_acquire) == seen &&
-           !(watch_inbox && (inbox_.looks_asked() > looks || inbox_.size() > 0));
+           !(watch_inbox && (inbox_.checks_requested() > checks || inbox_.size() > 0));
   };
   lock.unlock();
-  const Nanoseconds deadline = patience ? now() + patience : 0;
+  const Nanoseconds deadline = timeout ? now() + timeout : 0;
   do {
     options_.cores <= 2 ? make_way() : relax();
   } while (deadline && quiet() && now() < deadline);

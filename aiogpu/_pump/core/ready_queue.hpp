@@ -11,7 +11,7 @@ namespace aiogpu {
 class ReadyQueue {
  public:
   // How often waiting work may be passed over for more urgent work before it has a turn.
-  static constexpr int kPatience = 16;
+  static constexpr int kMaxSkips = 16;
   // Queues for the leases that the pool cannot serve yet, where they hold up nothing else.
   static constexpr int kParkedHigh = kPriorities, kParked = kPriorities + 1;
 
@@ -58,7 +58,7 @@ class ReadyQueue {
       if (!front(priority)) continue;
       if (first < 0) {
         first = chosen = priority;
-      } else if (++passed_over_[priority] > kPatience) {
+      } else if (++passed_over_[priority] > kMaxSkips) {
         chosen = priority;
       }
     }

@@ -12,24 +12,24 @@ Status Resources::take_event(bool timed, Event& event) {
   return events_[timed].take(event) ? kOk : device_->create_event(timed, event);
 }
 
-Status Resources::take_slot(Slot& slot) {
-  if (slots_.take(slot)) return kOk;
+Status Resources::take_staging(StagingBlock& staging) {
+  if (staging_.take(staging)) return kOk;
 
   // Pinning holds up every launch in the process, so it is done seldom.
-  constexpr std::size_t kSlotsPerSlab = 16;
-  constexpr std::size_t kStride = kSlotBytes + 256;
-  Slot slab;
+  constexpr std::size_t kBlocksPerSlab = 16;
+  constexpr std::size_t kStride = kStagingBytes + 256;
+  StagingBlock slab;
   if (!unpaired_slabs_.take(slab.device)) {
-    if (Status status = device_->allocate(kSlotsPerSlab * kStride, slab.device)) return status;
+    if (Status status = device_->allocate(kBlocksPerSlab * kStride, slab.device)) return status;
   }
-  if (Status status = pin(kSlotsPerSlab * kStride, slab.host)) {
+  if (Status status = pin(kBlocksPerSlab * kStride, slab.host)) {
     unpaired_slabs_.give(slab.device);
     return status;
   }
-  for (std::size_t i = 1; i < kSlotsPerSlab; ++i) {
-    slots_.give({slab.host + i * kStride, slab.device + i * kStride});
+  for (std::size_t i = 1; i < kBlocksPerSlab; ++i) {
+    staging_.give({slab.host + i * kStride, slab.device + i * kStride});
   }
-  slot = slab;
+  staging = slab;
   return kOk;
 }
 
@@ -47,7 +47,7 @@ StreamStock::StreamStock(std::shared_ptr<Resources> from, std::size_t lanes)
     : resources(std::move(from)) {
   if (lanes > 0) resources->device().enter_thread();
   for (Priority priority : {kNormal, kHigh, kLow}) {
-    const std::size_t count = lanes + (priority == kHigh ? std::min(lanes, kMaxExpressLanes) : 0);
+    const std::size_t count = lanes + (priority == kHigh ? std::min(lanes, kMaxReservedLanes) : 0);
     Stream stream;
     for (std::size_t i = 0; i < count && resources->take_stream(priority, stream) == kOk; ++i) {
       streams_[priority].give(stream);

@@ -12,8 +12,8 @@
 
 namespace aiogpu {
 
-// Pinned memory and its twin on the device: kSlotBytes each, then room for a cancel token.
-struct Slot {
+// Pinned memory and its twin on the device: kStagingBytes each, then room for a cancel token.
+struct StagingBlock {
   std::byte* host = nullptr;
   Address device = 0;
 };
@@ -52,12 +52,12 @@ class Resources {
 
   Status take_stream(Priority priority, Stream& stream);
   Status take_event(bool timed, Event& event);
-  Status take_slot(Slot& slot);
+  Status take_staging(StagingBlock& staging);
   Status take_chunk(std::byte*& chunk);
 
   void give_stream(Priority priority, Stream stream) { streams_[priority].give(stream); }
   void give_event(bool timed, Event event) { events_[timed].give(event); }
-  void give_slot(Slot slot) { slots_.give(slot); }
+  void give_staging(StagingBlock staging) { staging_.give(staging); }
   void give_chunk(std::byte* chunk) { chunks_.give(chunk); }
 
  private:
@@ -66,14 +66,14 @@ class Resources {
   std::shared_ptr<Device> device_;
   FreeList<Stream> streams_[kPriorities];
   FreeList<Event> events_[2];
-  FreeList<Slot> slots_;
+  FreeList<StagingBlock> staging_;
   FreeList<std::byte*> chunks_;
   FreeList<Address> unpaired_slabs_;
   std::atomic<std::size_t> pinned_bytes_{0};
 };
 
 // High priority has at most this many lanes of its own.
-inline constexpr std::size_t kMaxExpressLanes = 4;
+inline constexpr std::size_t kMaxReservedLanes = 4;
 
 // Streams set aside for one pump. Now and then making a stream waits for every running kernel,
 // which would stop the pump just when its pool has to grow.

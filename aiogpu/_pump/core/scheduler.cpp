@@ -19,8 +19,8 @@ Ref Scheduler::submit(Submission& submission) {
     dependencies_.connect(operation);
     dependencies_.settle(operation, State::kFailed);
   } else {
-    for (Foreign foreign : submission.foreign) {
-      operation.needs.push_back(fences_.fence_for(foreign, dependencies_).ref());
+    for (External external : submission.external) {
+      operation.needs.push_back(fences_.fence_for(external, dependencies_).ref());
     }
     if (operation.work.spread) dependencies_.spread(operation);
     for (Ref member : operation.members) dependencies_.connect(*member.operation);
@@ -38,14 +38,14 @@ void Scheduler::amend(Ref ref, Work& work) {
 
 void Scheduler::reorder() {
   if (halted_) return;
-  litter_ = 0;
+  stale_count_ = 0;
   dependencies_.rebuild();
   ready_.purge();
   absorb();
 }
 
 void Scheduler::resume(Ref ref, Verdict verdict, Address scratch,
-                       const std::vector<Foreign>& foreign) {
+                       const std::vector<External>& external) {
   Operation* operation = ref.get();
   if (!operation || operation->settled() || !operation->held) return;
   const Failure failure{verdict == Verdict::kFail ? Cause::kClient : Cause::kNone};
@@ -59,7 +59,7 @@ void Scheduler::resume(Ref ref, Verdict verdict, Address scratch,
     each.held = false;
     if (each.settled()) return;
     if (verdict == Verdict::kProceed) {
-      add_fences(each, foreign);
+      add_fences(each, external);
     } else if (!each.lane) {
       failure ? dependencies_.fail(each, failure) : drop(each);
     }
@@ -70,8 +70,8 @@ void Scheduler::resume(Ref ref, Verdict verdict, Address scratch,
   absorb();
 }
 
-void Scheduler::add_fences(Operation& operation, const std::vector<Foreign>& foreign) {
-  for (Foreign source : foreign) {
+void Scheduler::add_fences(Operation& operation, const std::vector<External>& external) {
+  for (External source : external) {
     Operation& fence = fences_.fence_for(source, dependencies_);
     operation.needs.push_back(fence.ref());
     dependencies_.link(fence, operation, Link::kNeeds);
@@ -84,21 +84,21 @@ void Scheduler::cancel(Ref ref) {
   for (Ref member : operation->members) drop(*member.operation);
   if (operation->members.empty() || operation->held) drop(*operation);
   absorb();
-  clear_litter();
+  rebuild_if_stale();
 }
 
 void Scheduler::reap(Operation& operation) {
   // A member that ended out of turn lingers even if its batch does not.
   const bool lingers = operation.state != State::kFinished;
-  if (lingers) litter_ += 1 + operation.members.size();
+  if (lingers) stale_count_ += 1 + operation.members.size();
   dependencies_.reap(operation);
-  if (lingers) clear_litter();
+  if (lingers) rebuild_if_stale();
 }
 
 // Operations that never ran leave entries behind while the work before them is stuck.
-void Scheduler::clear_litter() {
+void Scheduler::rebuild_if_stale() {
   constexpr std::size_t kTolerated = 1024;
-  if (litter_ > kTolerated + dependencies_.size() / 2) reorder();
+  if (stale_count_ > kTolerated + dependencies_.size() / 2) reorder();
 }
 
 void Scheduler::drop(Operation& operation) {
@@ -107,7 +107,7 @@ void Scheduler::drop(Operation& operation) {
     needs_polling = true;
     return operation.interrupt();
   }
-  ++litter_;
+  ++stale_count_;
   dependencies_.settle(operation, State::kDropped);
 }
 
@@ -129,7 +129,7 @@ void Scheduler::absorb() {
   }
   dependencies_.runnable.clear();
   for (Operation* operation : dependencies_.settled) {
-    notices.push_back({Notice::kSettled, operation});
+    notifications.push_back({Notification::kSettled, operation});
   }
   dependencies_.settled.clear();
 }

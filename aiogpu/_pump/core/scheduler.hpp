@@ -23,10 +23,10 @@ struct Submission {
   Ref lease;
   Failure failure;  // if it needs work that is already known to have failed
   std::vector<Ref> needs;
-  std::vector<Foreign> foreign;
+  std::vector<External> external;
 };
 
-struct Notice {
+struct Notification {
   enum Kind : std::uint8_t { kSettled, kGranted, kOverdue };
   Kind kind;
   Operation* operation;
@@ -34,7 +34,7 @@ struct Notice {
 
 // What a thread did with the operation it had in hand.
 enum class Issued : std::uint8_t {
-  kOnDevice,  // an event or a beacon follows what was issued
+  kOnDevice,  // an event or a flag follows what was issued
   kDone,      // nothing is left to wait for
   kGranted,   // the client has the next move
   kCopying,   // the copier has the next move
@@ -43,12 +43,12 @@ enum class Issued : std::uint8_t {
 
 enum class Verdict : std::uint8_t { kProceed, kDrop, kFail };
 
-struct Probe {
+struct Query {
   Operation* operation;
   const Lane* lane;
   Nanoseconds since;  // when the head of its stream got there
   bool done = false;
-  bool lit = false;  // its beacon
+  bool flag_set = false;  // its flag
 };
 
 class Scheduler {
@@ -59,8 +59,8 @@ class Scheduler {
   Ref submit(Submission& submission);
   void amend(Ref ref, Work& work);
   void reorder();
-  // Lets a held operation go on, once whatever is on `foreign` has run.
-  void resume(Ref ref, Verdict verdict, Address scratch, const std::vector<Foreign>& foreign);
+  // Lets a held operation go on, once whatever is on `external` has run.
+  void resume(Ref ref, Verdict verdict, Address scratch, const std::vector<External>& external);
   void cancel(Ref ref);
   void reap(Operation& operation);
 
@@ -69,7 +69,7 @@ class Scheduler {
   std::size_t backlog() const { return ready_.size() + stackable_.size(); }
   Operation* next();
   void issued(Operation& operation, Issued outcome);
-  void list_probes(std::vector<Probe>& probes);
+  void list_queries(std::vector<Query>& queries);
   void completed(Operation& operation, Nanoseconds time);
   void report_overdue(Operation& operation);
 
@@ -79,17 +79,17 @@ class Scheduler {
   const std::vector<const Label*>& running_at_halt() const { return running_at_halt_; }
 
   std::size_t size() const { return dependencies_.size(); }
-  bool uses_foreign(void* handle) const { return fences_.uses(handle); }
+  bool uses_external(void* handle) const { return fences_.uses(handle); }
   std::deque<Lane>& lanes() { return lanes_.all(); }
 
-  std::deque<Notice> notices;
+  std::deque<Notification> notifications;
   bool needs_polling = false;  // there is something on the device that the last poll did not know
   bool keeping_up = true;      // the last poll found that the device keeps nothing waiting
 
  private:
-  void add_fences(Operation& operation, const std::vector<Foreign>& foreign);
+  void add_fences(Operation& operation, const std::vector<External>& external);
   void drop(Operation& operation);
-  void clear_litter();
+  void rebuild_if_stale();
   void absorb();
   Operation* pick();
   Lane* lane_behind_predecessors(Operation& operation);
@@ -100,9 +100,9 @@ class Scheduler {
   Lanes lanes_;
   Fences fences_;
   ReadyQueue ready_;
-  std::deque<Ref> placed_;     // have their lane already
-  std::deque<Ref> stackable_;  // may be able to queue behind a predecessor
-  std::size_t litter_ = 0;     // operations that ended out of turn since the last rebuild
+  std::deque<Ref> placed_;       // have their lane already
+  std::deque<Ref> stackable_;    // may be able to queue behind a predecessor
+  std::size_t stale_count_ = 0;  // operations that ended out of turn since the last rebuild
   Failure halted_;
   std::vector<const Label*> running_at_halt_;
 };

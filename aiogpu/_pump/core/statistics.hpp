@@ -29,8 +29,8 @@ struct Counters {
   std::unordered_map<const Label*, Row> rows;
   std::uint64_t uploaded = 0, downloaded = 0, copied = 0;
 
-  void add(const Work& work, const Receipt& receipt) {
-    const Progress& progress = receipt.outcome;
+  void add(const Work& work, const ClientRecord& record) {
+    const Progress& progress = record.outcome;
     Row& row = rows[work.label];
     row.failures += progress.state == State::kFailed;
     if (progress.state != State::kFinished) return;
@@ -40,7 +40,7 @@ struct Counters {
     if (progress.started_at) row.queued.add(progress.started_at - progress.submitted_at);
     if (progress.device_time >= 0) row.device.add(progress.device_time);
     for (const Transfer& each : work.uploads) uploaded += each.host.bytes;
-    if (!receipt.incomplete) {
+    if (!record.incomplete) {
       for (const Transfer& each : work.downloads) downloaded += each.host.bytes;
     }
     for (const Command& command : work.commands) {
@@ -61,10 +61,10 @@ struct Trace {
   std::size_t capacity;
   std::deque<Entry> entries;
 
-  void add(const Work& work, const Receipt& receipt) {
-    if (capacity == 0 || receipt.outcome.lane < 0) return;
+  void add(const Work& work, const ClientRecord& record) {
+    if (capacity == 0 || record.outcome.lane < 0) return;
     if (entries.size() == capacity) entries.pop_front();
-    entries.push_back({receipt.serial, work.label, receipt.outcome});
+    entries.push_back({record.serial, work.label, record.outcome});
   }
 };
 

@@ -45,10 +45,10 @@ class ThreadGroup {
     return true;
   }
 
-  bool join(Nanoseconds patience) {
+  bool join(Nanoseconds timeout) {
     std::unique_lock lock(mutex_);
     const auto all_exited = [this] { return running_ == 0; };
-    if (!exited_.wait_for(lock, std::chrono::nanoseconds(patience), all_exited)) return false;
+    if (!exited_.wait_for(lock, std::chrono::nanoseconds(timeout), all_exited)) return false;
     for (auto& thread : threads_) thread.join();
     threads_.clear();
     return true;

@@ -94,12 +94,12 @@ using Command = std::variant<Launch, Copy, Fill, Prefetch>;
 inline constexpr Address kScratch = Address{1} << 63;
 
 // Transfers that fit in one slot together are staged by the pump itself; see resources.hpp.
-inline constexpr std::size_t kSlotBytes = 64 * 1024;
+inline constexpr std::size_t kStagingBytes = 64 * 1024;
 
 struct Transfer {
   HostView host;
   Address device;
-  std::size_t slot_offset;
+  std::size_t staging_offset;
   bool pinned;  // the device can copy it without staging
 };
 
@@ -123,9 +123,9 @@ struct Work {
   bool signals = false;         // `signalled` is to wait for this operation's place in its stream
   Stream signalled = nullptr;
 
-  bool fits_slot() const { return staged_bytes <= kSlotBytes; }
-  bool needs_slot() const { return !tokens.empty() || (staged_bytes > 0 && fits_slot()); }
-  bool needs_grant() const { return borrows_stream || (uses_scratch && !fits_slot()); }
+  bool fits_staging() const { return staged_bytes <= kStagingBytes; }
+  bool needs_staging() const { return !tokens.empty() || (staged_bytes > 0 && fits_staging()); }
+  bool needs_grant() const { return borrows_stream || (uses_scratch && !fits_staging()); }
   bool needs_stream() const {
     return !spread && (borrows_stream || signals || !commands.empty() || !uploads.empty() ||
                        !downloads.empty());

@@ -18,7 +18,7 @@ struct CpuStream {
   std::condition_variable wake;
   std::deque<std::function<void()>> tasks;
   std::size_t unfinished = 0;
-  Beacon beacon{0};
+  CompletionFlag flag{0};
 };
 
 struct CpuEvent {
@@ -56,9 +56,9 @@ class CpuDevice final : public Device, public std::enable_shared_from_this<CpuDe
     return status == kOutOfMemory ? "out of memory or threads" : "not supported on the CPU device";
   }
 
-  bool shut_down(Nanoseconds patience) override {
+  bool shut_down(Nanoseconds timeout) override {
     halt("the device was closed");
-    return threads_.join(patience);
+    return threads_.join(timeout);
   }
 
   Status create_stream(Priority, Stream& stream) override {
@@ -98,15 +98,15 @@ class CpuDevice final : public Device, public std::enable_shared_from_this<CpuDe
     return enqueue(stream, [this, owned = OwnedCall(call)]() mutable { execute(owned); });
   }
 
-  const Beacon* launch_with_beacon(Stream stream, const KernelCall& call) override {
-    Beacon& beacon = static_cast<CpuStream*>(stream)->beacon;
-    beacon = 0;
+  const CompletionFlag* launch_with_flag(Stream stream, const KernelCall& call) override {
+    CompletionFlag& flag = static_cast<CpuStream*>(stream)->flag;
+    flag = 0;
     // If the device has faulted, query_idle says so.
-    enqueue(stream, [this, &beacon, owned = OwnedCall(call)]() mutable {
+    enqueue(stream, [this, &flag, owned = OwnedCall(call)]() mutable {
       execute(owned);
-      beacon = health() == kOk;
+      flag = health() == kOk;
     });
-    return &beacon;
+    return &flag;
   }
 
   Status query_idle(Stream stream) override {

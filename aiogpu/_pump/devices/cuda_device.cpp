@@ -49,7 +49,7 @@ class CudaDevice final : public Device {
   Status create_stream(Priority priority, Stream& stream) override {
     const Status status =
         driver_.create_stream(&stream, CudaDriver::kNonBlockingStream, priorities_[priority]);
-    if (status == kOk) shuttles_.add(stream);
+    if (status == kOk) launch_graphs_.add(stream);
     return status;
   }
 
@@ -69,25 +69,25 @@ class CudaDevice final : public Device {
   }
 
   Status launch(Stream stream, const KernelCall& call) override {
-    if (shuttles_.launch(stream, call)) return kOk;
+    if (launch_graphs_.launch(stream, call)) return kOk;
     const auto node = node_for(call);
     const auto& [grid, block, shared] = node.geometry;
     const Status status =
         driver_.launch(node.function, grid[0], grid[1], grid[2], block[0], block[1], block[2],
                        shared, stream, node.parameters, nullptr);
-    if (status == kOk) shuttles_.vouch_for(call);
+    if (status == kOk) launch_graphs_.mark_launched(call);
     return status;
   }
 
-  const Beacon* launch_with_beacon(Stream stream, const KernelCall& call) override {
-    return shuttles_.launch_with_beacon(stream, call);
+  const CompletionFlag* launch_with_flag(Stream stream, const KernelCall& call) override {
+    return launch_graphs_.launch_with_flag(stream, call);
   }
 
   Status query_idle(Stream stream) override { return driver_.query_stream(stream); }
 
   void forget_kernels() override {
     enter_thread();
-    shuttles_.empty_all();
+    launch_graphs_.reset_all();
   }
 
   Status copy(Stream stream, Address target, Address source, std::size_t bytes,
@@ -155,7 +155,7 @@ class CudaDevice final : public Device {
 
   const CudaDriver driver_{};
   // Never destroyed, since that could wait for a kernel while the process is trying to exit.
-  Shuttles& shuttles_ = *new Shuttles(driver_);
+  LaunchGraphs& launch_graphs_ = *new LaunchGraphs(driver_);
   int device_ = 0;
   Handle context_ = nullptr;
   int priorities_[kPriorities];

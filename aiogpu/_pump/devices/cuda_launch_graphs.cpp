@@ -6,7 +6,7 @@
 namespace aiogpu {
 namespace {
 
-// Shuttles have not been checked on the drivers before this one.
+// LaunchGraphs have not been checked on the drivers before this one.
 constexpr int kOldestDriver = 13'000;
 
 // The release makes what the kernel before it wrote to pinned memory visible to the host.
@@ -15,9 +15,9 @@ constexpr char kKernels[] = R"(
 .target sm_75
 .address_size 64
 .entry aiogpu_empty() { ret; }
-.entry aiogpu_beacon(.param .u64 beacon) {
+.entry aiogpu_set_flag(.param .u64 flag) {
   .reg .u64 address;
-  ld.param.u64 address, [beacon];
+  ld.param.u64 address, [flag];
   st.release.sys.u32 [address], 1;
   ret;
 })";
@@ -35,90 +35,90 @@ std::uint64_t block_shape(const Geometry& geometry) {
 
 }  // namespace
 
-void Shuttles::add(Stream stream) {
+void LaunchGraphs::add(Stream stream) {
   const std::lock_guard adding(adding_);
   if (!std::exchange(tried_loading_, true)) load_kernels();
   auto pair = std::make_unique<Pair>(driver_);
-  if (!empty_.function || !(pair->beacon = new_beacon())) return;
+  if (!empty_.function || !(pair->flag = new_flag())) return;
   const KernelCall empty{&empty_, &kOneThread, nullptr};
-  const KernelCall light{&lighter_, &kOneThread, reinterpret_cast<std::byte*>(&pair->beacon)};
+  const KernelCall set_flag{&flag_kernel_, &kOneThread, reinterpret_cast<std::byte*>(&pair->flag)};
   if (pair->plain.graph.build({empty}, 1) != kOk) return;
-  if (pair->with_beacon.graph.build({empty, light}, 1) != kOk) return;
+  if (pair->with_flag.graph.build({empty, set_flag}, 1) != kOk) return;
   const std::unique_lock lock(mutex_);
   pairs_.emplace(stream, std::move(pair));
 }
 
-void Shuttles::vouch_for(const KernelCall& call) const {
+void LaunchGraphs::mark_launched(const KernelCall& call) const {
   const std::uint64_t known = call.note->load(std::memory_order_relaxed);
   const bool plain = known == kUnseen ? is_plain(*call.code) : known != kNotPlain;
   const std::uint64_t learned = plain ? block_shape(*call.geometry) : kNotPlain;
   if (learned != known) call.note->store(learned, std::memory_order_relaxed);
 }
 
-bool Shuttles::launch(Stream stream, const KernelCall& call) {
+bool LaunchGraphs::launch(Stream stream, const KernelCall& call) {
   const std::shared_lock lock(mutex_);
   Pair* pair = pair_for(stream, call);
-  return pair && pair->plain.carry(stream, call);
+  return pair && pair->plain.replay(stream, call);
 }
 
-const Beacon* Shuttles::launch_with_beacon(Stream stream, const KernelCall& call) {
+const CompletionFlag* LaunchGraphs::launch_with_flag(Stream stream, const KernelCall& call) {
   const std::shared_lock lock(mutex_);
   Pair* pair = pair_for(stream, call);
   if (!pair) return nullptr;
-  pair->beacon->store(0);
-  return pair->with_beacon.carry(stream, call) ? pair->beacon : nullptr;
+  pair->flag->store(0);
+  return pair->with_flag.replay(stream, call) ? pair->flag : nullptr;
 }
 
-void Shuttles::empty_all() {
+void LaunchGraphs::reset_all() {
   const std::unique_lock lock(mutex_);
   const KernelCall empty{&empty_, &kOneThread, nullptr};
   for (auto it = pairs_.begin(); it != pairs_.end();) {
     Pair& pair = *it->second;
-    const bool emptied = pair.plain.unload(empty) && pair.with_beacon.unload(empty);
+    const bool emptied = pair.plain.reset(empty) && pair.with_flag.reset(empty);
     it = emptied ? std::next(it) : pairs_.erase(it);
   }
 }
 
-bool Shuttles::Shuttle::carry(Stream stream, const KernelCall& call) {
-  laden = true;
+bool LaunchGraphs::LaunchGraph::replay(Stream stream, const KernelCall& call) {
+  holds_kernel = true;
   return graph.update(0, call) == kOk && graph.launch(stream) == kOk;
 }
 
-bool Shuttles::Shuttle::unload(const KernelCall& empty) {
-  return !std::exchange(laden, false) || graph.update(0, empty) == kOk;
+bool LaunchGraphs::LaunchGraph::reset(const KernelCall& empty) {
+  return !std::exchange(holds_kernel, false) || graph.update(0, empty) == kOk;
 }
 
-void Shuttles::load_kernels() {
+void LaunchGraphs::load_kernels() {
   const char* plain_only = std::getenv("AIOGPU_PLAIN_LAUNCHES");
   int version = 0;
   driver_.get_version(&version);
   if (version < kOldestDriver || (plain_only && std::string(plain_only) == "1")) return;
   CudaDriver::Handle module;
-  lighter_.offsets = {0};
+  flag_kernel_.offsets = {0};
   if (driver_.load_module(&module, kKernels) == kOk &&
-      driver_.get_function(&lighter_.function, module, "aiogpu_beacon") == kOk) {
+      driver_.get_function(&flag_kernel_.function, module, "aiogpu_set_flag") == kOk) {
     driver_.get_function(&empty_.function, module, "aiogpu_empty");
   }
 }
 
 // Each has a cache line to itself. Pinning holds up every launch, so many are made at once.
-Beacon* Shuttles::new_beacon() {
+CompletionFlag* LaunchGraphs::new_flag() {
   constexpr std::size_t kLine = 64, kAtOnce = 512;
-  if (spare_beacons_.empty()) {
+  if (spare_flags_.empty()) {
     void* memory;
     if (driver_.allocate_host(&memory, kAtOnce * kLine, CudaDriver::kPortableMappedMemory)) {
       return nullptr;
     }
     for (std::size_t i = 0; i < kAtOnce; ++i) {
-      spare_beacons_.push_back(new (static_cast<std::byte*>(memory) + i * kLine) Beacon{0});
+      spare_flags_.push_back(new (static_cast<std::byte*>(memory) + i * kLine) CompletionFlag{0});
     }
   }
-  Beacon* beacon = spare_beacons_.back();
-  spare_beacons_.pop_back();
-  return beacon;
+  CompletionFlag* flag = spare_flags_.back();
+  spare_flags_.pop_back();
+  return flag;
 }
 
-Shuttles::Pair* Shuttles::pair_for(Stream stream, const KernelCall& call) const {
+LaunchGraphs::Pair* LaunchGraphs::pair_for(Stream stream, const KernelCall& call) const {
   if (call.note->load(std::memory_order_relaxed) != block_shape(*call.geometry)) return nullptr;
   const auto found = pairs_.find(stream);
   return found == pairs_.end() ? nullptr : found->second.get();
@@ -126,7 +126,7 @@ Shuttles::Pair* Shuttles::pair_for(Stream stream, const KernelCall& call) const 
 
 // A graph keeps one kernel's cluster size for those after it, which then silently do not run.
 // Local memory is left to the ordinary launch too, since the driver may have to make room for it.
-bool Shuttles::is_plain(const KernelCode& code) const {
+bool LaunchGraphs::is_plain(const KernelCode& code) const {
   for (int attribute : {CudaDriver::kLocalBytes, CudaDriver::kNeedsClusterSize,
                         CudaDriver::kRequiredClusterWidth}) {
     int value = 0;

@@ -1,8 +1,8 @@
-// A shuttle is a graph of one launch, which carries kernel after kernel onto one stream. Changing
-// and replaying it takes the driver about half as long as a launch does.
+// A launch graph is a graph of one launch, which carries kernel after kernel onto one stream.
+// Changing and replaying it takes the driver about half as long as a launch does.
 //
 // Replays of one graph never overlap, so each stream has its own: a plain one, and one that goes
-// on to light a beacon. They are made with the stream, around an empty kernel, because making them
+// on to set_flag a flag. They are made with the stream, around an empty kernel, because making them
 // later could hold the pump up behind a running kernel.
 #pragma once
 
@@ -15,39 +15,39 @@
 
 namespace aiogpu {
 
-class Shuttles {
+class LaunchGraphs {
  public:
-  explicit Shuttles(const CudaDriver& driver) : driver_(driver) {}
+  explicit LaunchGraphs(const CudaDriver& driver) : driver_(driver) {}
 
   // Blocks. If the driver refuses, as it does with its PTX compiler off, the stream goes without.
   void add(Stream stream);
   // Takes note of a call that the driver has accepted as an ordinary launch.
-  void vouch_for(const KernelCall& call) const;
+  void mark_launched(const KernelCall& call) const;
   // These do nothing if they return false or null. Only one thread at a time may use a stream.
   bool launch(Stream stream, const KernelCall& call);
-  const Beacon* launch_with_beacon(Stream stream, const KernelCall& call);
+  const CompletionFlag* launch_with_flag(Stream stream, const KernelCall& call);
   // Blocks. A graph must not be left naming a kernel that has been unloaded.
-  void empty_all();
+  void reset_all();
 
  private:
-  struct Shuttle {
-    explicit Shuttle(const CudaDriver& driver) : graph(driver) {}
-    bool carry(Stream stream, const KernelCall& call);
-    bool unload(const KernelCall& empty);
+  struct LaunchGraph {
+    explicit LaunchGraph(const CudaDriver& driver) : graph(driver) {}
+    bool replay(Stream stream, const KernelCall& call);
+    bool reset(const KernelCall& empty);
 
     CudaGraph graph;
-    bool laden = false;
+    bool holds_kernel = false;
   };
 
   struct Pair {
-    explicit Pair(const CudaDriver& driver) : plain(driver), with_beacon(driver) {}
+    explicit Pair(const CudaDriver& driver) : plain(driver), with_flag(driver) {}
 
-    Shuttle plain, with_beacon;
-    Beacon* beacon = nullptr;
+    LaunchGraph plain, with_flag;
+    CompletionFlag* flag = nullptr;
   };
 
   void load_kernels();
-  Beacon* new_beacon();
+  CompletionFlag* new_flag();
   Pair* pair_for(Stream stream, const KernelCall& call) const;
   bool is_plain(const KernelCode& code) const;
 
@@ -55,8 +55,8 @@ class Shuttles {
 
   std::mutex adding_;
   bool tried_loading_ = false;
-  KernelCode empty_, lighter_;
-  std::vector<Beacon*> spare_beacons_;
+  KernelCode empty_, flag_kernel_;
+  std::vector<CompletionFlag*> spare_flags_;
 
   std::shared_mutex mutex_;
   std::unordered_map<Stream, std::unique_ptr<Pair>> pairs_;

@@ -1,4 +1,4 @@
-// The frontend's way back: turning the pump's news into resolved futures.
+// The frontend's way back: turning the pump's messages into resolved futures.
 #include <utility>
 
 #include "frontend.hpp"
@@ -7,17 +7,17 @@ namespace aiogpu {
 namespace {
 
 // Bounds how long one wake holds the loop.
-constexpr std::size_t kNewsPerWake = 512;
+constexpr std::size_t kMessagesPerWake = 512;
 
 // Dropping the last reference to device memory can block, so Python decides where that happens.
-void find_orphans(PyObject* object, nb::list& orphans) {
+void find_last_references(PyObject* object, nb::list& last_references) {
   if (!object || Py_REFCNT(object) > 1 || PyLong_CheckExact(object) || PyFloat_CheckExact(object)) {
     return;
   }
   if (!PyTuple_Check(object) && !PyList_CheckExact(object))
-    return orphans.append(nb::handle(object));
+    return last_references.append(nb::handle(object));
   for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); ++i) {
-    find_orphans(PySequence_Fast_GET_ITEM(object, i), orphans);
+    find_last_references(PySequence_Fast_GET_ITEM(object, i), last_references);
   }
 }
 
@@ -26,77 +26,78 @@ bool simply_finished(const Ticket& ticket) {
   return ticket.outcome.state == State::kFinished && !ticket.cancel_requested && !ticket.listeners;
 }
 
-bool needs_no_python(const News& item) {
+bool needs_no_python(const Message& item) {
   static PyObject* const kCallbacks = intern("_callbacks");
-  if (item.kind != Notice::kSettled) return false;  // and the pump may be writing the receipt
-  const auto& ticket = static_cast<const Ticket&>(*item.receipt);
+  if (item.kind != Notification::kSettled) return false;  // and the pump may be writing the record
+  const auto& ticket = static_cast<const Ticket&>(*item.record);
   // Only asyncio's native future says None here, and only while nobody waits for it.
-  return ticket.future && ticket.has_place && ticket.sound() && simply_finished(ticket) &&
+  return ticket.future && ticket.counted && ticket.sound() && simply_finished(ticket) &&
          attribute(ticket.future, kCallbacks).ptr() == Py_None;
 }
 
 }  // namespace
 
 nb::object Frontend::collect() {
-  launches_since_news_ = 0;
-  ledger->places -= std::exchange(early_places_, 0);
-  std::vector<News> news = std::move(news_);
-  const bool halted = pump().outbox.take(news, kNewsPerWake);
-  for (const News& item : news) prefetch_to_write(item.receipt);
+  launches_since_collect_ = 0;
+  shared->pending -= std::exchange(early_pending_, 0);
+  std::vector<Message> messages = std::move(messages_);
+  const bool halted = pump().outbox.take(messages, kMessagesPerWake);
+  for (const Message& item : messages) prefetch_to_write(item.record);
 
   // Every ticket is marked before any Python runs, since that could ask about any of them.
   bool must_reap = false;
-  for (const auto& [kind, receipt, stream] : news) {
-    if (kind != Notice::kSettled) continue;
-    strike_off(static_cast<Ticket&>(*receipt));
-    must_reap |= !receipt->sound();
+  for (const auto& [kind, record, stream] : messages) {
+    if (kind != Notification::kSettled) continue;
+    unlink(static_cast<Ticket&>(*record));
+    must_reap |= !record->sound();
   }
   if (must_reap) {
     pump().with_scheduler([&](Scheduler& scheduler) {
-      for (const auto& [kind, receipt, stream] : news) {
-        if (kind == Notice::kSettled && !receipt->sound()) scheduler.reap(*receipt->ref.operation);
+      for (const auto& [kind, record, stream] : messages) {
+        if (kind == Notification::kSettled && !record->sound())
+          scheduler.reap(*record->ref.operation);
       }
     });
   }
 
-  nb::list events, orphans = std::exchange(early_orphans_, nb::list());
-  for (const auto& [kind, receipt, stream] : news) {
-    auto& ticket = static_cast<Ticket&>(*receipt);
-    if (kind == Notice::kSettled) {
-      deliver(ticket, events, orphans);
+  nb::list events, last_references = std::exchange(early_references_, nb::list());
+  for (const auto& [kind, record, stream] : messages) {
+    auto& ticket = static_cast<Ticket&>(*record);
+    if (kind == Notification::kSettled) {
+      deliver(ticket, events, last_references);
     } else {
-      events.append(nb::make_tuple(kind == Notice::kGranted ? "granted" : "overdue",
+      events.append(nb::make_tuple(kind == Notification::kGranted ? "granted" : "overdue",
                                    nb::handle(ticket.object), reinterpret_cast<Address>(stream)));
     }
   }
-  news_ = std::move(news);
-  if (!foreign_owners_.empty() && !halted) release_foreign(orphans);
-  if (!halted && events.size() == 0 && orphans.size() == 0) return nb::none();
-  return nb::make_tuple(events, orphans, halted);
+  messages_ = std::move(messages);
+  if (!external_owners_.empty() && !halted) release_external(last_references);
+  if (!halted && events.size() == 0 && last_references.size() == 0) return nb::none();
+  return nb::make_tuple(events, last_references, halted);
 }
 
 void Frontend::resolve_early() {
-  launches_since_news_ = 0;
-  std::vector<News> news = std::move(news_);
-  pump().outbox.take_while(news, kNewsPerWake, needs_no_python);
-  for (const News& item : news) strike_off(static_cast<Ticket&>(*item.receipt));
+  launches_since_collect_ = 0;
+  std::vector<Message> messages = std::move(messages_);
+  pump().outbox.take_while(messages, kMessagesPerWake, needs_no_python);
+  for (const Message& item : messages) unlink(static_cast<Ticket&>(*item.record));
   // Kept until `collect`, so that a producer that waits for room still has to yield to the loop.
-  ledger->places += news.size();
-  early_places_ += news.size();
+  shared->pending += messages.size();
+  early_pending_ += messages.size();
   nb::list no_events;
-  for (const News& item : news)
-    deliver(static_cast<Ticket&>(*item.receipt), no_events, early_orphans_);
-  news_ = std::move(news);
+  for (const Message& item : messages)
+    deliver(static_cast<Ticket&>(*item.record), no_events, early_references_);
+  messages_ = std::move(messages);
 }
 
-void Frontend::strike_off(Ticket& ticket) {
+void Frontend::unlink(Ticket& ticket) {
   ticket.reaped = true;
   (ticket.older ? ticket.older->newer : oldest_) = ticket.newer;
   (ticket.newer ? ticket.newer->older : newest_) = ticket.older;
-  ticket.give_back_place();
+  ticket.uncount();
 }
 
-void Frontend::deliver(Ticket& ticket, nb::list& events, nb::list& orphans) {
+void Frontend::deliver(Ticket& ticket, nb::list& events, nb::list& last_references) {
   static PyObject* const kSetResult = intern("set_result");
   const nb::object future = std::move(ticket.future);
   if (future && simply_finished(ticket)) {
@@ -123,20 +124,20 @@ void Frontend::deliver(Ticket& ticket, nb::list& events, nb::list& orphans) {
     ticket.result.release();
   }
   const nb::object keep = std::move(ticket.keep);
-  find_orphans(keep.ptr(), orphans);
+  find_last_references(keep.ptr(), last_references);
   ticket.plan.reset();
   Py_DECREF(ticket.object);
 }
 
-void Frontend::release_foreign(nb::list& orphans) {
+void Frontend::release_external(nb::list& last_references) {
   std::vector<void*> unused;
   pump().with_scheduler([&](Scheduler& scheduler) {
-    for (const auto& [handle, owner] : foreign_owners_) {
-      if (!scheduler.uses_foreign(handle)) unused.push_back(handle);
+    for (const auto& [handle, owner] : external_owners_) {
+      if (!scheduler.uses_external(handle)) unused.push_back(handle);
     }
   });
   for (void* handle : unused) {
-    find_orphans(foreign_owners_.extract(handle).mapped().ptr(), orphans);
+    find_last_references(external_owners_.extract(handle).mapped().ptr(), last_references);
   }
 }
 

@@ -22,7 +22,8 @@ struct StreamsHandle {
 
 // Binding a launch takes under a microsecond, and waking the pump about fifty.
 void expect_launches(Frontend& frontend, std::size_t count) {
-  if (count >= 16) frontend.pump().rouse(std::min<Nanoseconds>(count + 50, 1000) * kMicrosecond);
+  if (count >= 16)
+    frontend.pump().keep_awake(std::min<Nanoseconds>(count + 50, 1000) * kMicrosecond);
 }
 
 // A C function and its argument, for ctypes. It is called on a daemon thread, and one of those
@@ -88,13 +89,13 @@ void define_frontend(nb::module_& module) {
            [](Frontend& self, StreamsHandle& streams, nb::object key, nb::object caller_streams) {
              self.start(streams.stock, key, caller_streams);
            })
-      .def("allow_peeking", &Frontend::allow_peeking)
+      .def("allow_spinning", &Frontend::allow_spinning)
       .def("expect_launches", expect_launches)
       .def("replay", &Frontend::replay, any, any, any)
       .def("launch", &Frontend::launch, any, any, any, any, any, any, any)
       .def("submit", &Frontend::submit, any, any, any, any, any, any, any)
       .def("owns",
-           [](Frontend& self, const Ticket& ticket) { return ticket.ledger == self.ledger; })
+           [](Frontend& self, const Ticket& ticket) { return ticket.shared == self.shared; })
       .def("amend", &Frontend::amend)
       .def("reorder",
            [](Frontend& self) {
@@ -103,20 +104,20 @@ void define_frontend(nb::module_& module) {
       .def("resume", &Frontend::resume)
       .def("collect", &Frontend::collect)
       .def("clear_descriptor", [](Frontend& self) { self.pump().outbox.clear_descriptor(); })
-      .def("peek", &Frontend::peek)
-      .def("should_peek_again", &Frontend::should_peek_again)
+      .def("spin", &Frontend::spin)
+      .def("should_spin_again", &Frontend::should_spin_again)
       .def("tickets", &Frontend::tickets)
-      .def("want_room", [](Frontend& self) { self.ledger->room_wanted = true; })
+      .def("want_room", [](Frontend& self) { self.shared->room_wanted = true; })
       .def("stop", [](Frontend& self) { self.pump().stop(); })
       .def(
-          "join", [](Frontend& self, Nanoseconds patience) { return self.pump().join(patience); },
+          "join", [](Frontend& self, Nanoseconds timeout) { return self.pump().join(timeout); },
           nb::call_guard<nb::gil_scoped_release>())
       .def("detach", &Frontend::detach)
       .def_rw("fast_path", &Frontend::fast_path)
       .def_prop_ro("oldest_id", &Frontend::oldest_id)
       .def_prop_ro("newest_id", &Frontend::newest_id)
-      .def_prop_ro("places", [](Frontend& self) { return self.ledger->places; })
-      .def_prop_ro("inherited", [](Frontend& self) { return self.ledger->inherited(); })
+      .def_prop_ro("pending", [](Frontend& self) { return self.shared->pending; })
+      .def_prop_ro("inherited", [](Frontend& self) { return self.shared->inherited(); })
       .def_prop_ro("descriptor", [](Frontend& self) { return self.pump().outbox.descriptor(); })
       .def_prop_ro("wakes", [](Frontend& self) { return self.pump().outbox.wakes(); });
 }
@@ -127,8 +128,8 @@ NB_MODULE(_native, module) {
   // What a closed runtime leaves in use on the device is leaked on purpose.
   nanobind::set_leak_warnings(false);
   pthread_atfork(nullptr, nullptr, [] { ++aiogpu::fork_generation; });
-  module.attr("MAX_EXPRESS_LANES") = aiogpu::kMaxExpressLanes;
-  module.attr("PATIENCE") = aiogpu::ReadyQueue::kPatience;
+  module.attr("MAX_RESERVED_LANES") = aiogpu::kMaxReservedLanes;
+  module.attr("MAX_SKIPS") = aiogpu::ReadyQueue::kMaxSkips;
   aiogpu::define_work(module);
   aiogpu::define_bound(module);
   aiogpu::define_plan(module);

@@ -5,7 +5,7 @@
 namespace aiogpu {
 namespace {
 
-constexpr std::size_t kLongRun = 128;  // of launches, since the news was last read
+constexpr std::size_t kLongRun = 128;  // of launches, since the messages was last read
 
 nb::object call(nb::handle function) {
   PyObject* result = PyObject_CallNoArgs(function.ptr());
@@ -24,7 +24,7 @@ bool read_priority(nb::handle name, Priority& priority) {
 
 Frontend::Frontend(const PumpOptions& options, std::size_t max_pending, nb::object new_future,
                    nb::object running_loop)
-    : ledger(std::make_shared<Ledger>(Ledger{std::make_shared<Pump>(options)})),
+    : shared(std::make_shared<SharedState>(SharedState{std::make_shared<Pump>(options)})),
       max_pending_(max_pending),
       new_future_(std::move(new_future)),
       running_loop_(std::move(running_loop)),
@@ -37,113 +37,114 @@ void Frontend::start(std::shared_ptr<StreamStock> streams, nb::object device_key
   pump().start(std::move(streams));
 }
 
-void Frontend::allow_peeking(nb::object schedule_peek, nb::object new_brief_future,
-                             nb::object hurry) {
-  schedule_peek_ = std::move(schedule_peek);
-  new_brief_future_ = std::move(new_brief_future);
-  ledger->hurry = std::move(hurry);
+void Frontend::allow_spinning(nb::object schedule_spin, nb::object new_spinning_future,
+                              nb::object spin_in_await) {
+  schedule_spin_ = std::move(schedule_spin);
+  new_spinning_future_ = std::move(new_spinning_future);
+  shared->spin_in_await = std::move(spin_in_await);
 }
 
 // No Python may run between this and the post: it could launch in its turn, and take the draft.
-Inbox::Letter* Frontend::draft_short_cut(nb::handle priority_name) {
+Inbox::Entry* Frontend::draft_fast_path(nb::handle priority_name) {
   Priority priority;
-  if (!fast_path || ledger->inherited() || ledger->places >= max_pending_ ||
+  if (!fast_path || shared->inherited() || shared->pending >= max_pending_ ||
       !read_priority(priority_name, priority) || !call(running_loop_).is(loop_)) {
     return nullptr;
   }
-  if (++launches_since_news_ >= kLongRun) resolve_early();
-  const std::uint64_t look = on_default_stream_ ? pump().ask_for_look() : 0;
-  const nb::object foreign = call(caller_streams_);
-  Inbox::Letter& letter = pump().draft();
-  letter.priority = priority;
-  address(letter, foreign, look);
-  return &letter;
+  if (++launches_since_collect_ >= kLongRun) resolve_early();
+  const std::uint64_t check = on_default_stream_ ? pump().request_check() : 0;
+  const nb::object external = call(caller_streams_);
+  Inbox::Entry& entry = pump().draft();
+  entry.priority = priority;
+  address(entry, external, check);
+  return &entry;
 }
 
 nb::object Frontend::launch(nb::handle kernel, nb::handle args, nb::handle size, nb::handle grid,
-                            nb::handle block, nb::handle shared, nb::handle priority) {
+                            nb::handle block, nb::handle shared_bytes, nb::handle priority) {
   const nb::object found = fast_path ? find_plan(kernel, device_key_) : nb::object();
-  Inbox::Letter* letter = found ? draft_short_cut(priority) : nullptr;
-  if (!letter) return nb::none();
+  Inbox::Entry* entry = found ? draft_fast_path(priority) : nullptr;
+  if (!entry) return nb::none();
   Plan& plan = *nb::inst_ptr<Plan>(found);
-  letter->work.label = plan.kernel.label;
-  if (!plan.bind(letter->work, args, {size, grid, block, shared}, true)) return nb::none();
-  return post(*letter, args, found);
+  entry->work.label = plan.kernel.label;
+  if (!plan.bind(entry->work, args, {size, grid, block, shared_bytes}, true)) return nb::none();
+  return post(*entry, args, found);
 }
 
 nb::object Frontend::replay(const Work& work, nb::handle keep, nb::handle priority) {
-  Inbox::Letter* letter = draft_short_cut(priority);
-  if (!letter) return nb::none();
-  letter->work = work;
-  return post(*letter, keep, {});
+  Inbox::Entry* entry = draft_fast_path(priority);
+  if (!entry) return nb::none();
+  entry->work = work;
+  return post(*entry, keep, {});
 }
 
 nb::object Frontend::submit(Work& work, nb::handle keep, int priority, const nb::list& needs,
-                            nb::handle foreign, bool held, const Ticket* lease) {
+                            nb::handle external, bool held, const Ticket* lease) {
   if (lease || needs.size() > 0) pump().flush();
-  Inbox::Letter& letter = pump().draft();
-  std::swap(letter.work, work);
-  letter.priority = static_cast<Priority>(priority);
-  letter.held = held;
-  if (lease) letter.lease = lease->ref;
+  Inbox::Entry& entry = pump().draft();
+  std::swap(entry.work, work);
+  entry.priority = static_cast<Priority>(priority);
+  entry.held = held;
+  if (lease) entry.lease = lease->ref;
   for (nb::handle each : needs) {
     const auto& need = nb::cast<const Ticket&>(each);
     if (!need.reaped) {
-      letter.needs.push_back(need.ref);
+      entry.needs.push_back(need.ref);
     } else if (!need.sound()) {
       const bool failed = need.failure && need.failure.cause != Cause::kDependencyDropped;
-      letter.failure = {failed ? Cause::kDependencyFailed : Cause::kDependencyDropped,
-                        need.failure.status, need.label};
+      entry.failure = {failed ? Cause::kDependencyFailed : Cause::kDependencyDropped,
+                       need.failure.status, need.label};
     }
   }
-  address(letter, foreign, 0);
-  return post(letter, keep, {});
+  address(entry, external, 0);
+  return post(entry, keep, {});
 }
 
-// The default stream goes as a request for a look at it, which is cheaper than a fence.
-void Frontend::address(Inbox::Letter& letter, nb::handle foreign, std::uint64_t look) {
-  auto& all = letter.foreign;
-  read_foreign(foreign, all);
-  const auto rest = std::remove_if(all.begin(), all.end(), [](Foreign f) { return !f.handle; });
+// The default stream goes as a request for a check at it, which is cheaper than a fence.
+void Frontend::address(Inbox::Entry& entry, nb::handle external, std::uint64_t check) {
+  auto& all = entry.external;
+  read_external(external, all);
+  const auto rest = std::remove_if(all.begin(), all.end(), [](External f) { return !f.handle; });
   on_default_stream_ = rest != all.end();
   all.erase(rest, all.end());
-  if (on_default_stream_) letter.look = look ? look : pump().ask_for_look();
+  if (on_default_stream_) entry.check = check ? check : pump().request_check();
 }
 
 // Each entry is (handle, is_event, owner).
-void Frontend::read_foreign(nb::handle foreign, std::vector<Foreign>& handles) {
-  for (nb::handle entry : nb::borrow<nb::tuple>(foreign)) {
+void Frontend::read_external(nb::handle external, std::vector<External>& handles) {
+  for (nb::handle entry : nb::borrow<nb::tuple>(external)) {
     void* handle = PyLong_AsVoidPtr(PyTuple_GET_ITEM(entry.ptr(), 0));
     handles.push_back({handle, PyTuple_GET_ITEM(entry.ptr(), 1) == Py_True});
     const nb::handle owner = PyTuple_GET_ITEM(entry.ptr(), 2);
-    if (!owner.is_none()) foreign_owners_.try_emplace(handle, nb::borrow(owner));
+    if (!owner.is_none()) external_owners_.try_emplace(handle, nb::borrow(owner));
   }
 }
 
-nb::object Frontend::post(Inbox::Letter& letter, nb::handle keep, nb::handle plan) {
+nb::object Frontend::post(Inbox::Entry& entry, nb::handle keep, nb::handle plan) {
   static PyObject* const kTicket = intern("_ticket");
-  const bool brief = schedule_peek_ && !letter.held && peeker_.expect(letter.work, ledger->places);
+  const bool spins =
+      schedule_spin_ && !entry.held && spin_policy_.expect(entry.work, shared->pending);
 
   const nb::object handle = nb::inst_alloc(nb::type<Ticket>());
   Ticket& ticket = *new (nb::inst_ptr<Ticket>(handle)) Ticket;
   nb::inst_mark_ready(handle);
   ticket.serial = ++serial_;
-  ticket.ledger = ledger;
-  ticket.label = letter.work.label;
+  ticket.shared = shared;
+  ticket.label = entry.work.label;
   ticket.keep = nb::borrow(keep);
   ticket.plan = nb::borrow(plan);
   ticket.object = handle.inc_ref().ptr();
-  ticket.has_place = true;
-  ++ledger->places;
+  ticket.counted = true;
+  ++shared->pending;
   ticket.older = std::exchange(newest_, &ticket);
   (ticket.older ? ticket.older->newer : oldest_) = &ticket;
-  letter.client = static_cast<Receipt*>(&ticket);
+  entry.client = static_cast<ClientRecord*>(&ticket);
   // First, so that the device works while we make the future.
-  if (pump().post() && brief) peeker_.expect_after_wake();
+  if (pump().post() && spins) spin_policy_.expect_after_wake();
 
-  ticket.future = call(brief ? new_brief_future_ : new_future_);
+  ticket.future = call(spins ? new_spinning_future_ : new_future_);
   if (PyObject_SetAttr(ticket.future.ptr(), kTicket, handle.ptr())) throw nb::python_error();
-  if (brief && peeker_.schedule()) call(schedule_peek_);
+  if (spins && spin_policy_.schedule()) call(schedule_spin_);
   return ticket.future;
 }
 
@@ -152,23 +153,23 @@ void Frontend::amend(Ticket& ticket, Work& work) {
   pump().with_scheduler([&](Scheduler& scheduler) { scheduler.amend(ticket.ref, work); });
 }
 
-void Frontend::resume(Ticket& ticket, Verdict verdict, Address scratch, nb::handle foreign) {
+void Frontend::resume(Ticket& ticket, Verdict verdict, Address scratch, nb::handle external) {
   if (ticket.reaped) return;
-  std::vector<Foreign> handles;
-  read_foreign(foreign, handles);
+  std::vector<External> handles;
+  read_external(external, handles);
   pump().with_scheduler(
       [&](Scheduler& scheduler) { scheduler.resume(ticket.ref, verdict, scratch, handles); });
-  if (!schedule_peek_ || ledger->places > 1) return;
-  peeker_.expect_after_wake();
-  if (peeker_.schedule()) call(schedule_peek_);
+  if (!schedule_spin_ || shared->pending > 1) return;
+  spin_policy_.expect_after_wake();
+  if (spin_policy_.schedule()) call(schedule_spin_);
 }
 
-bool Frontend::peek(bool inside_await) {
-  if (ledger->places == 0 || ledger->inherited()) return false;
-  const Nanoseconds deadline = peeker_.deadline(inside_await);
+bool Frontend::spin(bool inside_await) {
+  if (shared->pending == 0 || shared->inherited()) return false;
+  const Nanoseconds deadline = spin_policy_.deadline(inside_await);
   if (deadline <= now()) return false;
   const nb::gil_scoped_release unlocked;
-  return pump().outbox.peek(deadline);
+  return pump().outbox.spin(deadline);
 }
 
 nb::list Frontend::tickets() const {
@@ -189,9 +190,9 @@ void Frontend::detach() {
   fast_path = false;
   pump().outbox.close_descriptor();
   new_future_ = running_loop_ = loop_ = caller_streams_ = nb::none();
-  schedule_peek_.reset();
-  new_brief_future_.reset();
-  ledger->hurry.reset();
+  schedule_spin_.reset();
+  new_spinning_future_.reset();
+  shared->spin_in_await.reset();
 }
 
 }  // namespace aiogpu

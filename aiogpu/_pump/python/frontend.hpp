@@ -18,7 +18,8 @@ class Frontend {
 
   void start(std::shared_ptr<StreamStock> streams, nb::object device_key,
              nb::object caller_streams);
-  void allow_peeking(nb::object schedule_peek, nb::object new_brief_future, nb::object hurry);
+  void allow_spinning(nb::object schedule_spin, nb::object new_spinning_future,
+                      nb::object spin_in_await);
 
   // These two return None, having done nothing, unless all is plainly right and there is room.
   nb::object launch(nb::handle kernel, nb::handle args, nb::handle size, nb::handle grid,
@@ -26,16 +27,16 @@ class Frontend {
   nb::object replay(const Work& work, nb::handle keep, nb::handle priority);
 
   nb::object submit(Work& work, nb::handle keep, int priority, const nb::list& needs,
-                    nb::handle foreign, bool held, const Ticket* lease);
+                    nb::handle external, bool held, const Ticket* lease);
   void amend(Ticket& ticket, Work& work);
-  void resume(Ticket& ticket, Verdict verdict, Address scratch, nb::handle foreign);
+  void resume(Ticket& ticket, Verdict verdict, Address scratch, nb::handle external);
 
   // Resolves the futures of work that simply finished. Returns None if that was all, and else the
-  // news for Python to handle with the objects that only we were keeping alive.
+  // messages for Python to handle with the objects that only we were keeping alive.
   nb::object collect();
   // Waits a few microseconds for work that is about to finish. If it did, `collect` must follow.
-  bool peek(bool inside_await);
-  bool should_peek_again() { return peeker_.end_turn(ledger->places); }
+  bool spin(bool inside_await);
+  bool should_spin_again() { return spin_policy_.end_turn(shared->pending); }
 
   nb::list tickets() const;
   const Ticket* oldest() const { return oldest_; }
@@ -44,33 +45,33 @@ class Frontend {
   // Closes the descriptor, and breaks the references that would keep the runtime alive.
   void detach();
 
-  Pump& pump() const { return *ledger->pump; }
+  Pump& pump() const { return *shared->pump; }
 
-  const std::shared_ptr<Ledger> ledger;
+  const std::shared_ptr<SharedState> shared;
   bool fast_path = false;
 
  private:
-  Inbox::Letter* draft_short_cut(nb::handle priority);
-  nb::object post(Inbox::Letter& letter, nb::handle keep, nb::handle plan);
-  void address(Inbox::Letter& letter, nb::handle foreign, std::uint64_t look);
-  void read_foreign(nb::handle foreign, std::vector<Foreign>& handles);
+  Inbox::Entry* draft_fast_path(nb::handle priority);
+  nb::object post(Inbox::Entry& entry, nb::handle keep, nb::handle plan);
+  void address(Inbox::Entry& entry, nb::handle external, std::uint64_t check);
+  void read_external(nb::handle external, std::vector<External>& handles);
   // In delivery.cpp, as is `collect`.
   // A future that is done before anyone waits for it spares asyncio a callback, so a long run of
   // launches resolves some as it goes. Whatever needs Python is left to `collect`.
   void resolve_early();
-  void strike_off(Ticket& ticket);
-  void deliver(Ticket& ticket, nb::list& events, nb::list& orphans);
-  void release_foreign(nb::list& orphans);
+  void unlink(Ticket& ticket);
+  void deliver(Ticket& ticket, nb::list& events, nb::list& last_references);
+  void release_external(nb::list& last_references);
 
   const std::size_t max_pending_;
   nb::object new_future_, running_loop_, loop_, device_key_, caller_streams_;
-  nb::object schedule_peek_, new_brief_future_;
-  Peeker peeker_;
-  std::vector<News> news_;
-  nb::list early_orphans_;
-  std::size_t early_places_ = 0;
-  std::size_t launches_since_news_ = 0;
-  std::map<void*, nb::object> foreign_owners_;  // alive until the pump is done with their handles
+  nb::object schedule_spin_, new_spinning_future_;
+  SpinPolicy spin_policy_;
+  std::vector<Message> messages_;
+  nb::list early_references_;
+  std::size_t early_pending_ = 0;
+  std::size_t launches_since_collect_ = 0;
+  std::map<void*, nb::object> external_owners_;  // alive until the pump is done with their handles
   Ticket* oldest_ = nullptr;
   Ticket* newest_ = nullptr;
   std::uint64_t serial_ = 0;

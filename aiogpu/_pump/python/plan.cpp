@@ -89,30 +89,32 @@ bool store(std::byte* target, T value) {
   return true;
 }
 
-bool pack_scalar(const ParameterSlot& slot, PyObject* value, std::byte* target) {
-  if (reinterpret_cast<PyObject*>(Py_TYPE(value)) == slot.type.ptr()) {
+bool pack_scalar(const ParameterLayout& layout, PyObject* value, std::byte* target) {
+  if (reinterpret_cast<PyObject*>(Py_TYPE(value)) == layout.type.ptr()) {
     Span span;
-    if (!read_buffer(value, false, span) || span.bytes != slot.size) return false;
-    std::memcpy(target, reinterpret_cast<void*>(span.begin), slot.size);
+    if (!read_buffer(value, false, span) || span.bytes != layout.size) return false;
+    std::memcpy(target, reinterpret_cast<void*>(span.begin), layout.size);
     return true;
   }
-  if (slot.kind == SlotKind::kBool) return PyBool_Check(value) && store(target, value == Py_True);
+  if (layout.kind == ParameterKind::kBool)
+    return PyBool_Check(value) && store(target, value == Py_True);
 
   int overflow = 0;
   const bool is_int = PyLong_CheckExact(value);
   const long long integer = is_int ? PyLong_AsLongLongAndOverflow(value, &overflow) : 0;
   if (overflow) return false;
-  if (slot.kind == SlotKind::kFloat && (is_int || PyFloat_CheckExact(value))) {
+  if (layout.kind == ParameterKind::kFloat && (is_int || PyFloat_CheckExact(value))) {
     const double number = is_int ? static_cast<double>(integer) : PyFloat_AS_DOUBLE(value);
-    if (slot.size == sizeof(double)) return store(target, number);
-    return slot.size == sizeof(float) && std::abs(number) <= std::numeric_limits<float>::max() &&
+    if (layout.size == sizeof(double)) return store(target, number);
+    return layout.size == sizeof(float) && std::abs(number) <= std::numeric_limits<float>::max() &&
            store(target, static_cast<float>(number));
   }
-  const bool is_signed = slot.kind == SlotKind::kSigned;
-  if (!is_int || slot.size > 8 || !(is_signed || slot.kind == SlotKind::kUnsigned)) return false;
-  const long long excess = integer >> std::min(8 * slot.size - is_signed, 63u);
+  const bool is_signed = layout.kind == ParameterKind::kSigned;
+  if (!is_int || layout.size > 8 || !(is_signed || layout.kind == ParameterKind::kUnsigned))
+    return false;
+  const long long excess = integer >> std::min(8 * layout.size - is_signed, 63u);
   if (excess != 0 && !(is_signed && excess == -1)) return false;
-  std::memcpy(target, &integer, slot.size);  // little-endian, like every CUDA host
+  std::memcpy(target, &integer, layout.size);  // little-endian, like every CUDA host
   return true;
 }
 
@@ -123,7 +125,7 @@ Address stage(Work& work, Span span, bool writes) {
     if (span.begin < begin + other.host.bytes && begin < span.begin + span.bytes) return 0;
   }
   const std::size_t offset = work.reserve(span.bytes);
-  if (!work.fits_slot()) return 0;
+  if (!work.fits_staging()) return 0;
   const HostView view{reinterpret_cast<std::byte*>(span.begin), span.bytes, span.bytes, {}, 0};
   work.uses_scratch = true;
   work.uploads.push_back({view, kScratch | offset, offset, false});
@@ -131,8 +133,8 @@ Address stage(Work& work, Span span, bool writes) {
   return kScratch | offset;
 }
 
-using SlotFields = std::tuple<SlotKind, std::uint32_t, std::uint32_t, nb::object, std::uint32_t,
-                              std::uint32_t, Mode>;
+using LayoutFields = std::tuple<ParameterKind, std::uint32_t, std::uint32_t, nb::object,
+                                std::uint32_t, std::uint32_t, Mode>;
 using Triple = std::array<std::uint32_t, 3>;
 
 }  // namespace
@@ -169,7 +171,7 @@ std::optional<Geometry> Plan::geometry(const LaunchShape& shape, std::uint64_t& 
 bool Plan::bind(Work& work, nb::handle args, const LaunchShape& shape, bool allow_host_arrays) {
   static PyObject* const kDtype = intern("dtype");
   if (!PyTuple_CheckExact(args.ptr()) ||
-      static_cast<std::size_t>(PyTuple_GET_SIZE(args.ptr())) != slots.size()) {
+      static_cast<std::size_t>(PyTuple_GET_SIZE(args.ptr())) != layouts.size()) {
     return false;
   }
   std::uint64_t threads;
@@ -178,27 +180,27 @@ bool Plan::bind(Work& work, nb::handle args, const LaunchShape& shape, bool allo
 
   const std::size_t base = work.add_launch(kernel, *chosen);
   std::size_t longest = 0;
-  for (std::size_t i = 0; i < slots.size(); ++i) {
-    const ParameterSlot& slot = slots[i];
+  for (std::size_t i = 0; i < layouts.size(); ++i) {
+    const ParameterLayout& layout = layouts[i];
     const nb::handle value = PyTuple_GET_ITEM(args.ptr(), i);
-    if (slot.kind != SlotKind::kArray) {
-      if (!pack_scalar(slot, value.ptr(), &work.parameters[base + slot.offset])) return false;
+    if (layout.kind != ParameterKind::kArray) {
+      if (!pack_scalar(layout, value.ptr(), &work.parameters[base + layout.offset])) return false;
       continue;
     }
     const bool on_device = value.type().is(device_array_type);
     if (!on_device && !(allow_host_arrays && value.type().is(host_array_type))) return false;
-    if (!attribute(value, kDtype).is(slot.type)) return false;
-    const bool writes = slot.mode != Mode::kRead;
+    if (!attribute(value, kDtype).is(layout.type)) return false;
+    const bool writes = layout.mode != Mode::kRead;
     Span span;
     const bool read = on_device && ordinal >= 0
-                          ? read_cupy_array(value, ordinal, slot.element_size, span)
+                          ? read_cupy_array(value, ordinal, layout.element_size, span)
                           : read_buffer(value, writes, span);
     if (!read || span.bytes == 0) return false;
     const Address address = on_device ? span.begin : stage(work, span, writes);
-    if (address == 0 || address % slot.alignment != 0) return false;
-    work.set_pointer(base + slot.offset, address);
-    work.access(span.begin, span.bytes, slot.mode);
-    longest = std::max(longest, span.bytes / slot.element_size);
+    if (address == 0 || address % layout.alignment != 0) return false;
+    work.set_pointer(base + layout.offset, address);
+    work.access(span.begin, span.bytes, layout.mode);
+    longest = std::max(longest, span.bytes / layout.element_size);
   }
   return warned_of_size || longest == 0 || threads <= longest;
 }
@@ -211,18 +213,18 @@ nb::object find_plan(nb::handle kernel, nb::handle device_key) {
 }
 
 void define_plan(nb::module_& module) {
-  nb::enum_<SlotKind>(module, "SlotKind")
-      .value("ARRAY", SlotKind::kArray)
-      .value("SIGNED", SlotKind::kSigned)
-      .value("UNSIGNED", SlotKind::kUnsigned)
-      .value("FLOAT", SlotKind::kFloat)
-      .value("BOOL", SlotKind::kBool)
-      .value("OTHER", SlotKind::kOther);
+  nb::enum_<ParameterKind>(module, "ParameterKind")
+      .value("ARRAY", ParameterKind::kArray)
+      .value("SIGNED", ParameterKind::kSigned)
+      .value("UNSIGNED", ParameterKind::kUnsigned)
+      .value("FLOAT", ParameterKind::kFloat)
+      .value("BOOL", ParameterKind::kBool)
+      .value("OTHER", ParameterKind::kOther);
 
   const auto create =
-      [](Plan* self, const std::string& name, Address handle, const std::vector<SlotFields>& slots,
-         std::vector<std::uint32_t> offsets, std::vector<std::uint32_t> token_offsets,
-         std::uint32_t parameter_bytes,
+      [](Plan* self, const std::string& name, Address handle,
+         const std::vector<LayoutFields>& layouts, std::vector<std::uint32_t> offsets,
+         std::vector<std::uint32_t> token_offsets, std::uint32_t parameter_bytes,
          std::tuple<std::uint32_t, std::uint32_t, std::uint32_t, Triple, Triple> limits,
          nb::object function, nb::object device_array_type, nb::object host_array_type, int ordinal,
          Address module_address) {
@@ -234,9 +236,9 @@ void define_plan(nb::module_& module) {
         plan.kernel.offsets = std::move(offsets);
         plan.kernel.token_offsets = std::move(token_offsets);
         plan.kernel.parameter_bytes = parameter_bytes;
-        for (const auto& fields : slots) {
-          plan.slots.push_back(
-              std::apply([](auto... each) { return ParameterSlot{each...}; }, fields));
+        for (const auto& fields : layouts) {
+          plan.layouts.push_back(
+              std::apply([](auto... each) { return ParameterLayout{each...}; }, fields));
         }
         plan.limits = std::apply([](auto... each) { return Limits{each...}; }, limits);
         plan.function = function;
@@ -259,7 +261,7 @@ void define_plan(nb::module_& module) {
 
   using namespace nb::literals;
   nb::class_<Plan>(module, "Plan")
-      .def("__init__", create, "name"_a, "handle"_a, "slots"_a, "offsets"_a, "token_offsets"_a,
+      .def("__init__", create, "name"_a, "handle"_a, "layouts"_a, "offsets"_a, "token_offsets"_a,
            "parameter_bytes"_a, "limits"_a, "function"_a, "device_array_type"_a,
            "host_array_type"_a, "ordinal"_a, "module_address"_a)
       .def("geometry", geometry, "size"_a.none(), "grid"_a.none(), "block"_a.none(), "shared"_a)

@@ -11,10 +11,10 @@
 
 namespace aiogpu {
 
-enum class SlotKind { kArray, kSigned, kUnsigned, kFloat, kBool, kOther };
+enum class ParameterKind { kArray, kSigned, kUnsigned, kFloat, kBool, kOther };
 
-struct ParameterSlot {
-  SlotKind kind;
+struct ParameterLayout {
+  ParameterKind kind;
   std::uint32_t offset;
   std::uint32_t size;
   nb::object type;  // an array's dtype, or a scalar's NumPy type
@@ -37,7 +37,7 @@ struct LaunchShape {
 
 struct Plan {
   Kernel kernel;
-  std::vector<ParameterSlot> slots;
+  std::vector<ParameterLayout> layouts;
   Limits limits;
   nb::object function;
   nb::object device_array_type;

@@ -36,13 +36,13 @@ nb::list lane_counters(Frontend& frontend, bool reset) {
   std::vector<LaneCounters> all;
   frontend.pump().with_scheduler([&](Scheduler& scheduler) {
     for (Lane& lane : scheduler.lanes()) {
-      all.push_back({lane.index, lane.express, !lane.idle(), lane.operations, lane.busy_time});
+      all.push_back({lane.index, lane.reserved, !lane.idle(), lane.operations, lane.busy_time});
       if (reset) lane.operations = lane.busy_time = 0;
     }
   });
   nb::list rows;
-  for (const auto& [index, express, busy, operations, busy_time] : all) {
-    rows.append(nb::make_tuple(index, express, busy, operations, busy_time));
+  for (const auto& [index, reserved, busy, operations, busy_time] : all) {
+    rows.append(nb::make_tuple(index, reserved, busy, operations, busy_time));
   }
   return rows;
 }

@@ -9,11 +9,11 @@
 
 namespace aiogpu {
 
-class Peeker {
+class SpinPolicy {
  public:
   // Returns whether the work is short enough to wait for.
   bool expect(const Work& work, std::size_t in_flight) {
-    if (in_flight >= kMostInFlight || !work.fits_slot()) return false;
+    if (in_flight >= kMostInFlight || !work.fits_staging()) return false;
     Nanoseconds expected = 0;
     for (const Command& command : work.commands) expected += expected_duration(command);
     if (work.parallel) expected /= kGraphBranches;

@@ -24,19 +24,19 @@ void define_optional(nb::class_<Ticket>& type, const char* name) {
 }  // namespace
 
 Progress Ticket::progress() const {
-  if (reaped || ledger->inherited()) return outcome;
-  return ledger->pump->with_scheduler([&](Scheduler&) { return progress_unlocked(); });
+  if (reaped || shared->inherited()) return outcome;
+  return shared->pump->with_scheduler([&](Scheduler&) { return progress_unlocked(); });
 }
 
 void Ticket::cancel() {
-  if (reaped || ledger->inherited() || std::exchange(cancel_requested, true)) return;
-  Pump& pump = *ledger->pump;
+  if (reaped || shared->inherited() || std::exchange(cancel_requested, true)) return;
+  Pump& pump = *shared->pump;
   pump.with_scheduler([&](Scheduler& scheduler) {
     scheduler.cancel(ref);
     ++pump.counters.rows[label].cancellations;
   });
-  give_back_place();
-  if (std::exchange(ledger->room_wanted, false)) pump.outbox.wake();
+  uncount();
+  if (std::exchange(shared->room_wanted, false)) pump.outbox.wake();
 }
 
 void define_ticket(nb::module_& module) {
@@ -51,10 +51,11 @@ void define_ticket(nb::module_& module) {
 
   nb::class_<Ticket> type(module, "Ticket");
   type.def("cancel", &Ticket::cancel)
-      .def("give_back_place", &Ticket::give_back_place)
-      .def("hurry",
+      .def("uncount", &Ticket::uncount)
+      .def("spin_in_await",
            [](const Ticket& ticket, nb::handle future) {
-             if (const nb::object hurry = ticket.ledger->hurry) hurry(future);
+             if (const nb::object spin_in_await = ticket.shared->spin_in_await)
+               spin_in_await(future);
            })
       .def_prop_ro("id", [](const Ticket& ticket) { return ticket.serial; })
       .def_prop_ro("label", [](const Ticket& ticket) { return ticket.label->text; })

@@ -14,18 +14,18 @@ namespace aiogpu {
 inline int fork_generation = 0;
 
 // What a runtime and its tickets share.
-struct Ledger {
+struct SharedState {
   std::shared_ptr<Pump> pump;
   int generation = fork_generation;
-  std::size_t places = 0;  // taken in the queue
+  std::size_t pending = 0;  // taken in the queue
   bool room_wanted = false;
-  nb::object hurry{};  // see _runtime/spinning.py
+  nb::object spin_in_await{};  // see _runtime/spinning.py
 
   bool inherited() const { return generation != fork_generation; }
 };
 
-struct Ticket : Receipt {
-  std::shared_ptr<Ledger> ledger;
+struct Ticket : ClientRecord {
+  std::shared_ptr<SharedState> shared;
   const Label* label = nullptr;
   Ticket* older = nullptr;
   Ticket* newer = nullptr;
@@ -39,7 +39,7 @@ struct Ticket : Receipt {
   nb::object on_grant;
   nb::object listeners;
 
-  bool has_place = false;
+  bool counted = false;
   bool cancel_requested = false;
   bool internal = false;
   bool reaped = false;
@@ -48,8 +48,8 @@ struct Ticket : Receipt {
   Progress progress_unlocked() const { return ref.get() ? Progress::of(*ref.operation) : outcome; }
   Progress progress() const;
   void cancel();
-  void give_back_place() {
-    if (std::exchange(has_place, false)) --ledger->places;
+  void uncount() {
+    if (std::exchange(counted, false)) --shared->pending;
   }
 };
 

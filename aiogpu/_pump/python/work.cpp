@@ -22,16 +22,16 @@ void add_launch(Work& work, Plan& plan, Triple grid, Triple block, std::uint32_t
                 const nb::list& values) {
   const Geometry geometry{{grid[0], grid[1], grid[2]}, {block[0], block[1], block[2]}, shared};
   const std::size_t base = work.add_launch(plan.kernel, geometry);
-  for (std::size_t i = 0; i < plan.slots.size(); ++i) {
-    const ParameterSlot& slot = plan.slots[i];
+  for (std::size_t i = 0; i < plan.layouts.size(); ++i) {
+    const ParameterLayout& layout = plan.layouts[i];
     const nb::object value = values[i];
-    if (nb::isinstance<nb::int_>(value) && slot.size == sizeof(Address)) {
-      work.set_pointer(base + slot.offset, nb::cast<Address>(value));
+    if (nb::isinstance<nb::int_>(value) && layout.size == sizeof(Address)) {
+      work.set_pointer(base + layout.offset, nb::cast<Address>(value));
       continue;
     }
     const auto bytes = nb::cast<nb::bytes>(value);
-    if (bytes.size() != slot.size) throw nb::value_error("a packed argument has the wrong size");
-    std::memcpy(&work.parameters[base + slot.offset], bytes.c_str(), slot.size);
+    if (bytes.size() != layout.size) throw nb::value_error("a packed argument has the wrong size");
+    std::memcpy(&work.parameters[base + layout.offset], bytes.c_str(), layout.size);
   }
 }
 
@@ -121,7 +121,7 @@ void drop_repeated_accesses(Work& work) {
 }  // namespace
 
 void define_work(nb::module_& module) {
-  module.attr("SLOT_BYTES") = kSlotBytes;
+  module.attr("STAGING_BYTES") = kStagingBytes;
 
   nb::enum_<Mode>(module, "Mode")
       .value("READ", Mode::kRead)
@@ -166,7 +166,7 @@ void define_work(nb::module_& module) {
       .def("run_side_by_side", run_side_by_side)
       .def_prop_ro("scratch_to_allocate",
                    [](const Work& work) {
-                     return work.uses_scratch && !work.fits_slot() ? work.staged_bytes : 0;
+                     return work.uses_scratch && !work.fits_staging() ? work.staged_bytes : 0;
                    })
       .def_rw("borrows_stream", &Work::borrows_stream)
       .def_rw("is_lease", &Work::is_lease)

@@ -11,7 +11,7 @@ import pytest
 from support.cpu_harness import KERNELS, Fault, load, load_file, run
 
 from aiogpu._devices.cpu import build
-from aiogpu._devices.cpu.loader import CpuBackend
+from aiogpu._devices.cpu.loader import CpuLoader
 from aiogpu._devices.cpu.toolchain import find_compiler
 from aiogpu._devices.cuda import nvrtc
 from aiogpu._devices.unloader import unload_when_dropped
@@ -167,7 +167,7 @@ def test_what_cannot_run_says_so(text, message):
 
 def test_ptx_is_refused():
     with pytest.raises(CompileError, match=r"cannot run k\.ptx"):
-        CpuBackend().load(Source("k.ptx", images=(Image("ptx", b".version 8.0"),)), ["k"])
+        CpuLoader().load(Source("k.ptx", images=(Image("ptx", b".version 8.0"),)), ["k"])
 
 
 @pytest.mark.parametrize(("compiler", "message"), [("no-such-c++", "found no"), ("false", "work")])
@@ -207,7 +207,7 @@ def test_nvrtc_accepts_the_same_kernels(path):
     source = Source(path.name, path.read_text())
     names = [name for name, found in source.outline.kernels.items() if not found.template]
     entries = nvrtc.compile_images(source, names, "sm_90")[0].entries
-    for name, function in CpuBackend().load(source, names).functions.items():
+    for name, function in CpuLoader().load(source, names).functions.items():
         assert layout(function.signature) == layout(entries[name].signature)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from support.cpu_harness import KERNELS, Fault, load_file, run
 
-from aiogpu._devices.cpu import build, toolchain
+from aiogpu._devices.cpu import build, loader, toolchain
 
 FLIPS = ("shapes::flip<float, 32>", "shapes::flip<double, 256>")
 
@@ -251,7 +251,7 @@ def test_the_context_switch_of_other_architectures(monkeypatch):
     portable = toolchain.Compiler((*usual.command, "-DAIOGPU_PORTABLE_CONTEXT"), usual.version)
     image = build.build_executor(portable)
     assert b"swapcontext" in image
-    monkeypatch.setattr(backend, "_executor", loader._open(image))
+    monkeypatch.setattr(loader, "_executor", loader._open(image))
     blocks = load_file.__wrapped__("blocks.cu", *FLIPS)
     test_reduction_whose_threads_return_early(blocks, run, 1024)
     test_locals_survive_a_barrier(blocks, run)

@@ -26,7 +26,7 @@ class Client {
     options_.timed = load_.one_in(4);
     options_.watchdog = kMillisecond;
     pump_ = std::make_shared<Pump>(options_);
-    CHECK(device_->real->create_stream(kNormal, foreign_stream_) == kOk);
+    CHECK(device_->real->create_stream(kNormal, external_stream_) == kOk);
   }
 
   void run(std::size_t count) {
@@ -38,7 +38,7 @@ class Client {
       if (i == start_at) start();
       if (i == halt_at) seed_ % 4 == 0 ? pump_->stop() : submit_fault();
       act();
-      if (i > start_at && load_.one_in(burst)) load_.one_in(3) ? make_progress() : peek();
+      if (i > start_at && load_.one_in(burst)) load_.one_in(3) ? make_progress() : spin();
     }
     while (pending_ > 0) make_progress();
     if (!halted_) {
@@ -52,7 +52,7 @@ class Client {
     load_.check(halted_);
     tally_["graph launches"] += device_->graph_launches;
     tally_["helper threads"] += device_->helpers;
-    tally_["beacons"] += device_->beacons;
+    tally_["flags"] += device_->flags;
     tally_["copier threads"] += device_->copiers;
     tally_["stalls"] += device_->stalls;
   }
@@ -93,11 +93,11 @@ class Client {
 
   void submit(Job& job) {
     if (job.leased) pump_->flush();
-    Inbox::Letter& submission = pump_->draft();
+    Inbox::Entry& submission = pump_->draft();
     const bool plain = job.kind == Kind::kLease;
     submission.held = !plain && load_.one_in(20);
     submission.work = load_.work_for(job, submission.held);
-    submission.client = static_cast<Receipt*>(&job);
+    submission.client = static_cast<ClientRecord*>(&job);
     submission.priority = load_.one_in(4) ? static_cast<Priority>(load_.below(3)) : kNormal;
     submission.work.is_lease = plain;
     if (job.leased) submission.lease = lease_->ref;
@@ -105,11 +105,11 @@ class Client {
     if (!plain && chained_ && load_.jobs.size() > 1 && load_.one_in(3)) {
       add_need(job, load_.jobs[load_.jobs.size() - 2], submission);
     }
-    if (!plain && load_.one_in(15)) submission.foreign = fence(job);
+    if (!plain && load_.one_in(15)) submission.external = fence(job);
     tally_["spread"] += submission.work.spread;
     tally_["parallel"] += submission.work.parallel;
     tally_["leased"] += job.leased;
-    if (load_.one_in(2)) submission.look = pump_->ask_for_look();
+    if (load_.one_in(2)) submission.check = pump_->request_check();
     const bool held = submission.held;
     pump_->post();
     ++pending_;
@@ -131,16 +131,16 @@ class Client {
   }
 
   // Puts a kernel on somebody else's stream, which the job must not overtake.
-  std::vector<Foreign> fence(Job& job) {
-    Effect& earlier = foreign_effects_.emplace_back();
+  std::vector<External> fence(Job& job) {
+    Effect& earlier = external_effects_.emplace_back();
     earlier.delay = load_.below(300) * kMicrosecond;
-    load_.kernels.launch_directly(*device_->real, foreign_stream_, earlier);
+    load_.kernels.launch_directly(*device_->real, external_stream_, earlier);
     job.fenced = true;
     job.follows.push_back(&earlier);
-    if (load_.one_in(2)) return {{foreign_stream_, false}};
+    if (load_.one_in(2)) return {{external_stream_, false}};
     Event event;
     CHECK(device_->real->create_event(false, event) == kOk);
-    device_->real->record(foreign_stream_, event);
+    device_->real->record(external_stream_, event);
     return {{event, true}};
   }
 
@@ -183,11 +183,11 @@ class Client {
     return Verdict::kFail;
   }
 
-  void resume(Job& job, Verdict verdict, const std::vector<Foreign>& foreign = {}) {
+  void resume(Job& job, Verdict verdict, const std::vector<External>& external = {}) {
     if (job.settled) return;
     const auto scratch = reinterpret_cast<Address>(job.scratch.data());
     pump_->with_scheduler(
-        [&](Scheduler& each) { each.resume(job.ref, verdict, scratch, foreign); });
+        [&](Scheduler& each) { each.resume(job.ref, verdict, scratch, external); });
   }
 
   void granted(Job& job, Stream stream) {
@@ -208,7 +208,7 @@ class Client {
       return resume(job, verdict);
     }
     job.scratch = zeros(job.host_words);
-    resume(job, verdict, load_.one_in(3) ? fence(job) : std::vector<Foreign>{});
+    resume(job, verdict, load_.one_in(3) ? fence(job) : std::vector<External>{});
   }
 
   void end_lease_if_unused() {
@@ -236,19 +236,19 @@ class Client {
     collect();
   }
 
-  void peek() {
-    if (pump_->outbox.peek(now() + 50 * kMicrosecond)) collect();
+  void spin() {
+    if (pump_->outbox.spin(now() + 50 * kMicrosecond)) collect();
   }
 
   void collect() {
-    std::vector<News> news;
-    halted_ = pump_->outbox.take(news, 1 + load_.below(64));
-    for (const auto& [kind, receipt, stream] : news) {
-      Job& job = static_cast<Job&>(*receipt);
+    std::vector<Message> messages;
+    halted_ = pump_->outbox.take(messages, 1 + load_.below(64));
+    for (const auto& [kind, record, stream] : messages) {
+      Job& job = static_cast<Job&>(*record);
       CHECK(!job.settled);
-      if (kind == Notice::kOverdue) {
+      if (kind == Notification::kOverdue) {
         ++tally_["overdue"];
-      } else if (kind == Notice::kGranted) {
+      } else if (kind == Notification::kGranted) {
         chores_.push_back([this, &job, stream = stream] { granted(job, stream); });
       } else {
         settle(job);
@@ -290,8 +290,8 @@ class Client {
   PumpOptions options_;
   std::shared_ptr<FlakyDevice> device_;
   std::shared_ptr<Pump> pump_;
-  Stream foreign_stream_ = nullptr;
-  std::deque<Effect> foreign_effects_;
+  Stream external_stream_ = nullptr;
+  std::deque<Effect> external_effects_;
   std::vector<std::function<void()>> chores_;
   std::size_t pending_ = 0, leased_pending_ = 0;
   Job* lease_ = nullptr;

@@ -32,7 +32,7 @@ class FlakyDevice final : public Device {
   }
   bool is_fatal(Status status) const override { return real->is_fatal(status); }
   std::string describe(Status status) const override { return real->describe(status); }
-  bool shut_down(Nanoseconds patience) override { return real->shut_down(patience); }
+  bool shut_down(Nanoseconds timeout) override { return real->shut_down(timeout); }
 
   Status create_stream(Priority priority, Stream& stream) override {
     return refuses(8) ? kOutOfMemory : real->create_stream(priority, stream);
@@ -50,10 +50,10 @@ class FlakyDevice final : public Device {
   Status launch(Stream stream, const KernelCall& call) override {
     return refuses(1) ? kOutOfMemory : late(real->launch(stream, call));
   }
-  const Beacon* launch_with_beacon(Stream stream, const KernelCall& call) override {
+  const CompletionFlag* launch_with_flag(Stream stream, const KernelCall& call) override {
     if (refuses(1)) return nullptr;
-    ++beacons;
-    return real->launch_with_beacon(stream, call);
+    ++flags;
+    return real->launch_with_flag(stream, call);
   }
   Status query_idle(Stream stream) override { return late(real->query_idle(stream)); }
   Status copy(Stream stream, Address target, Address source, std::size_t bytes,
@@ -104,7 +104,7 @@ class FlakyDevice final : public Device {
     for (Graph graph : graphs_) real->destroy_graph(graph);
   }
 
-  std::atomic<int> graph_launches{0}, beacons{0}, helpers{0}, copiers{0}, stalls{0};
+  std::atomic<int> graph_launches{0}, flags{0}, helpers{0}, copiers{0}, stalls{0};
 
  private:
   // Relaxed, so that it orders no threads and hides no race.

@@ -32,7 +32,7 @@ class Stage {
   }
 
   void reap() {
-    for (const Notice& notice : std::exchange(scheduler.notices, {})) {
+    for (const Notification& notice : std::exchange(scheduler.notifications, {})) {
       scheduler.reap(*notice.operation);
     }
   }
@@ -161,7 +161,7 @@ inline void crowds_are_linear(std::size_t count) {
       }
       stage.resume(head, ending == kFail ? Verdict::kFail : Verdict::kProceed);
       CHECK(stage.run() == (ending == kRun ? count + 1 : ending == kCancel ? 1 : 0));
-      CHECK(stage.scheduler.notices.size() == count + 1);
+      CHECK(stage.scheduler.notifications.size() == count + 1);
       stage.reap();
       CHECK(stage.scheduler.size() == 0);
     }
@@ -178,7 +178,7 @@ inline void cancels_among_failures_are_linear(std::size_t count) {
     stage.scheduler.cancel(crowd[i]->ref());
     stage.resume(*crowd[i + 1], Verdict::kFail);
   }
-  CHECK(stage.scheduler.notices.size() == count);
+  CHECK(stage.scheduler.notifications.size() == count);
 }
 
 inline void play_scenarios(std::size_t crowd) {

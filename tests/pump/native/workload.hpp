@@ -24,7 +24,7 @@ enum class Kind {
   kLease,
 };
 
-struct Job : Receipt {
+struct Job : ClientRecord {
   Kind kind;
   std::deque<Effect> effects;
   Range range;  // of a transfer or a fill
