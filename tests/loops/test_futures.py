@@ -8,7 +8,10 @@ import weakref
 import anyio
 import numpy as np
 import pytest
-from support.waiting_kernels import ONE, hold, ints, nothing, opened, put, read, until
+from support.arrays import listed, uploaded
+from support.holding import hold, opened
+from support.kernels import ONE_THREAD, nothing, put
+from support.polling import until
 
 import aiogpu
 from aiogpu.testing import Latch
@@ -17,10 +20,10 @@ from aiogpu.testing import Latch
 @pytest.mark.asyncio
 async def test_gather_wait_and_as_completed_need_no_tasks(device):
     async with opened(device) as (gpu, latch):
-        x = await ints(gpu, 0, 0, 0)
+        x = await uploaded(gpu, 0, 0, 0)
         tasks = asyncio.all_tasks()
         slow = await hold(latch)
-        quick = [gpu.launch(put, (x[i : i + 1], i + 1), **ONE) for i in range(3)]
+        quick = [gpu.launch(put, (x[i : i + 1], i + 1), **ONE_THREAD) for i in range(3)]
         assert isinstance(slow, asyncio.Future)
         assert isinstance(slow, aiogpu.LaunchFuture)
         assert asyncio.ensure_future(slow) is slow
@@ -63,9 +66,9 @@ async def test_a_timeout_returns_while_the_work_still_runs(device, limited):
 @pytest.mark.asyncio
 async def test_shield_and_wait_leave_the_work_alone(device):
     async with opened(device, max_streams=1) as (gpu, latch):
-        x = await ints(gpu, 0)
+        x = await uploaded(gpu, 0)
         await hold(latch)
-        future = gpu.launch(put, (x, 5), **ONE)
+        future = gpu.launch(put, (x, 5), **ONE_THREAD)
         with pytest.raises(TimeoutError):
             await with_wait_for(asyncio.shield(future))
         with pytest.raises(TimeoutError):
@@ -74,7 +77,7 @@ async def test_shield_and_wait_leave_the_work_alone(device):
         assert (future.done(), future.state) == (False, "queued")
         latch.release()
         await future
-        assert await read(gpu, x) == [5]
+        assert await listed(gpu, x) == [5]
 
 
 async def wait_on(future):
@@ -85,7 +88,7 @@ async def wait_on(future):
 async def test_cancelling_a_task_or_a_gather_drops_the_work(device):
     async with opened(device, max_streams=1) as (gpu, latch):
         await hold(latch)
-        futures = [gpu.launch(nothing, **ONE) for _ in range(3)]
+        futures = [gpu.launch(nothing, **ONE_THREAD) for _ in range(3)]
         task, gathered = asyncio.create_task(wait_on(futures[0])), asyncio.gather(*futures[1:])
         await asyncio.sleep(0)
         task.cancel("enough")
@@ -107,7 +110,7 @@ async def test_a_failing_task_group_drops_its_work(device):
             raise KeyError
 
     async with opened(device, max_streams=1) as (gpu, latch):
-        futures = [await hold(latch), gpu.launch(nothing, **ONE)]
+        futures = [await hold(latch), gpu.launch(nothing, **ONE_THREAD)]
         with pytest.raises(ExceptionGroup) as caught:
             await fail_beside(futures)
         assert caught.group_contains(KeyError)
@@ -118,7 +121,7 @@ async def test_a_failing_task_group_drops_its_work(device):
 async def test_done_callbacks_run_once_however_it_ends(device):
     async with opened(device, max_streams=1) as (gpu, latch):
         seen = []
-        finished, cancelled = await hold(latch), gpu.launch(nothing, **ONE)
+        finished, cancelled = await hold(latch), gpu.launch(nothing, **ONE_THREAD)
         for future in (finished, cancelled):
             future.add_done_callback(seen.append)
         assert cancelled.cancel()
@@ -135,7 +138,7 @@ async def test_done_callbacks_run_once_however_it_ends(device):
 @pytest.mark.anyio
 async def test_cancel_scopes(device):
     async with opened(device, max_streams=1) as (gpu, latch):
-        running, queued = await hold(latch), gpu.launch(nothing, **ONE)
+        running, queued = await hold(latch), gpu.launch(nothing, **ONE_THREAD)
         with anyio.move_on_after(0.005) as scope:
             await running
         assert scope.cancelled_caught
@@ -146,7 +149,7 @@ async def test_cancel_scopes(device):
         with anyio.CancelScope() as outer:
             outer.cancel()
             with anyio.CancelScope(shield=True):
-                shielded = gpu.launch(nothing, **ONE)
+                shielded = gpu.launch(nothing, **ONE_THREAD)
                 latch.release()
                 await shielded
         assert shielded.state == "finished"
@@ -156,7 +159,10 @@ async def test_cancel_scopes(device):
 async def test_a_cancelled_task_group_spares_other_work(device):
     async with opened(device, max_streams=1) as (gpu, latch):
         await hold(latch)
-        mine, other = [gpu.launch(nothing, **ONE) for _ in range(5)], gpu.launch(nothing, **ONE)
+        mine, other = (
+            [gpu.launch(nothing, **ONE_THREAD) for _ in range(5)],
+            gpu.launch(nothing, **ONE_THREAD),
+        )
         async with anyio.create_task_group() as group:
             for future in mine:
                 group.start_soon(wait_on, future)
@@ -174,7 +180,7 @@ async def test_many_tasks_can_await_one_future(device):
         results.append((await future).tolist())
 
     async with opened(device) as (gpu, _):
-        results, future = [], gpu.download(await ints(gpu, 4))
+        results, future = [], gpu.download(await uploaded(gpu, 4))
         async with anyio.create_task_group() as group:
             for _ in range(3):
                 group.start_soon(collect, future)
@@ -205,9 +211,9 @@ async def test_drain_waits_for_cancelled_work_but_not_for_later_work(device):
 async def test_launches_leave_no_references_and_no_cycles(device):
     async def traffic():
         host = np.zeros(1, np.int32)
-        first = gpu.launch(put, (x, 1), **ONE)
-        second = gpu.launch(put, (host, 2), **ONE, after=[first])
-        cancelled = gpu.launch(put, {"out": x, "value": 3}, **ONE)
+        first = gpu.launch(put, (x, 1), **ONE_THREAD)
+        second = gpu.launch(put, (host, 2), **ONE_THREAD, after=[first])
+        cancelled = gpu.launch(put, {"out": x, "value": 3}, **ONE_THREAD)
         cancelled.cancel()
         await second
         await cancelled.settled()
@@ -215,15 +221,15 @@ async def test_launches_leave_no_references_and_no_cycles(device):
         return [weakref.ref(each) for each in (host, first, second, cancelled)]
 
     async with opened(device) as (gpu, _):
-        x = await ints(gpu, 0)
+        x = await uploaded(gpu, 0)
         await traffic()
-        await gpu.launch(nothing, **ONE)
+        await gpu.launch(nothing, **ONE_THREAD)
         gc.collect()
         gc.disable()
         try:
             counts = sys.getrefcount(x), sys.getrefcount(put)
             references = [each for _ in range(100) for each in await traffic()]
-            await gpu.launch(nothing, **ONE)
+            await gpu.launch(nothing, **ONE_THREAD)
             await anyio.sleep(0)  # the loop holds the future that last woke this task
             assert [each for each in references if each() is not None] == []
             assert (sys.getrefcount(x), sys.getrefcount(put)) == counts

@@ -6,7 +6,8 @@ import time
 import weakref
 
 import pytest
-from support.waiting_kernels import MODULE, ONE, ints, nothing, put
+from support.arrays import uploaded
+from support.kernels import MODULE, ONE_THREAD, nothing, put
 
 import aiogpu
 
@@ -21,7 +22,7 @@ def anyio_backend(request):
 @pytest.fixture(autouse=True)
 async def loaded(gpu):
     await gpu.load(MODULE)
-    await gpu.launch(nothing, **ONE)
+    await gpu.launch(nothing, **ONE_THREAD)
 
 
 def wait_without_a_turn(future):
@@ -34,13 +35,13 @@ def wait_without_a_turn(future):
 def launch_on_after(gpu, future):
     wait_without_a_turn(future)
     for _ in range(1000):
-        gpu.launch(nothing, **ONE)
+        gpu.launch(nothing, **ONE_THREAD)
 
 
 async def test_only_futures_that_nobody_waits_for_are_resolved(gpu):
-    x, called = await ints(gpu, 0), []
-    gpu.launch(put, (x, 7), **ONE)
-    unwatched, watched = gpu.download(x), gpu.launch(put, (x, 8), **ONE)
+    x, called = await uploaded(gpu, 0), []
+    gpu.launch(put, (x, 7), **ONE_THREAD)
+    unwatched, watched = gpu.download(x), gpu.launch(put, (x, 8), **ONE_THREAD)
     watched.add_done_callback(called.append)
     launch_on_after(gpu, watched)
     assert (unwatched.result().tolist(), watched.done()) == ([7], False)
@@ -50,12 +51,12 @@ async def test_only_futures_that_nobody_waits_for_are_resolved(gpu):
 
 async def test_a_producer_that_waits_for_room_still_yields(device):
     async with aiogpu.Runtime(device, max_pending=300) as gpu:
-        await gpu.launch(nothing, **ONE)
+        await gpu.launch(nothing, **ONE_THREAD)
         turns = []
         asyncio.get_running_loop().call_soon(turns.append, "a turn")
         for _ in range(301):
             await gpu.wait_for_room()
-            wait_without_a_turn(gpu.launch(nothing, **ONE))
+            wait_without_a_turn(gpu.launch(nothing, **ONE_THREAD))
         assert turns == ["a turn"]
 
 
@@ -67,7 +68,7 @@ async def test_no_function_runs_and_no_failure_is_lost_inside_a_launch(gpu):
         raise KeyError("mine")
 
     failing = gpu.run_inline(fail)
-    launch_on_after(gpu, gpu.launch(nothing, **ONE))
+    launch_on_after(gpu, gpu.launch(nothing, **ONE_THREAD))
     assert calls == []
     with pytest.raises(KeyError, match="mine"):
         await failing
@@ -85,15 +86,15 @@ async def test_what_only_the_work_kept_alive_is_dropped_off_the_loop(device, clo
     async with aiogpu.Runtime(device) as gpu:
         monkeypatch.setattr(gpu._engine.device, "drops_freely", lambda _: False)
         await gpu.load(MODULE)
-        x, owner, threads, dropped = await ints(gpu, 0), Memory(), [], threading.Event()
+        x, owner, threads, dropped = await uploaded(gpu, 0), Memory(), [], threading.Event()
         weakref.finalize(owner, on_drop)
         address = x.ctypes.data if gpu.device == "cpu" else x.data.ptr
-        future = gpu.launch(put, (aiogpu.Pointer(address, 4, owner), 1), **ONE)
+        future = gpu.launch(put, (aiogpu.Pointer(address, 4, owner), 1), **ONE_THREAD)
         del owner
         wait_without_a_turn(future)
         for _ in range(1000):  # refused, so that nothing is pending afterwards
             with pytest.raises(aiogpu.ArgumentError):
-                gpu.launch(put, (), **ONE)
+                gpu.launch(put, (), **ONE_THREAD)
         assert future.done()
         if closing:
             await gpu.aclose()

@@ -15,8 +15,11 @@ import anyio
 import pytest
 import trio
 import uvloop
+from support.arrays import uploaded
+from support.holding import new_latch, opened
+from support.kernels import ONE_THREAD, fill_late, nothing
+from support.polling import DEADLINE, until
 from support.process_scenarios import answer, run_scenario
-from support.waiting_kernels import ONE, PATIENCE, Gate, ints, nothing, opened, until, write_late
 
 import aiogpu
 
@@ -55,7 +58,7 @@ def resources():
 def nothing_leaks():
     before = resources()
     yield
-    deadline = time.monotonic() + PATIENCE / 4
+    deadline = time.monotonic() + DEADLINE / 4
     while (leaked := resources() - before) and time.monotonic() < deadline:
         time.sleep(0.005)
     assert not leaked
@@ -80,9 +83,9 @@ def test_many_runs_in_a_row_with_the_default_runtime(run):
 def test_the_default_runtime_waits_for_what_runs_when_its_loop_ends(run):
     async def main():
         gpu = await aiogpu.current_runtime()
-        gate, x = await Gate.make(gpu, seconds=0.05), await ints(gpu, 0)
-        running = aiogpu.launch(write_late, (gate.arg, x, 1), **ONE)
-        await gate.entered()
+        latch, x = await new_latch(gpu, deadline=0.05), await uploaded(gpu, 0)
+        running = aiogpu.launch(fill_late, (latch.argument(), x, 7, 1), **ONE_THREAD)
+        await latch.entered()
         return running
 
     assert run(main).state == "finished"
@@ -90,7 +93,7 @@ def test_the_default_runtime_waits_for_what_runs_when_its_loop_ends(run):
 
 def test_a_loop_that_ends_while_the_default_runtime_opens(run):
     async def main():
-        return aiogpu.launch(nothing, **ONE)
+        return aiogpu.launch(nothing, **ONE_THREAD)
 
     run(answer)
     with nothing_leaks():
@@ -110,7 +113,7 @@ def test_a_loop_that_is_closed_without_shutting_down_is_cleaned_up_after(device,
 def test_two_loops_on_two_threads(run):
     async def main():
         gpu = await aiogpu.current_runtime()
-        both.wait(PATIENCE)
+        both.wait(DEADLINE)
         assert [await answer() for _ in range(100)] == [42] * 100
         return gpu
 
@@ -124,7 +127,7 @@ def test_two_loops_on_two_threads(run):
 @pytest.mark.anyio
 async def test_the_wrong_loop_or_thread_is_a_clear_error(device):
     async def launch():
-        gpu.launch(nothing, **ONE)
+        gpu.launch(nothing, **ONE_THREAD)
 
     async def wait():
         await running.settled()
@@ -132,14 +135,14 @@ async def test_the_wrong_loop_or_thread_is_a_clear_error(device):
     async with opened(device) as (gpu, latch):
         running = latch.hold()
         with ThreadPoolExecutor(1) as pool:
-            attempts = [pool.submit(gpu.launch, nothing, **ONE)]
+            attempts = [pool.submit(gpu.launch, nothing, **ONE_THREAD)]
             for main in (launch, wait, gpu.drain, gpu.aclose, gpu.wait_for_room):
                 attempts += [pool.submit(RUNNERS[name], main) for name in ("asyncio", "trio")]
             for attempt in attempts:
                 with pytest.raises(aiogpu.AiogpuError, match="another event loop or thread"):
-                    attempt.result(PATIENCE / 4)
+                    attempt.result(DEADLINE / 4)
             with pytest.raises(aiogpu.AiogpuError, match="No event loop"):
-                pool.submit(aiogpu.launch, nothing, **ONE).result()
+                pool.submit(aiogpu.launch, nothing, **ONE_THREAD).result()
         assert (gpu.healthy, len(gpu.pending())) == (True, 1)
 
 
@@ -152,7 +155,7 @@ def switches(threads):
 async def test_nothing_wakes_while_idle(device):
     before = native_threads()
     async with opened(device) as (gpu, _):
-        await gpu.launch(nothing, **ONE)
+        await gpu.launch(nothing, **ONE_THREAD)
         threads = [task for task in native_threads() if task not in before]
         assert "aiogpu-pump" in map(native_threads().get, threads)
         await until(lambda: all("S (sleep" in (task / "status").read_text() for task in threads))

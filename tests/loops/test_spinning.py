@@ -5,7 +5,7 @@ import contextvars
 import sys
 
 import pytest
-from support.array_kernels import count_slowly
+from support.kernels import count_slowly
 
 import aiogpu
 from aiogpu._runtime import engine

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.cpu_harness import call
 
 from aiogpu._devices.cpu.loader import CpuLoader
 from aiogpu._devices.cuda import libcuda
@@ -12,18 +13,6 @@ from aiogpu._devices.cuda.loader import CudaLoader
 from aiogpu._devices.library import Library
 from aiogpu._program.foreign import as_kernel
 from aiogpu._work.values import pack_value
-
-
-class CpuLaunch(ctypes.Structure):
-    _fields_ = (
-        ("parameters", ctypes.c_void_p),
-        ("grid", ctypes.c_uint * 3),
-        ("block", ctypes.c_uint * 3),
-        ("dynamic_shared", ctypes.c_uint),
-        ("reversed", ctypes.c_int),
-        ("stop", ctypes.POINTER(ctypes.c_int)),
-        ("fault", ctypes.c_char * 512),
-    )
 
 
 class Rig:
@@ -64,12 +53,7 @@ class Rig:
         assert len(buffers) == len(function.signature.parameters) == len(values)
         pointers = (ctypes.c_void_p * len(buffers))(*map(ctypes.addressof, buffers))
         if self.key == "cpu":
-            stop = ctypes.pointer(ctypes.c_int())
-            launch = CpuLaunch(
-                ctypes.addressof(pointers), (1, 1, 1), (threads, 1, 1), shared, 0, stop
-            )
-            entry = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(function.handle)
-            assert entry(ctypes.addressof(launch)) == 0, launch.fault
+            call(function, pointers, block=threads, shared=shared)
         else:
             handle = ctypes.c_void_p(function.handle)
             libcuda.call(

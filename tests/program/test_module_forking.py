@@ -2,41 +2,23 @@
 
 import contextlib
 import gc
-import os
-import signal
 import threading
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from support.forking import in_child
+from support.polling import DEADLINE
 
 from aiogpu._devices.cpu import device
 from aiogpu._devices.cpu.loader import CpuLoader
 from aiogpu._program import source
 from aiogpu._program.module import Module
 
-DEADLINE = 60
-
 
 def new_kernel():
     return Module("__global__ void get(int* out) { *out = 7; }")["get"]
-
-
-def in_child(function):
-    """What `function` returns in a forked child, or minus the signal that ended the child."""
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of threads
-        child = os.fork()
-    if child == 0:
-        try:
-            # Not a timer or a handler, since a child that hangs may hold the GIL.
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(DEADLINE)
-            os._exit(function())
-        finally:
-            os._exit(255)
-    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
 @contextlib.contextmanager

@@ -5,7 +5,8 @@ import asyncio
 import numpy as np
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
-from support.waiting_kernels import ONE, cold_module, mix, opened
+from support.holding import opened
+from support.kernels import ONE_THREAD, cold_module, mix
 
 import aiogpu
 
@@ -47,7 +48,7 @@ def submit(gpu, memory, cold, step, salt, after):
         case "fill":
             return gpu.fill(target, salt, **options)
     kernel = mix if step["kind"] == "mix" else cold
-    return gpu.launch(kernel, (source, target, step["count"], salt), **ONE, **options)
+    return gpu.launch(kernel, (source, target, step["count"], salt), **ONE_THREAD, **options)
 
 
 def apply(model, step, salt, future):

@@ -4,18 +4,10 @@ import asyncio
 
 import anyio
 import pytest
-from support.waiting_kernels import (
-    ONE,
-    append,
-    hold,
-    ints,
-    new_log,
-    note,
-    nothing,
-    opened,
-    put,
-    read_log,
-)
+from support.arrays import uploaded
+from support.holding import hold, opened
+from support.kernels import ONE_THREAD, append, nothing, put
+from support.order_log import new_log, note, read_log
 
 import aiogpu
 from aiogpu.testing import Latch
@@ -25,11 +17,15 @@ pytestmark = pytest.mark.anyio
 
 async def test_past_max_pending_every_operation_is_refused_at_once(device):
     async with opened(device, max_streams=1, max_pending=3) as (gpu, latch):
-        x = await ints(gpu, 0)
-        futures = [await hold(latch), gpu.launch(nothing, **ONE), gpu.launch(nothing, **ONE)]
+        x = await uploaded(gpu, 0)
+        futures = [
+            await hold(latch),
+            gpu.launch(nothing, **ONE_THREAD),
+            gpu.launch(nothing, **ONE_THREAD),
+        ]
         for submit in (
-            lambda: gpu.launch(put, (x, 1), **ONE),
-            lambda: gpu.launch_batch([nothing.bind((), **ONE)]),
+            lambda: gpu.launch(put, (x, 1), **ONE_THREAD),
+            lambda: gpu.launch_batch([nothing.bind((), **ONE_THREAD)]),
             lambda: gpu.download(x),
             lambda: gpu.zeros(1),
             lambda: gpu.run(print),
@@ -39,9 +35,9 @@ async def test_past_max_pending_every_operation_is_refused_at_once(device):
         assert len(gpu.pending()) == 3
         for future in reversed(futures):  # the running one gives its place back too
             future.cancel()
-            gpu.launch(nothing, **ONE)
+            gpu.launch(nothing, **ONE_THREAD)
             with pytest.raises(aiogpu.Overloaded):
-                gpu.launch(nothing, **ONE)
+                gpu.launch(nothing, **ONE_THREAD)
 
 
 async def test_producers_that_wait_for_room_are_served_in_turn(device):
@@ -69,18 +65,18 @@ async def checkpoints():
 async def test_a_busy_producer_does_not_starve_one_that_waits(device):
     async def wait():
         await gpu.wait_for_room()
-        served.append(gpu.launch(nothing, **ONE))
+        served.append(gpu.launch(nothing, **ONE_THREAD))
 
     async with opened(device, max_streams=1, max_pending=2) as (gpu, latch):
         await hold(latch)
-        served, mine = [], gpu.launch(nothing, **ONE)
+        served, mine = [], gpu.launch(nothing, **ONE_THREAD)
         async with anyio.create_task_group() as group:
             group.start_soon(wait)
             await anyio.wait_all_tasks_blocked()
             mine.cancel()
             with anyio.move_on_after(0.05) as scope:
                 await gpu.wait_for_room()
-                gpu.launch(nothing, **ONE)
+                gpu.launch(nothing, **ONE_THREAD)
             latch.release()
         assert scope.cancelled_caught
 
@@ -117,8 +113,8 @@ async def test_closing_wakes_those_who_wait_for_room(device):
 async def test_a_gather_of_100_000_fits_by_default(device):
     async with opened(device) as (gpu, _):
         x = await gpu.zeros(1, "int32")
-        futures = [gpu.launch(put, (x, i), **ONE) for i in range(50_000)]
-        futures += [gpu.launch(nothing, **ONE) for _ in range(50_000)]
+        futures = [gpu.launch(put, (x, i), **ONE_THREAD) for i in range(50_000)]
+        futures += [gpu.launch(nothing, **ONE_THREAD) for _ in range(50_000)]
         assert await asyncio.gather(*futures) == [None] * 100_000
         assert (await gpu.download(x)).tolist() == [49_999]
 
@@ -141,7 +137,7 @@ async def test_high_priority_has_four_streams_of_its_own(device):
     async with opened(device, max_streams=4) as (gpu, latch):
         normal = [latch.hold() for _ in range(5)]
         await latch.entered(4)
-        await gpu.launch(nothing, **ONE, priority="high")
+        await gpu.launch(nothing, **ONE_THREAD, priority="high")
         high = [latch.hold(priority="high") for _ in range(5)]
         await latch.entered(8)
         for futures in (normal, high):
@@ -162,11 +158,11 @@ async def test_low_priority_is_not_starved(device):
 
 async def test_a_long_chain_does_not_keep_the_only_stream(device):
     async with opened(device, max_streams=1) as (gpu, latch):
-        log, x = await new_log(gpu, 201), await ints(gpu, 0)
+        log, x = await new_log(gpu, 201), await uploaded(gpu, 0)
         await hold(latch)
         chained = aiogpu.Arg(log, access="none", writes=[x])
         for value in range(200):
-            gpu.launch(append, (chained, value), **ONE)
+            gpu.launch(append, (chained, value), **ONE_THREAD)
             if value == 5:
                 note(gpu, log, -1)
         latch.release()
@@ -179,9 +175,9 @@ async def test_priority_never_overrides_order(device):
         log = await new_log(gpu, 3)
         await hold(latch, writes=[log])
         for value, priority in enumerate(["low", "normal", "high"]):
-            gpu.launch(append, (log, value), **ONE, priority=priority)
+            gpu.launch(append, (log, value), **ONE_THREAD, priority=priority)
         with pytest.raises(aiogpu.ArgumentError, match="priority is 'urgent'"):
-            gpu.launch(nothing, **ONE, priority="urgent")
+            gpu.launch(nothing, **ONE_THREAD, priority="urgent")
         latch.release()
         assert await read_log(gpu, log) == [0, 1, 2]
 

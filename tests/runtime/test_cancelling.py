@@ -6,27 +6,20 @@ import weakref
 import anyio
 import numpy as np
 import pytest
-from support.waiting_kernels import (
-    ONE,
-    Gate,
+from support.arrays import listed, uploaded
+from support.holding import hold, new_latch, opened, slow_compiler, stays_queued
+from support.kernels import (
+    ONE_THREAD,
     cold_module,
     copy_one,
-    hold,
-    ints,
-    new_log,
-    note,
+    fill_late,
     nothing,
-    opened,
     put,
-    read,
-    read_log,
-    slow_compiler,
-    stays_queued,
     stoppable,
     stoppable_rounds,
-    until,
-    write_late,
 )
+from support.order_log import new_log, note, read_log
+from support.polling import until
 
 import aiogpu
 
@@ -50,10 +43,10 @@ async def test_of_a_thousand_queued_only_the_ten_not_cancelled_run(device):
 
 async def test_an_abandoned_writer_keeps_its_memory_until_it_ends(device):
     count = 1 << 14
-    async with opened(device) as (gpu, _):
-        gate, out = await Gate.make(gpu), await gpu.empty(count, np.int32)
-        future = gpu.launch(write_late, (gate.arg, out, count), **ONE)
-        await gate.entered()
+    async with opened(device) as (gpu, latch):
+        out = await gpu.empty(count, np.int32)
+        future = gpu.launch(fill_late, (latch.argument(), out, 7, count), **ONE_THREAD)
+        await latch.entered()
         with anyio.move_on_after(0):
             await future
         alive = weakref.ref(out)
@@ -62,7 +55,7 @@ async def test_an_abandoned_writer_keeps_its_memory_until_it_ends(device):
         others = [await gpu.upload(np.zeros(count, np.int32)) for _ in range(4)]
         assert alive() is not None
         in_use = gpu.stats().memory.in_use
-        gate.open()
+        latch.release()
         await until(lambda: gpu.stats().memory.in_use <= in_use - 4 * count)
         assert alive() is None
         for other in others:
@@ -73,8 +66,8 @@ async def test_cancelled_work_keeps_its_stream(device):
     async with opened(device, max_streams=1) as (gpu, latch):
         running = await hold(latch)
         running.cancel()
-        following = gpu.launch(nothing, **ONE)
-        await gpu.launch(nothing, **ONE, priority="high")
+        following = gpu.launch(nothing, **ONE_THREAD)
+        await gpu.launch(nothing, **ONE_THREAD, priority="high")
         assert (running.state, following.state) == ("running", "queued")
         latch.release()
         await following
@@ -83,9 +76,9 @@ async def test_cancelled_work_keeps_its_stream(device):
 
 async def test_cancel_while_compiling(device):
     async with opened(device) as (gpu, _):
-        module, x = cold_module(), await ints(gpu, 1)
+        module, x = cold_module(), await uploaded(gpu, 1)
         with slow_compiler(gpu) as (compiles, _):
-            future = gpu.launch(module["put"], (x, 2), **ONE)
+            future = gpu.launch(module["put"], (x, 2), **ONE_THREAD)
             reader = gpu.download(x)
             await until(lambda: compiles)
             with anyio.move_on_after(0):
@@ -93,46 +86,46 @@ async def test_cancel_while_compiling(device):
             future.cancel()
             await future.settled()
             assert (future.state, (await reader).tolist()) == ("dropped", [1])
-        await gpu.launch(module["put"], (x, 3), **ONE)
-        assert await read(gpu, x) == [3]
+        await gpu.launch(module["put"], (x, 3), **ONE_THREAD)
+        assert await listed(gpu, x) == [3]
 
 
 async def test_cancel_in_the_middle_of_a_chain_keeps_the_rest_in_order(device):
     async with opened(device) as (gpu, latch):
-        x, y = await ints(gpu, 1), await ints(gpu, 0)
+        x, y = await uploaded(gpu, 1), await uploaded(gpu, 0)
         await hold(latch, writes=[x])
-        middle = gpu.launch(put, (x, 2), **ONE)
-        last = gpu.launch(copy_one, (x, y), **ONE)
+        middle = gpu.launch(put, (x, 2), **ONE_THREAD)
+        last = gpu.launch(copy_one, (x, y), **ONE_THREAD)
         middle.cancel()
         await middle.settled()
         assert middle.state == "dropped"
         assert await stays_queued(gpu, last)
         latch.release()
         await last
-        assert await read(gpu, y) == [1]
+        assert await listed(gpu, y) == [1]
 
 
 async def test_work_stacked_on_a_stream_is_past_dropping(device):
     async with opened(device) as (gpu, latch):
-        x = await ints(gpu, 1)
+        x = await uploaded(gpu, 1)
         latch.hold(writes=[x])
-        stacked = gpu.launch(put, (x, 2), **ONE)
-        behind = gpu.launch(nothing, **ONE, after=stacked)
+        stacked = gpu.launch(put, (x, 2), **ONE_THREAD)
+        behind = gpu.launch(nothing, **ONE_THREAD, after=stacked)
         await until(lambda: behind.state == "running")
         stacked.cancel()
         latch.release()
         await behind
-        assert (stacked.state, await read(gpu, x)) == ("finished", [2])
+        assert (stacked.state, await listed(gpu, x)) == ("finished", [2])
 
 
 @pytest.mark.parametrize("count", [4, 1 << 19])
 async def test_a_host_array_is_not_written_after_a_cancel(device, count):
-    async with opened(device) as (gpu, _):
-        gate, host = await Gate.make(gpu), np.zeros(count, np.int32)
-        future = gpu.launch(write_late, (gate.arg, host, 4), **ONE)
-        await gate.entered()
+    async with opened(device) as (gpu, latch):
+        host = np.zeros(count, np.int32)
+        future = gpu.launch(fill_late, (latch.argument(), host, 7, 4), **ONE_THREAD)
+        await latch.entered()
         future.cancel()
-        gate.open()
+        latch.release()
         await future.settled()
         assert not host.any()
 
@@ -159,26 +152,26 @@ async def test_cancel_while_copying(device):
 
 async def test_cancel_just_after_the_end(device):
     async with opened(device) as (gpu, _):
-        x = await ints(gpu, 0)
-        future = gpu.launch(put, (x, 1), **ONE)
+        x = await uploaded(gpu, 0)
+        future = gpu.launch(put, (x, 1), **ONE_THREAD)
         while future.state != "finished":  # without the loop, so that it has not heard yet
             pass
         assert future.cancel()
-        await gpu.launch(nothing, **ONE, after=future)
-        assert (future.cancelled(), future.state, await read(gpu, x)) == (True, "finished", [1])
+        await gpu.launch(nothing, **ONE_THREAD, after=future)
+        assert (future.cancelled(), future.state, await listed(gpu, x)) == (True, "finished", [1])
 
 
 async def test_a_cancel_fails_only_what_was_to_come_after_it(device):
     async with opened(device) as (gpu, latch):
-        x, y = await ints(gpu, 1), await ints(gpu, 2)
+        x, y = await uploaded(gpu, 1), await uploaded(gpu, 2)
         await hold(latch, writes=[x, y])
-        cancelled = gpu.launch(put, (x, 10), **ONE)
-        dependent = gpu.launch(put, (y, 20), **ONE, after=cancelled)
-        further = gpu.launch(nothing, **ONE, after=dependent)
+        cancelled = gpu.launch(put, (x, 10), **ONE_THREAD)
+        dependent = gpu.launch(put, (y, 20), **ONE_THREAD, after=cancelled)
+        further = gpu.launch(nothing, **ONE_THREAD, after=dependent)
         strangers = gpu.download(x), gpu.download(y)
         cancelled.cancel()
         await cancelled.settled()
-        late = gpu.launch(nothing, **ONE, after=cancelled)
+        late = gpu.launch(nothing, **ONE_THREAD, after=cancelled)
         for future in (dependent, further, late):
             with pytest.raises(aiogpu.DependencyError, match="cancelled"):
                 await future
@@ -189,42 +182,46 @@ async def test_a_cancel_fails_only_what_was_to_come_after_it(device):
 
 async def test_a_token_stops_its_own_kernel_and_no_other(device):
     async with opened(device) as (gpu, _):
-        out = await ints(gpu, 0, 0)
-        gates = [await Gate.make(gpu) for _ in range(2)]
+        out = await uploaded(gpu, 0, 0)
+        latches = [await new_latch(gpu) for _ in range(2)]
         stopped, spared = (
-            gpu.launch(stoppable, (gate.arg, out[i : i + 1]), **ONE) for i, gate in enumerate(gates)
+            gpu.launch(stoppable, (latch.argument(), out[i : i + 1]), **ONE_THREAD)
+            for i, latch in enumerate(latches)
         )
-        dependent, stranger = gpu.launch(nothing, **ONE, after=stopped), gpu.download(out[:1])
-        for gate in gates:
-            await gate.entered()
+        dependent, stranger = (
+            gpu.launch(nothing, **ONE_THREAD, after=stopped),
+            gpu.download(out[:1]),
+        )
+        for latch in latches:
+            await latch.entered()
         stopped.cancel()
         assert (await stranger).tolist() == [1]
         with pytest.raises(aiogpu.DependencyError, match="stoppable"):
             await dependent
         assert spared.state == "running"
-        gates[1].open()
+        latches[1].release()
         await spared
-        assert await read(gpu, out) == [1, 2]
+        assert await listed(gpu, out) == [1, 2]
 
 
 async def test_a_token_starts_fresh_for_each_launch(device):
     async with opened(device, max_streams=1) as (gpu, _):
-        out = await ints(gpu, 0)
+        out = await uploaded(gpu, 0)
         for cancel in (True, False) * 3:
-            gate = await Gate.make(gpu)
-            future = gpu.launch(stoppable, {"flags": gate.arg, "out": out}, **ONE)
-            await gate.entered()
-            future.cancel() if cancel else gate.open()
-            assert await read(gpu, out) == [1 if cancel else 2]
+            latch = await new_latch(gpu)
+            future = gpu.launch(stoppable, {"latch": latch.argument(), "out": out}, **ONE_THREAD)
+            await latch.entered()
+            future.cancel() if cancel else latch.release()
+            assert await listed(gpu, out) == [1 if cancel else 2]
         with pytest.raises(aiogpu.ArgumentError):
-            gpu.launch(stoppable, (gate.arg, 0, out), **ONE)
+            gpu.launch(stoppable, (latch.argument(), 0, out), **ONE_THREAD)
 
 
 async def test_a_whole_block_leaves_its_barriers_in_the_same_round(device):
-    async with opened(device) as (gpu, _):
-        gate, out = await Gate.make(gpu), await gpu.upload(np.zeros((3, 96), np.int32))
-        future = gpu.launch(stoppable_rounds, (gate.arg, out), grid=3, block=96)
-        await gate.entered()
+    async with opened(device) as (gpu, latch):
+        out = await gpu.upload(np.zeros((3, 96), np.int32))
+        future = gpu.launch(stoppable_rounds, (latch.argument(), out), grid=3, block=96)
+        await latch.entered()
         future.cancel()
         rounds = await gpu.download(out)
         assert (rounds > 0).all()
@@ -234,7 +231,7 @@ async def test_a_whole_block_leaves_its_barriers_in_the_same_round(device):
 async def test_the_watchdog_names_slow_work_once(device, caplog):
     async with opened(device, watchdog=0.02, max_streams=1) as (gpu, latch):
         await hold(latch)
-        queued = gpu.launch(nothing, **ONE)
+        queued = gpu.launch(nothing, **ONE_THREAD)
         await until(lambda: "latch" in caplog.text)
         with anyio.move_on_after(0.05):
             await queued

@@ -10,22 +10,10 @@ import weakref
 import anyio
 import numpy as np
 import pytest
-from support.waiting_kernels import (
-    MODULE,
-    ONE,
-    Gate,
-    cold_module,
-    hold,
-    ints,
-    nothing,
-    opened,
-    put,
-    read,
-    slow_compiler,
-    stoppable,
-    until,
-    write_late,
-)
+from support.arrays import listed, uploaded
+from support.holding import hold, new_latch, opened, slow_compiler
+from support.kernels import MODULE, ONE_THREAD, cold_module, fill_late, nothing, put, stoppable
+from support.polling import until
 
 import aiogpu
 from aiogpu._devices import choice
@@ -37,7 +25,7 @@ async def test_leaving_waits_for_all_work(device):
     out = np.zeros(50, np.int32)
     async with aiogpu.Runtime(device, max_streams=1) as gpu:
         kernel = cold_module()["put"]
-        futures = [gpu.launch(kernel, (out[i : i + 1], i), **ONE) for i in range(50)]
+        futures = [gpu.launch(kernel, (out[i : i + 1], i), **ONE_THREAD) for i in range(50)]
     assert out.tolist() == list(range(50))
     assert all(each.done() for each in futures)
 
@@ -47,11 +35,11 @@ async def test_leaving_abruptly_drops_the_queue_and_waits_for_the_rest(device, h
     async def serve():
         with anyio.CancelScope() as scope:
             async with aiogpu.Runtime(device, max_streams=1) as gpu:
-                gate, x = await Gate.make(gpu), await ints(gpu, 0)
-                futures.append(gpu.launch(write_late, (gate.arg, x, 1), **ONE))
-                await gate.entered()
-                futures.extend(gpu.launch(nothing, **ONE) for _ in range(3))
-                group.start_soon(open_once_dropped, gate)
+                latch, x = await new_latch(gpu), await uploaded(gpu, 0)
+                futures.append(gpu.launch(fill_late, (latch.argument(), x, 7, 1), **ONE_THREAD))
+                await latch.entered()
+                futures.extend(gpu.launch(nothing, **ONE_THREAD) for _ in range(3))
+                group.start_soon(release_once_dropped, latch)
                 if how == "error":
                     raise KeyError
                 scope.cancel()
@@ -59,9 +47,9 @@ async def test_leaving_abruptly_drops_the_queue_and_waits_for_the_rest(device, h
                     await anyio.sleep_forever()
         assert scope.cancelled_caught
 
-    async def open_once_dropped(gate):
+    async def release_once_dropped(latch):
         await futures[-1].settled()
-        gate.open()
+        latch.release()
 
     futures = []
     async with anyio.create_task_group() as group:
@@ -77,9 +65,9 @@ async def test_leaving_abruptly_drops_the_queue_and_waits_for_the_rest(device, h
 
 async def test_leaving_on_an_error_stops_kernels_with_a_token(device):
     gpu = await aiogpu.Runtime(device).__aenter__()
-    gate, out = await Gate.make(gpu), await ints(gpu, 0)
-    future = gpu.launch(stoppable, (gate.arg, out), **ONE)
-    await gate.entered()
+    latch, out = await new_latch(gpu), await uploaded(gpu, 0)
+    future = gpu.launch(stoppable, (latch.argument(), out), **ONE_THREAD)
+    await latch.entered()
     await gpu.__aexit__(KeyError, KeyError(), None)
     assert out.get().tolist() == [1]
     assert isinstance(future.exception(), aiogpu.RuntimeClosed)
@@ -87,8 +75,8 @@ async def test_leaving_on_an_error_stops_kernels_with_a_token(device):
 
 async def test_past_the_deadline_memory_in_use_is_leaked_and_not_freed(device, caplog):
     async with opened(device, max_streams=1) as (gpu, latch):
-        x, y = await ints(gpu, 0), await ints(gpu, 0)
-        futures = [await hold(latch, writes=[x]), gpu.launch(put, (y, 1), **ONE)]
+        x, y = await uploaded(gpu, 0), await uploaded(gpu, 0)
+        futures = [await hold(latch, writes=[x]), gpu.launch(put, (y, 1), **ONE_THREAD)]
         in_use, unused = weakref.ref(x), weakref.ref(y)
         del x, y
         await gpu.aclose(timeout=0.01)
@@ -105,7 +93,7 @@ async def test_past_the_deadline_memory_in_use_is_leaked_and_not_freed(device, c
 async def test_closing_does_not_wait_for_a_compile_past_the_deadline(device):
     async with opened(device) as (gpu, _):
         with slow_compiler(gpu) as (compiles, go):
-            future = gpu.launch(cold_module()["nothing"], **ONE)
+            future = gpu.launch(cold_module()["nothing"], **ONE_THREAD)
             await until(lambda: compiles)
             await gpu.aclose(timeout=0)
             assert isinstance(future.exception(), aiogpu.RuntimeClosed)
@@ -133,13 +121,13 @@ async def test_several_tasks_can_close_at_once(device):
             group.start_soon(close)
         await until(lambda: not gpu.healthy)
         with pytest.raises(aiogpu.RuntimeClosed):
-            gpu.launch(nothing, **ONE)
+            gpu.launch(nothing, **ONE_THREAD)
         latch.release()
 
 
 async def test_a_runtime_that_is_not_open_says_so(device):
     async with aiogpu.Runtime(device) as closed:
-        x = await ints(closed, 0)
+        x = await uploaded(closed, 0)
     for gpu in (closed, aiogpu.Runtime(device)):
         assert not gpu.healthy
         for name, *args in [("launch", nothing), ("download", x), ("run", print), ("stream",)]:
@@ -160,7 +148,7 @@ async def test_a_cancelled_open_leaves_a_closed_runtime(device):
         await gpu.__aenter__()
     assert scope.cancelled_caught
     with pytest.raises(aiogpu.RuntimeClosed):
-        gpu.launch(nothing, **ONE)
+        gpu.launch(nothing, **ONE_THREAD)
 
 
 async def test_a_device_that_cannot_open_is_an_error_for_every_caller(monkeypatch):
@@ -168,7 +156,7 @@ async def test_a_device_that_cannot_open_is_an_error_for_every_caller(monkeypatc
         await aiogpu.Runtime("cuda:99").__aenter__()
     monkeypatch.setenv("AIOGPU_DEVICE", "cuda:99")
     for _ in range(2):
-        futures = [aiogpu.launch(nothing, **ONE) for _ in range(2)]
+        futures = [aiogpu.launch(nothing, **ONE_THREAD) for _ in range(2)]
         for future in futures:
             with pytest.raises(aiogpu.AiogpuError, match=r"99|GPU"):
                 await future
@@ -199,13 +187,13 @@ async def test_the_current_runtime_is_the_enclosing_then_the_open_then_a_default
     device, monkeypatch
 ):
     def launch_elsewhere():
-        return contextvars.Context().run(aiogpu.launch, nothing, **ONE)
+        return contextvars.Context().run(aiogpu.launch, nothing, **ONE_THREAD)
 
     monkeypatch.setenv("AIOGPU_DEVICE", device)
     async with aiogpu.Runtime() as outer:
         await launch_elsewhere()
         async with aiogpu.Runtime() as inner:
-            await aiogpu.launch(nothing, **ONE)
+            await aiogpu.launch(nothing, **ONE_THREAD)
             assert await aiogpu.current_runtime() is inner
             with pytest.raises(aiogpu.AiogpuError, match="2 runtimes"):
                 launch_elsewhere()
@@ -213,9 +201,9 @@ async def test_the_current_runtime_is_the_enclosing_then_the_open_then_a_default
     assert [each.stats().kernels["nothing"].launches for each in (outer, inner)] == [1, 1]
 
     default = await aiogpu.current_runtime()
-    x = await ints(default, 0)
-    await aiogpu.launch(put, (x, 1), **ONE)
-    assert (await read(default, x), default.device[:3]) == ([1], device[:3])
+    x = await uploaded(default, 0)
+    await aiogpu.launch(put, (x, 1), **ONE_THREAD)
+    assert (await listed(default, x), default.device[:3]) == ([1], device[:3])
     await default.aclose()
     assert await aiogpu.current_runtime() not in (default, outer)
 
@@ -226,7 +214,7 @@ async def open_a_runtime():
 
 
 async def launch_on_the_default():
-    await aiogpu.launch(nothing, **ONE)
+    await aiogpu.launch(nothing, **ONE_THREAD)
 
 
 @pytest.mark.parametrize("use", [open_a_runtime, launch_on_the_default])
@@ -247,7 +235,7 @@ async def test_auto_warns_once_when_it_falls_back(use, monkeypatch):
 async def test_a_bad_device_in_the_environment_is_named(monkeypatch):
     monkeypatch.setenv("AIOGPU_DEVICE", "tpu")
     with pytest.raises(aiogpu.ArgumentError, match="AIOGPU_DEVICE is 'tpu'"):
-        aiogpu.launch(nothing, **ONE)
+        aiogpu.launch(nothing, **ONE_THREAD)
 
 
 def test_all_lists_exactly_the_public_names():

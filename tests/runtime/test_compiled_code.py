@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
-from support.array_kernels import ONE_THREAD, keep_queued, lasting, listed
+from support.arrays import listed
+from support.holding import keep_queued
+from support.kernels import ONE_THREAD, lasting
 
 import aiogpu
 from aiogpu import ArgumentError, CompileError

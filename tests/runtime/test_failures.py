@@ -6,22 +6,11 @@ import gc
 import anyio
 import numpy as np
 import pytest
+from support.arrays import listed, uploaded
+from support.holding import hold, opened, slow_compiler
+from support.kernels import ONE_THREAD, cold_module, copy_one, crash, nothing, put
+from support.polling import until
 from support.process_scenarios import check_fault, run_scenario
-from support.waiting_kernels import (
-    ONE,
-    Gate,
-    cold_module,
-    copy_one,
-    crash,
-    hold,
-    ints,
-    nothing,
-    opened,
-    put,
-    read,
-    slow_compiler,
-    until,
-)
 
 import aiogpu
 
@@ -47,22 +36,22 @@ async def log(caplog):
 
 async def check_only_dependents_fail(gpu, latch, submit, error, match):
     """`submit(x, y)` must fail, and count as reading x and writing y."""
-    x, y, z = await ints(gpu, 1), await ints(gpu, 2), await ints(gpu, 3)
+    x, y, z = await uploaded(gpu, 1), await uploaded(gpu, 2), await uploaded(gpu, 3)
     await hold(latch, writes=[x, y])
     failing = submit(x, y)
-    reader = gpu.launch(copy_one, (y, z), **ONE)
-    dependents = [reader, gpu.download(z), gpu.launch(nothing, **ONE, after=failing)]
+    reader = gpu.launch(copy_one, (y, z), **ONE_THREAD)
+    dependents = [reader, gpu.download(z), gpu.launch(nothing, **ONE_THREAD, after=failing)]
     bystander = gpu.download(x)
     latch.release()
     with pytest.raises(error, match=match):
         await failing
-    for future in [*dependents, gpu.launch(nothing, **ONE, after=failing)]:
+    for future in [*dependents, gpu.launch(nothing, **ONE_THREAD, after=failing)]:
         with pytest.raises(aiogpu.DependencyError, match="which failed"):
             await future
         assert future.state == "failed"
     assert (failing.state, gpu.healthy) == ("failed", True)
     assert (await bystander).tolist() == [1]
-    assert await read(gpu, z) == [3]
+    assert await listed(gpu, z) == [3]
 
 
 async def test_a_failed_function_fails_only_its_dependents(device):
@@ -76,7 +65,7 @@ async def test_a_failed_function_fails_only_its_dependents(device):
 @pytest.mark.gpu
 async def test_a_refused_launch_fails_only_its_dependents():
     def submit(x, y):
-        return gpu.launch(CLUSTERED["pairs"], (x, y), **ONE)
+        return gpu.launch(CLUSTERED["pairs"], (x, y), **ONE_THREAD)
 
     async with opened("cuda") as (gpu, latch):
         if gpu.properties.compute_capability < (9, 0):
@@ -88,20 +77,23 @@ async def test_a_refused_launch_fails_only_its_dependents():
 async def test_running_out_of_memory_fails_only_its_dependents(device):
     async with opened(device) as (gpu, _):
         huge = gpu.empty(1 << 50, np.uint8)
-        dependent, bystander = gpu.launch(nothing, **ONE, after=huge), gpu.launch(nothing, **ONE)
+        dependent, bystander = (
+            gpu.launch(nothing, **ONE_THREAD, after=huge),
+            gpu.launch(nothing, **ONE_THREAD),
+        )
         with pytest.raises(aiogpu.LaunchError, match=f"empty: cannot allocate {1 << 50:,} bytes"):
             await huge
         with pytest.raises(aiogpu.DependencyError, match="empty"):
             await dependent
         await bystander
-        assert await read(gpu, await ints(gpu, 5)) == [5]
+        assert await listed(gpu, await uploaded(gpu, 5)) == [5]
 
 
 async def test_a_compile_error_reaches_every_caller_and_spoils_all_their_arrays(device):
     async with opened(device) as (gpu, _):
-        kernel, x, y = cold_module(BROKEN)["broken"], await ints(gpu, 1), await ints(gpu, 2)
+        kernel, x, y = cold_module(BROKEN)["broken"], await uploaded(gpu, 1), await uploaded(gpu, 2)
         with slow_compiler(gpu):
-            callers = [gpu.launch(kernel, (x, y), **ONE) for _ in range(3)]
+            callers = [gpu.launch(kernel, (x, y), **ONE_THREAD) for _ in range(3)]
             reader = gpu.download(x)
         for future in callers:
             with pytest.raises(aiogpu.CompileError, match="missing") as caught:
@@ -110,7 +102,7 @@ async def test_a_compile_error_reaches_every_caller_and_spoils_all_their_arrays(
         assert len({id(each.exception()) for each in callers}) == 3
         with pytest.raises(aiogpu.DependencyError, match="broken"):
             await reader
-        assert await read(gpu, x) == [1]
+        assert await listed(gpu, x) == [1]
 
 
 @pytest.mark.parametrize(
@@ -127,7 +119,7 @@ async def test_a_bad_cold_launch_spoils_only_what_it_would_have_written(
 ):
     async with opened(device) as (gpu, _):
         module = cold_module("__global__ void times(const int* x, int* y, int n) { *y = *x * n; }")
-        x, y = await ints(gpu, 1), await ints(gpu, 2)
+        x, y = await uploaded(gpu, 1), await uploaded(gpu, 2)
         bad = gpu.launch(module["times"], arguments(x, y), grid=1, block=block)
         of_input, of_output = gpu.download(x), gpu.download(y)
         with pytest.raises(aiogpu.ArgumentError, match=cause):
@@ -139,8 +131,8 @@ async def test_a_bad_cold_launch_spoils_only_what_it_would_have_written(
 
 async def test_a_cold_launch_that_lacks_an_array_spoils_those_that_it_has(device):
     async with opened(device) as (gpu, _):
-        y = await ints(gpu, 2)
-        bad, reader = gpu.launch(cold_module()["copy_one"], (y,), **ONE), gpu.download(y)
+        y = await uploaded(gpu, 2)
+        bad, reader = gpu.launch(cold_module()["copy_one"], (y,), **ONE_THREAD), gpu.download(y)
         with pytest.raises(aiogpu.ArgumentError, match="takes 2 arguments"):
             await bad
         with pytest.raises(aiogpu.DependencyError):
@@ -161,17 +153,17 @@ async def test_any_error_from_a_load_settles_its_launches(monkeypatch):
     async with opened("cpu") as (gpu, _):
         monkeypatch.setattr(type(gpu._engine.device.library.loader), "load", load)
         kernel = cold_module()["nothing"]
-        for future in [gpu.launch(kernel, **ONE) for _ in range(2)]:
+        for future in [gpu.launch(kernel, **ONE_THREAD) for _ in range(2)]:
             with anyio.fail_after(2), pytest.raises(Odd, match="code 5"):
                 await future
 
 
 async def test_a_failure_that_nobody_awaits_is_logged(device, log):
     async with opened(device) as (gpu, latch):
-        x = await ints(gpu, 0)
+        x = await uploaded(gpu, 0)
         await hold(latch, writes=[x])
-        cancelled = gpu.launch(put, (x, 1), **ONE)
-        seen, unseen = (gpu.launch(nothing, **ONE, after=cancelled) for _ in range(2))
+        cancelled = gpu.launch(put, (x, 1), **ONE_THREAD)
+        seen, unseen = (gpu.launch(nothing, **ONE_THREAD, after=cancelled) for _ in range(2))
         cancelled.cancel()
         await unseen.settled()
         await seen.settled()
@@ -216,26 +208,24 @@ async def test_a_fault_wakes_everyone_who_waits(caplog):
         with pytest.raises(aiogpu.DeviceFault):
             await gpu.wait_for_room()
 
-    async with opened("cpu", max_pending=2) as (gpu, _):
-        gate = await Gate.make(gpu)
+    async with opened("cpu", max_pending=2) as (gpu, latch):
         with slow_compiler(gpu):
-            crashing = gpu.launch(crash, (gate.arg, 1, 0), **ONE)
-            cold = gpu.launch(cold_module()["nothing"], **ONE)
+            crashing = gpu.launch(crash, (latch.argument(), 1, 0), **ONE_THREAD)
+            cold = gpu.launch(cold_module()["nothing"], **ONE_THREAD)
             async with anyio.create_task_group() as group:
                 for waiter in (wait_for_room, gpu.drain, crashing.settled):
                     group.start_soon(waiter)
                 await anyio.wait_all_tasks_blocked()
-                gate.open()
+                latch.release()
         assert {type(each.exception()) for each in (crashing, cold)} == {aiogpu.DeviceFault}
 
 
 async def test_a_fault_in_cancelled_work_is_not_hidden(caplog):
-    async with opened("cpu", on_fault=fail) as (gpu, _):
-        gate = await Gate.make(gpu)
-        future = gpu.launch(crash, (gate.arg, 1, 0), **ONE)
-        await gate.entered()
+    async with opened("cpu", on_fault=fail) as (gpu, latch):
+        future = gpu.launch(crash, (latch.argument(), 1, 0), **ONE_THREAD)
+        await latch.entered()
         future.cancel()
-        gate.open()
+        latch.release()
         await until(lambda: "on purpose" in caplog.text)
         assert (future.state, gpu.healthy) == ("failed", False)
         assert "Running then: crash" in caplog.text

@@ -6,7 +6,10 @@ import weakref
 import anyio
 import numpy as np
 import pytest
-from support.array_kernels import MODULE, ONE_THREAD, add, affine, count, ints, keep_queued, listed
+from support.arrays import ints, listed
+from support.holding import keep_queued
+from support.kernels import MODULE, ONE_THREAD, add, affine, count
+from support.polling import until
 
 import aiogpu
 from aiogpu import ArgumentError, Copy, RuntimeClosed
@@ -105,9 +108,7 @@ async def test_a_graph_keeps_its_arrays_and_its_code(gpu):
     assert alive() is not None
     del graph
     assert (await future)[0].tolist() == [1]
-    with anyio.fail_after(10):
-        while alive() is not None:
-            await anyio.sleep(0.001)
+    await until(lambda: alive() is None)
 
 
 async def test_a_bad_recording_says_which_step(gpu):

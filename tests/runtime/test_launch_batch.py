@@ -3,18 +3,10 @@
 import anyio
 import numpy as np
 import pytest
-from support.array_kernels import (
-    MODULE,
-    ONE_THREAD,
-    add,
-    affine,
-    count,
-    count_slowly,
-    gated_fill,
-    ints,
-    keep_queued,
-    listed,
-)
+from support.arrays import ints, listed
+from support.holding import keep_queued
+from support.kernels import MODULE, ONE_THREAD, add, affine, count, count_slowly, fill_late
+from support.polling import until
 
 from aiogpu import Arg, ArgumentError, Pointer
 
@@ -91,19 +83,17 @@ async def test_more_shapes_than_the_cache_holds_stay_right(gpu):
     assert await listed(gpu, total) == [3 * (sum(range(4, 80)) + sum(range(4, 10)))]
 
 
-async def test_unordered_launches_run_side_by_side(gpu):
+async def test_unordered_launches_run_side_by_side(gpu, latch):
     await gpu.unload(MODULE)  # so that no kernel has a reputation for being brief
     await gpu.load(MODULE)
-    flags, x = await gpu.empty_pinned((3, 2), "i4"), await gpu.zeros(3, "i4")
-    flags[:] = 0
-    gates = [Pointer(row.ctypes.data, owner=flags) for row in flags]
-    launches = [gated_fill.bind((gates[i], x[i : i + 1], i + 1, 1), **ONE_THREAD) for i in range(3)]
+    x = await gpu.zeros(3, "i4")
+    launches = [
+        fill_late.bind((latch.argument(), x[i : i + 1], i + 1, 1), **ONE_THREAD) for i in range(3)
+    ]
     batch = gpu.launch_batch(launches, ordered=False)
-    with anyio.fail_after(8):
-        while not flags[:, 1].all():
-            await anyio.sleep(0.001)
+    await latch.entered()
     assert batch.state == "running"
-    flags[:, 0] = 1
+    latch.release()
     assert await listed(gpu, x) == [1, 2, 3]
 
 
@@ -167,20 +157,17 @@ async def test_a_batch_takes_its_turn_and_a_queued_one_can_be_cancelled(gpu, lat
 
 
 @both_orders
-async def test_a_cancel_drops_what_has_not_started(gpu, ordered):
+async def test_a_cancel_drops_what_has_not_started(gpu, latch, ordered):
     await gpu.unload(MODULE)  # a kernel that has never run is taken to be slow
     await gpu.load(MODULE)
-    flags, x = await gpu.empty_pinned(2, "i4"), await gpu.zeros(1, "i4")
-    flags[:] = 0
-    first = gated_fill.bind((Pointer(flags.ctypes.data, owner=flags), x, 7, 1), **ONE_THREAD)
+    x = await gpu.zeros(1, "i4")
+    first = fill_late.bind((latch.argument(), x, 7, 1), **ONE_THREAD)
     holder = count.bind((x,), **ONE_THREAD)
     batch = gpu.launch_batch([first, *[holder] * 100], ordered=ordered)
-    with anyio.fail_after(8):
-        while not flags[1]:
-            await anyio.sleep(0.001)
+    await latch.entered()
     batch.cancel()
     assert batch.state == "running"
-    flags[0] = 1
+    latch.release()
     await batch.settled()
     assert batch.state == "dropped"
     # Unordered launches are queued on the device behind the one that they depend on, 32 deep.
@@ -195,9 +182,7 @@ async def test_a_long_batch_is_issued_in_slices_and_leaves_host_arrays_alone_if_
     await gpu.launch(count_slowly, args, **ONE_THREAD)
     launches = [count.bind((host,), **ONE_THREAD), *[count_slowly.bind(args, **ONE_THREAD)] * 250]
     batch = gpu.launch_batch(launches)
-    with anyio.fail_after(8):
-        while progress[0] < 3:
-            await anyio.sleep(0.001)
+    await until(lambda: progress[0] >= 3)
     batch.cancel()
     at_cancel = int(progress[0])
     await batch.settled()

@@ -3,7 +3,8 @@
 import anyio
 import numpy as np
 import pytest
-from support.array_kernels import MODULE, affine, ints, listed
+from support.arrays import ints, listed
+from support.kernels import MODULE, affine
 
 import aiogpu
 from aiogpu import AiogpuError, ArgumentError, RuntimeClosed

@@ -7,7 +7,10 @@ import threading
 import anyio
 import numpy as np
 import pytest
-from support.array_kernels import MODULE, ONE_THREAD, keep_queued, lasting, listed, saxpy
+from support.arrays import listed
+from support.holding import keep_queued
+from support.kernels import MODULE, ONE_THREAD, lasting, saxpy
+from support.polling import until
 
 import aiogpu
 from aiogpu import ArgumentError, CompileError, Module
@@ -30,12 +33,6 @@ async def stamped(gpu, module):
     x = np.zeros(1, "i4")
     await gpu.launch(module["stamp"], (x,), **ONE_THREAD)
     return x[0]
-
-
-async def eventually(condition):
-    with anyio.fail_after(30):
-        while not await condition():
-            await anyio.sleep(0.01)
 
 
 async def test_a_kernel_and_the_device_describe_themselves(gpu):
@@ -77,7 +74,7 @@ async def test_a_global_is_written_only_after_earlier_launches(gpu, latch):
 
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(gpu.write_global, module, "gain", np.int32(100))
-        await eventually(write_is_queued)
+        await until(write_is_queued)
         latch.release()
     assert await listed(gpu, x) == [5, 1]
 
@@ -175,14 +172,14 @@ async def test_watching_follows_the_file_and_its_header_past_a_broken_edit(gpu, 
     save(source, version("oops"))
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(gpu.watch, module)
-        await eventually(error_is_logged)
+        await until(error_is_logged)
         assert "oops" in caplog.text
         assert await serves(1)
         save(header, "#define NUMBER 2")
         save(source, '#include "number.cuh"\n' + version("NUMBER"))
-        await eventually(lambda: serves(2))
+        await until(lambda: serves(2))
         save(header, "#define NUMBER 3")
-        await eventually(lambda: serves(3))
+        await until(lambda: serves(3))
         tasks.cancel_scope.cancel()
 
 
@@ -205,9 +202,9 @@ async def test_watching_sees_the_repair_of_a_header_that_is_new(gpu, tmp_path, c
 
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(gpu.watch, module)
-        await eventually(error_is_logged)
+        await until(error_is_logged)
         save(header, "#define NUMBER 2")
-        await eventually(is_repaired)
+        await until(is_repaired)
         tasks.cancel_scope.cancel()
     assert caplog.text.count("Not reloaded") == 1
 

@@ -9,7 +9,10 @@ import weakref
 import anyio
 import numpy as np
 import pytest
-from support.array_kernels import MODULE, affine, ints, keep_queued, library_of, listed
+from support.arrays import ints, library_of, listed
+from support.holding import keep_queued
+from support.kernels import MODULE, affine
+from support.polling import until
 
 from aiogpu import Arg, ArgumentError, DependencyError
 
@@ -227,9 +230,7 @@ async def test_a_cancel_returns_at_once_and_the_call_keeps_its_arguments_and_its
     assert alive() is not None
     finish.set()
     assert (await reader).tolist() == [1, 2, 3, 4]
-    with anyio.fail_after(10):
-        while alive() is not None:
-            await anyio.sleep(0.001)
+    await until(lambda: alive() is None)
 
 
 async def test_calls_run_side_by_side(gpu):

@@ -6,7 +6,10 @@ import json
 
 import anyio
 import pytest
-from support.array_kernels import MODULE, ONE_THREAD, affine, count, count_slowly, ints, keep_queued
+from support.arrays import ints
+from support.holding import keep_queued
+from support.kernels import MODULE, ONE_THREAD, affine, count, count_slowly
+from support.polling import until
 
 import aiogpu
 from aiogpu import AiogpuError, ArgumentError
@@ -105,9 +108,7 @@ async def test_pending_lists_unfinished_work_which_is_reaped_unawaited(gpu, latc
     assert first.id < second.id < third.id
     assert first.age >= second.age > third.age > 0
     latch.release()
-    with anyio.fail_after(10):
-        while "count" not in gpu.stats().kernels:
-            await anyio.sleep(0.001)
+    await until(lambda: "count" in gpu.stats().kernels)
     assert gpu.pending() == ()
 
 

@@ -8,7 +8,8 @@ import psutil
 import pytest
 from aiohttp import test_utils
 from support.pictures import expected_cartoon, handmade_png, opened, saved, scene
-from support.service_process import answer, eventually, serving
+from support.polling import block_until
+from support.service_process import answer, serving
 
 from aiogpu.testing import inject_fault
 from examples.service import with_aiohttp
@@ -34,7 +35,7 @@ def assert_serves(server, pixels=PIXELS):
 
 def begin_held_request(server):
     connection = server.begin_post("/cartoon", PNG)
-    eventually(lambda: server.metric("queued_operations") > 0)
+    block_until(lambda: server.metric("queued_operations") > 0)
     return connection
 
 
@@ -106,7 +107,7 @@ def test_a_disconnect_cancels_queued_work(controlled):
     connection = begin_held_request(controlled)
     assert controlled.client.get("/health").status_code == 200
     connection.close()
-    eventually(lambda: controlled.metric("cancellations_total") == cancelled + 1, seconds=10)
+    block_until(lambda: controlled.metric("cancellations_total") == cancelled + 1, seconds=10)
     controlled.client.post("/release")
     assert controlled.metric("launches_total", kernel="ink") == inked
     assert_serves(controlled)
@@ -120,8 +121,8 @@ def test_unfinished_uploads_hold_places_until_their_clients_leave(controlled):
         controlled.begin_post("/cartoon", PNG[:100], len(PNG)),
         controlled.begin_post("/colour", PNG[:100], len(PNG)),
     ):
-        eventually(lambda: status() == 503, seconds=10)
-    eventually(lambda: status() == 200, seconds=10)
+        block_until(lambda: status() == 503, seconds=10)
+    block_until(lambda: status() == 200, seconds=10)
     assert "Traceback" not in controlled.log
 
 
@@ -137,9 +138,9 @@ def test_overload_is_503_with_retry_after(controlled):
 
 def test_a_timeout_is_504():
     with serving(*CONTROLLED, TIMEOUT="2") as server:
-        eventually(lambda: server.client.post("/hold").status_code == 200)  # it may compile first
+        block_until(lambda: server.client.post("/hold").status_code == 200)  # it may compile first
         assert server.client.post("/cartoon", content=PNG).status_code == 504
-        eventually(lambda: server.metric("cancellations_total") == 1)
+        block_until(lambda: server.metric("cancellations_total") == 1)
         server.client.post("/release")
         assert_serves(server)
 
@@ -181,7 +182,7 @@ def test_forked_gunicorn_workers_each_serve(device, preload):
         workers = master.children()
         for worker, other in [workers, workers[::-1]]:
             other.suspend()  # so that this worker must take the connections
-            eventually(lambda other=other: other.status() == psutil.STATUS_STOPPED)
+            block_until(lambda other=other: other.status() == psutil.STATUS_STOPPED)
             importer = master.pid if preload else worker.pid
             assert server.client.get("/process").json() == {
                 "importer": importer,

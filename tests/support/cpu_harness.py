@@ -34,18 +34,22 @@ def load(text, *names, **fields):
 
 @functools.cache
 def load_file(name, *instances):
-    """The kernels of a file in kernels/, with the template instances named."""
+    """The kernels of a file in cpu_kernels/, with the template instances named."""
     source = Source(name, (KERNELS / name).read_text())
     plain = [kernel for kernel, found in source.outline.kernels.items() if not found.template]
     return CpuLoader().load(source, [*plain, *instances]).functions
 
 
-def run(function, *args, grid=1, block=1, shared=0, reverse=False, stop=None):
+def run(function, *args, **options):
     """Arrays are passed by address, ints as `int`, and NumPy scalars as they are."""
     values = [np.array(_value(arg)) for arg in args]
+    call(function, (ctypes.c_void_p * len(values))(*(v.ctypes.data for v in values)), **options)
+
+
+def call(function, parameters, *, grid=1, block=1, shared=0, reverse=False, stop=None):
     stop = np.zeros(1, "i4") if stop is None else stop
     launch = Launch(
-        (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values)),
+        parameters,
         _triple(grid),
         _triple(block),
         shared,

@@ -8,24 +8,15 @@ import subprocess
 import sys
 import threading
 import time
-import warnings
 from pathlib import Path
 
 import numpy as np
 
 import aiogpu
-from support.waiting_kernels import (
-    ONE,
-    Gate,
-    cold_module,
-    crash,
-    hold,
-    ints,
-    nothing,
-    opened,
-    put,
-    write_late,
-)
+from support.arrays import uploaded
+from support.forking import in_child
+from support.holding import hold, new_latch, opened
+from support.kernels import ONE_THREAD, cold_module, crash, fill_late, nothing, put
 
 
 def run_scenario(name, device, *args, status=0):
@@ -53,16 +44,16 @@ def error_of(function, *args, **kwargs):
 
 async def check_fault(device, how, *, has_run=False):
     faults = []
-    async with opened(device, max_streams=2, on_fault=faults.append) as (gpu, _):
-        x = await ints(gpu, 0)
+    async with opened(device, max_streams=2, on_fault=faults.append) as (gpu, latch):
+        x = await uploaded(gpu, 0)
         if has_run:
-            await gpu.launch(crash, ((await Gate.make(gpu, seconds=0.001)).arg, 0, 8), **ONE)
-        gate = await Gate.make(gpu)
-        chained = aiogpu.Arg(gate.arg.value, access="none", writes=[x])
-        futures = [gpu.launch(crash, (chained, {"assert": 1, "illegal": 2}[how], 8), **ONE)]
-        await gate.entered()
-        futures += [gpu.launch(put, (x, i), **ONE) for i in range(48)] + [gpu.download(x)]
-        gate.open()
+            brief = await new_latch(gpu, deadline=0.001)
+            await gpu.launch(crash, (brief.argument(), 0, 8), **ONE_THREAD)
+        chained = latch.argument(writes=[x])
+        futures = [gpu.launch(crash, (chained, {"assert": 1, "illegal": 2}[how], 8), **ONE_THREAD)]
+        await latch.entered()
+        futures += [gpu.launch(put, (x, i), **ONE_THREAD) for i in range(48)] + [gpu.download(x)]
+        latch.release()
         for future in futures:
             await future.settled()
             error = future.exception()
@@ -71,7 +62,7 @@ async def check_fault(device, how, *, has_run=False):
             for part in (how, "Running then: crash", "Only a new process"):
                 assert part in str(error), error
         assert not gpu.healthy
-        assert isinstance(error_of(gpu.launch, nothing, **ONE), aiogpu.DeviceFault)
+        assert isinstance(error_of(gpu.launch, nothing, **ONE_THREAD), aiogpu.DeviceFault)
         assert isinstance(error_of(gpu.download, x), aiogpu.DeviceFault)
         assert gpu.pending() == ()
     assert [type(each) for each in faults] == [aiogpu.DeviceFault]
@@ -83,17 +74,17 @@ def fault(how, which_launch):
 
 def fault_in_a_backlog(how):
     async def main():
-        async with opened("auto", max_streams=4) as (gpu, _):
-            gate, submitted = await Gate.make(gpu), threading.Event()
-            gate.open()
+        async with opened("auto", max_streams=4) as (gpu, latch):
+            released, submitted = latch.argument(), threading.Event()
+            latch.release()
             if how == "assert":
-                kernel, good, bad = crash, (gate.arg, 0, 0), (gate.arg, 1, 0)
+                kernel, good, bad = crash, (released, 0, 0), (released, 1, 0)
             else:
-                scratch = aiogpu.Arg(await ints(gpu, 0), access="none")
+                scratch = aiogpu.Arg(await uploaded(gpu, 0), access="none")
                 kernel, good, bad = put, (scratch, 1), (aiogpu.Pointer(8), 1)
             start = gpu.run(submitted.wait, 30)
             calls = [good] * 1000 + [bad] + [good] * 1000
-            futures = [gpu.launch(kernel, args, **ONE, after=start) for args in calls]
+            futures = [gpu.launch(kernel, args, **ONE_THREAD, after=start) for args in calls]
             submitted.set()
             outcomes = await asyncio.gather(*futures, return_exceptions=True)
         assert outcomes.count(None) >= 500
@@ -105,11 +96,10 @@ def fault_in_a_backlog(how):
 def interrupt():
     async def main():
         async with opened("auto", max_streams=1) as (gpu, latch):
-            futures.extend([await hold(latch), gpu.launch(nothing, **ONE)])
+            futures.extend([await hold(latch), gpu.launch(nothing, **ONE_THREAD)])
             # Leaving releases the latch first, so this keeps the stream busy meanwhile.
-            gate = await Gate.make(gpu, seconds=0.2)
-            futures.append(gpu.launch(write_late, (gate.arg, np.zeros(1, np.int32), 1), **ONE))
-            futures.append(gpu.launch(nothing, **ONE))
+            futures.append((await new_latch(gpu, deadline=0.2)).hold())
+            futures.append(gpu.launch(nothing, **ONE_THREAD))
             os.kill(os.getpid(), signal.SIGINT)
             await futures[0]
 
@@ -128,21 +118,19 @@ def exit_with_work_in_flight():
 
     async def start():
         gpu = await aiogpu.current_runtime()
-        gate, x = (
-            await Gate.make(gpu, seconds=0.3 if gpu.device != "cpu" else 100),
-            await ints(gpu, 0),
-        )
-        gpu.launch(write_late, (gate.arg, x, 1), **ONE)
-        await gate.entered()
+        latch = await new_latch(gpu, deadline=0.3 if gpu.device != "cpu" else 100)
+        x = await uploaded(gpu, 0)
+        gpu.launch(fill_late, (latch.argument(), x, 7, 1), **ONE_THREAD)
+        await latch.entered()
         for i in range(100):
-            gpu.launch(put, (x, i), **ONE)
+            gpu.launch(put, (x, i), **ONE_THREAD)
         unseen = f'extern "C" __global__ void k() {{}} // {time.time_ns()}'
-        gpu.launch(cold_module(unseen)["k"], **ONE)
+        gpu.launch(cold_module(unseen)["k"], **ONE_THREAD)
 
     async def keep_launching():
         with contextlib.suppress(aiogpu.RuntimeClosed):
             while True:
-                await aiogpu.launch(nothing, **ONE)
+                await aiogpu.launch(nothing, **ONE_THREAD)
                 busy.set()
 
     busy = threading.Event()
@@ -153,22 +141,8 @@ def exit_with_work_in_flight():
 
 async def answer():
     out = np.zeros(1, np.int32)
-    await aiogpu.launch(put, (out, 42), **ONE)
+    await aiogpu.launch(put, (out, 42), **ONE_THREAD)
     return int(out[0])
-
-
-def in_child(function):
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of threads
-        child = os.fork()
-    if child == 0:
-        signal.alarm(30)
-        try:
-            function()
-        except BaseException:
-            sys.excepthook(*sys.exc_info())
-            os._exit(1)
-        os._exit(0)
-    assert os.waitpid(child, 0)[1] == 0
 
 
 def fork():
@@ -177,7 +151,7 @@ def fork():
 
     async def main():
         async def uses_the_parents():
-            for error in (error_of(gpu.launch, nothing, **ONE), error_of(gpu.stats)):
+            for error in (error_of(gpu.launch, nothing, **ONE_THREAD), error_of(gpu.stats)):
                 assert isinstance(error, aiogpu.RuntimeClosed)
                 assert "fork" in str(error)
             assert not gpu.healthy
@@ -191,18 +165,18 @@ def fork():
 
         async with opened("auto") as (gpu, latch):
             running = await hold(latch)
-            in_child(lambda: asyncio.run(uses_the_parents()))
+            assert in_child(lambda: asyncio.run(uses_the_parents())) == 0
             latch.release()
             await running
 
-    in_child(works)
+    assert in_child(works) == 0
     asyncio.run(main())
 
 
 def declare():
     import pickle
 
-    pickle.loads(pickle.dumps(put)).bind((np.zeros(1, np.int32), 1), **ONE)
+    pickle.loads(pickle.dumps(put)).bind((np.zeros(1, np.int32), 1), **ONE_THREAD)
     aiogpu.Runtime("cuda")
     assert not {"cupy", "torch", "trio"} & sys.modules.keys()
     assert threading.active_count() == 1

@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import httpx
@@ -15,17 +14,10 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 import aiogpu
+from support.polling import block_until
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
-
-
-def eventually(check, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (value := check()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
-    return value
 
 
 class Server:
@@ -52,7 +44,7 @@ class Server:
             assert len(found) >= count or not ended, self.log
             return len(found) >= count and found
 
-        return eventually(matches)
+        return block_until(matches)
 
     def metric(self, name, **labels):
         """The sum of the samples that have these labels."""

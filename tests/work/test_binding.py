@@ -9,19 +9,9 @@ import weakref
 import ml_dtypes
 import numpy as np
 import pytest
-from support.array_kernels import (
-    MODULE,
-    ONE_THREAD,
-    address_of,
-    affine,
-    count,
-    gather,
-    ints,
-    keep_queued,
-    lasting,
-    listed,
-    saxpy,
-)
+from support.arrays import ints, listed
+from support.holding import keep_queued
+from support.kernels import MODULE, ONE_THREAD, address_of, affine, count, gather, lasting, saxpy
 
 import aiogpu
 from aiogpu import Arg, ArgumentError, Pointer

@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 import pytest
-from support.array_kernels import ints
+from support.arrays import ints
 
 import aiogpu
 from aiogpu import ArgumentError

@@ -7,9 +7,11 @@ import anyio
 import ml_dtypes
 import numpy as np
 import pytest
-from support.array_kernels import MODULE, affine, ints, keep_queued, listed
+from support.arrays import ints, listed
+from support.holding import keep_queued
+from support.kernels import MODULE, ONE_THREAD, affine, fill_late
 
-from aiogpu import ArgumentError, Pointer
+from aiogpu import ArgumentError
 
 pytestmark = pytest.mark.anyio
 
@@ -170,17 +172,13 @@ async def test_cancelled_copies_and_fills_never_happen(gpu, latch):
 
 
 @pytest.mark.parametrize("length", [8, 600_000])
-async def test_a_cancelled_launch_does_not_write_its_host_array(gpu, length):
+async def test_a_cancelled_launch_does_not_write_its_host_array(gpu, latch, length):
     await gpu.load(MODULE)
-    flags, host = await gpu.empty_pinned(2, "i4"), ints(length)
-    flags[:] = 0
-    args = (Pointer(flags.ctypes.data, owner=flags), host, 7, 8)
-    future = gpu.launch(MODULE["gated_fill"], args, grid=1, block=1)
-    with anyio.fail_after(10):
-        while not flags[1]:
-            await anyio.sleep(0.001)
+    host = ints(length)
+    future = gpu.launch(fill_late, (latch.argument(), host, 7, 8), **ONE_THREAD)
+    await latch.entered()
     future.cancel()
-    flags[0] = 1
+    latch.release()
     await future.settled()
     np.testing.assert_array_equal(host, ints(length))
 

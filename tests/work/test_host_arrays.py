@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 import pytest
-from support.array_kernels import MODULE, ONE_THREAD, add, add_serially, address_of, affine, ints
+from support.arrays import ints
+from support.kernels import MODULE, ONE_THREAD, add, add_serially, address_of, affine
 
 from aiogpu import Arg, ArgumentError
 

@@ -5,18 +5,19 @@ import sys
 
 import numpy as np
 import pytest
-from support.array_kernels import affine, ints, listed
+from support.arrays import ints, listed
 from support.external_work import DlpackOnly
+from support.kernels import affine
 
 pytestmark = pytest.mark.anyio
 
 
-class InterfaceOnly:
+class HostInterfaceOnly:
     def __init__(self, array):
         self._array, self.__array_interface__ = array, array.__array_interface__
 
 
-@pytest.mark.parametrize("wrap", [DlpackOnly, InterfaceOnly, memoryview])
+@pytest.mark.parametrize("wrap", [DlpackOnly, HostInterfaceOnly, memoryview])
 async def test_a_foreign_host_array_is_read_and_written_in_place(gpu, wrap):
     host = ints(8)
     await gpu.launch(affine, (wrap(host[::2]), -1, 0, 4), size=4)

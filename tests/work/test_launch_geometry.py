@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 import pytest
-from support.array_kernels import ints, shape
+from support.arrays import ints
+from support.kernels import shape
 
 import aiogpu
 from aiogpu import ArgumentError

@@ -6,18 +6,10 @@ import weakref
 import anyio
 import numpy as np
 import pytest
-from support.array_kernels import (
-    MODULE,
-    ONE_THREAD,
-    add,
-    address_of,
-    affine,
-    gather,
-    ints,
-    keep_queued,
-    listed,
-)
-from support.external_work import DlpackOnly, Gate, InterfaceOnly, N, OldDlpackOnly
+from support.arrays import ints, listed
+from support.external_work import DlpackOnly, ExternalWork, InterfaceOnly, N, OldDlpackOnly
+from support.holding import keep_queued, new_latch
+from support.kernels import MODULE, ONE_THREAD, add, address_of, affine, gather, nothing
 
 import aiogpu
 from aiogpu import Arg, ArgumentError, DependencyError
@@ -49,19 +41,18 @@ def torch():
 
 
 @pytest.fixture
-async def gate(gpu, cp):
+async def external(gpu, cp):
     await gpu.load(MODULE)
-    flags = await gpu.empty_pinned(2, "i4")
-    flags[:] = 0
-    gate = Gate(cp, MODULE["gated_fill"]._plans[gpu.device].function.handle, flags)
-    # Whatever the driver or a library sets up on first use must not wait behind the gate.
+    external = ExternalWork(cp, gpu, await new_latch(gpu))
+    # Whatever the driver or a library sets up on first use must not wait behind held work.
     warm = await gpu.zeros(N, "i4")
     await gpu.launch(affine, (warm, 1, 1, N), size=N)
     await gpu.launch(add, (warm, warm, warm, N), size=N)
+    await gpu.launch(nothing, **ONE_THREAD, priority="high")
     await gpu.download(await gpu.copy(warm))
     await gpu.run(lambda: warm + 1)
-    yield gate
-    gate.open()
+    yield external
+    external.latch.release()
     cp.cuda.runtime.deviceSynchronize()
 
 
@@ -120,7 +111,7 @@ async def test_an_array_of_another_device_is_refused(gpu):
 
 
 @pytest.mark.parametrize("wrap", WRAPPERS)
-async def test_a_foreign_array_is_kept_alive_and_ordered(gpu, gate, latch, wrap):
+async def test_a_foreign_array_is_kept_alive_and_ordered(gpu, external, latch, wrap):
     x = await gpu.upload(ints(N))
     await keep_queued(latch, x)
     wrapped = wrap(x)
@@ -131,16 +122,16 @@ async def test_a_foreign_array_is_kept_alive_and_ordered(gpu, gate, latch, wrap)
     assert await listed(gpu, x) == [*range(1, N + 1)]
 
 
-async def test_the_stream_that_an_interface_names_is_waited_for(gpu, cp, gate):
+async def test_the_stream_that_an_interface_names_is_waited_for(gpu, cp, external):
     x, total = await gpu.zeros(N, "i4"), np.zeros(N, "i4")
     side = cp.cuda.Stream(non_blocking=True)
-    gate.fill(side.ptr, x.data.ptr, 7)
+    external.fill(side.ptr, x.data.ptr, 7)
     first, second = InterfaceOnly(x, stream=side.ptr), InterfaceOnly(x, stream=side.ptr)
-    await gate.holds_back(gpu.launch(add, (first, second, total, N), size=N))
+    await external.holds_back(gpu.launch(add, (first, second, total, N), size=N))
     assert total.tolist() == [14] * N
 
 
-async def test_a_dlpack_producer_is_waited_for(gpu, cp, gate):
+async def test_a_dlpack_producer_is_waited_for(gpu, cp, external):
     x, side = await gpu.zeros(N, "i4"), cp.cuda.Stream(non_blocking=True)
 
     class OnItsOwnStream(DlpackOnly):
@@ -148,8 +139,8 @@ async def test_a_dlpack_producer_is_waited_for(gpu, cp, gate):
             with side:
                 return super().__dlpack__(**options)
 
-    gate.fill(side.ptr, x.data.ptr, 7)
-    assert (await gate.holds_back(gpu.download(OnItsOwnStream(x)))).tolist() == [7] * N
+    external.fill(side.ptr, x.data.ptr, 7)
+    assert (await external.holds_back(gpu.download(OnItsOwnStream(x)))).tolist() == [7] * N
 
 
 def plus_one(gpu, how, x, out):
@@ -165,48 +156,48 @@ def plus_one(gpu, how, x, out):
 
 @pytest.mark.parametrize("how", ["launch", "launch by name", "batch", "run"])
 @pytest.mark.parametrize("which", ["default", "side"])
-async def test_work_sees_what_is_on_the_current_cupy_stream(gpu, cp, gate, which, how):
+async def test_work_sees_what_is_on_the_current_cupy_stream(gpu, cp, external, which, how):
     x, out = await gpu.zeros(N, "i4"), await gpu.upload(np.ones(N, "i4"))
     with cp.cuda.Stream.null if which == "default" else cp.cuda.Stream(non_blocking=True) as stream:
-        gate.fill(stream.ptr, x.data.ptr, 7)
+        external.fill(stream.ptr, x.data.ptr, 7)
         future = plus_one(gpu, how, x, out)
-    await gate.holds_back(future)
+    await external.holds_back(future)
     assert await listed(gpu, out) == [8] * N
 
 
-async def test_a_side_stream_that_is_not_current_holds_nothing_back(gpu, cp, gate):
+async def test_a_side_stream_that_is_not_current_holds_nothing_back(gpu, cp, external):
     x, y = await gpu.zeros(N, "i4"), await gpu.upload(ints(N))
     side = cp.cuda.Stream(non_blocking=True)
-    gate.fill(side.ptr, x.data.ptr, 7)
+    external.fill(side.ptr, x.data.ptr, 7)
     await gpu.launch(affine, (y, 1, 1, N), size=N)
     assert not side.done
 
 
-async def test_a_side_stream_may_be_dropped_while_work_waits_for_it(gpu, cp, gate):
+async def test_a_side_stream_may_be_dropped_while_work_waits_for_it(gpu, cp, external):
     x = await gpu.zeros(N, "i4")
     with cp.cuda.Stream(non_blocking=True) as side:
-        gate.fill(side.ptr, x.data.ptr, 7)
+        external.fill(side.ptr, x.data.ptr, 7)
         future = gpu.download(x)
     del side
-    assert (await gate.holds_back(future)).tolist() == [7] * N
+    assert (await external.holds_back(future)).tolist() == [7] * N
 
 
 @pytest.mark.parametrize("use", ["wait", "after"])
 @pytest.mark.parametrize("kind", ["stream", "event", "protocol"])
-async def test_a_cupy_stream_or_event_can_be_waited_for(gpu, cp, gate, kind, use):
+async def test_a_cupy_stream_or_event_can_be_waited_for(gpu, cp, external, kind, use):
     x, side = await gpu.zeros(N, "i4"), cp.cuda.Stream(non_blocking=True)
 
     class Protocol:
         def __cuda_stream__(self):
             return 0, side.ptr
 
-    gate.fill(side.ptr, x.data.ptr, 7)
+    external.fill(side.ptr, x.data.ptr, 7)
     foreign = {"stream": side, "event": side.record(), "protocol": Protocol()}[kind]
     if use == "wait":
-        await gate.holds_back(gpu.wait(foreign))
+        await external.holds_back(gpu.wait(foreign))
         assert side.done
     else:
-        assert (await gate.holds_back(gpu.download(x, after=foreign))).tolist() == [7] * N
+        assert (await external.holds_back(gpu.download(x, after=foreign))).tolist() == [7] * N
 
 
 async def test_an_event_that_was_never_recorded_is_not_waited_for(gpu, cp):
@@ -215,16 +206,16 @@ async def test_an_event_that_was_never_recorded_is_not_waited_for(gpu, cp):
     assert future.state == "finished"
 
 
-async def test_a_wait_can_be_cancelled_while_the_stream_is_busy(gpu, cp, gate):
+async def test_a_wait_can_be_cancelled_while_the_stream_is_busy(gpu, cp, external):
     x, side = await gpu.zeros(N, "i4"), cp.cuda.Stream(non_blocking=True)
-    gate.fill(side.ptr, x.data.ptr, 7)
+    external.fill(side.ptr, x.data.ptr, 7)
     future = gpu.wait(side)
     future.cancel()
     await future.settled()
     assert (future.state, side.done) == ("dropped", False)
 
 
-async def test_a_stream_waits_for_work_that_is_still_queued(gpu, cp, gate, latch):
+async def test_a_stream_waits_for_work_that_is_still_queued(gpu, cp, external, latch):
     x, out = await gpu.upload(ints(N)), await gpu.zeros(N, "i4")
     side = cp.cuda.Stream(non_blocking=True)
     await keep_queued(latch, x)
@@ -237,7 +228,7 @@ async def test_a_stream_waits_for_work_that_is_still_queued(gpu, cp, gate, latch
     assert (await gpu.download(out, after=side)).tolist() == [*range(0, 2 * N, 2)]
 
 
-async def test_a_stream_waits_for_work_that_is_running(gpu, cp, gate, latch):
+async def test_a_stream_waits_for_work_that_is_running(gpu, cp, external, latch):
     side = cp.cuda.Stream(non_blocking=True)
     held = latch.hold()
     await latch.entered()
@@ -249,7 +240,7 @@ async def test_a_stream_waits_for_work_that_is_running(gpu, cp, gate, latch):
     await held
 
 
-async def test_a_stream_cannot_wait_for_work_that_is_dropped(gpu, cp, gate, latch):
+async def test_a_stream_cannot_wait_for_work_that_is_dropped(gpu, cp, external, latch):
     x, side = await gpu.upload(ints(N)), cp.cuda.Stream(non_blocking=True)
     held, _ = await keep_queued(latch, x)
     future = gpu.launch(affine, (x, 2, 0, N), size=N)
@@ -263,29 +254,29 @@ async def test_a_stream_cannot_wait_for_work_that_is_dropped(gpu, cp, gate, latc
             gpu.make_wait(stream, work)
 
 
-async def test_a_leased_stream_takes_other_libraries_work(gpu, cp, gate):
+async def test_a_leased_stream_takes_other_libraries_work(gpu, cp, external):
     x = await gpu.zeros(N, "i4")
     async with gpu.stream() as stream:
         raw = cp.cuda.Stream.from_external(stream)
         assert raw.is_non_blocking
         assert await stream.run(lambda: cp.cuda.get_current_stream().ptr) == raw.ptr
-        gate.fill(raw.ptr, x.data.ptr, 7)
+        external.fill(raw.ptr, x.data.ptr, 7)
         stream.launch(affine, (x, 2, 0, N), size=N)
-        await gate.holds_back(stream.drain())
+        await external.holds_back(stream.drain())
     assert await listed(gpu, x) == [14] * N
 
 
-async def test_leaving_a_leased_stream_waits_for_raw_work(gpu, gate):
+async def test_leaving_a_leased_stream_waits_for_raw_work(gpu, external):
     x = await gpu.zeros(N, "i4")
 
-    async def open_soon():
-        await anyio.sleep(0.02)
-        gate.open()
+    async def release_later():
+        await external.let_later_work_pass()
+        external.latch.release()
 
     async with anyio.create_task_group() as tasks:
         async with gpu.stream() as stream:
-            gate.fill(stream.__cuda_stream__()[1], x.data.ptr, 7)
-            tasks.start_soon(open_soon)
+            external.fill(stream.__cuda_stream__()[1], x.data.ptr, 7)
+            tasks.start_soon(release_later)
         assert x.get().tolist() == [7] * N
 
 
@@ -298,14 +289,14 @@ async def test_a_leased_stream_has_its_priority(gpu, cp):
 
 
 @pytest.mark.parametrize("method", ["run", "run_inline"])
-async def test_run_resolves_only_once_its_gpu_work_is_done(gpu, cp, gate, method):
+async def test_run_resolves_only_once_its_gpu_work_is_done(gpu, cp, external, method):
     x = await gpu.zeros(N, "i4")
 
     def enqueue(x):
-        gate.fill(cp.cuda.get_current_stream().ptr, x.data.ptr, 7)
+        external.fill(cp.cuda.get_current_stream().ptr, x.data.ptr, 7)
         return x + 1, cp.cuda.get_current_stream().is_non_blocking
 
-    result, pooled = await gate.holds_back(getattr(gpu, method)(enqueue, x))
+    result, pooled = await external.holds_back(getattr(gpu, method)(enqueue, x))
     assert pooled
     assert result.get().tolist() == [8] * N
 
@@ -328,7 +319,7 @@ async def test_returning_one_array_again_and_again_piles_nothing_up(gpu):
     assert weakref.getweakrefcount(x) == before
 
 
-async def test_a_dropped_result_is_not_reused_while_the_caller_still_needs_it(gpu, cp, gate):
+async def test_a_dropped_result_is_not_reused_while_the_caller_still_needs_it(gpu, cp, external):
     async with aiogpu.Runtime("cuda", max_streams=1) as narrow:
         source = await narrow.zeros(N, "i4")
         result = await narrow.run(lambda: source + 1)
@@ -336,13 +327,13 @@ async def test_a_dropped_result_is_not_reused_while_the_caller_still_needs_it(gp
         dropped = threading.Event()
         pending = narrow.run(lambda: dropped.wait(10) and cp.empty(N, "i4"))
         side = cp.cuda.Stream(non_blocking=True)
-        gate.fill(side.ptr, address, 7)
+        external.fill(side.ptr, address, 7)
         await anyio.lowlevel.checkpoint()  # so that the loop lets go of the result's future
         with side:
             del result
         dropped.set()
         assert (await pending).data.ptr != address
-        gate.open()
+        external.latch.release()
 
 
 async def test_a_tensor_is_used_in_place(gpu, torch):
@@ -382,29 +373,29 @@ async def test_tensors_that_numpy_cannot_describe_are_taken(gpu, torch):
 
 
 @pytest.mark.parametrize("which", ["default", "side"])
-async def test_work_sees_what_is_on_the_current_pytorch_stream(gpu, torch, gate, which):
+async def test_work_sees_what_is_on_the_current_pytorch_stream(gpu, torch, external, which):
     x, out = await gpu.zeros(N, "i4"), await gpu.upload(np.ones(N, "i4"))
     stream = torch.cuda.default_stream() if which == "default" else torch.cuda.Stream()
     with torch.cuda.stream(stream):
-        gate.fill(stream.cuda_stream, x.data.ptr, 7)
+        external.fill(stream.cuda_stream, x.data.ptr, 7)
         future = gpu.launch(add, (x, out, out, N), size=N)
-    await gate.holds_back(future)
+    await external.holds_back(future)
     assert await listed(gpu, out) == [8] * N
 
 
 @pytest.mark.parametrize("kind", ["stream", "event"])
-async def test_a_pytorch_stream_or_event_can_be_waited_for(gpu, torch, gate, kind):
+async def test_a_pytorch_stream_or_event_can_be_waited_for(gpu, torch, external, kind):
     x, side = await gpu.zeros(N, "i4"), torch.cuda.Stream()
     await gpu.wait(torch.cuda.Event())  # never recorded
-    gate.fill(side.cuda_stream, x.data.ptr, 7)
+    external.fill(side.cuda_stream, x.data.ptr, 7)
     foreign = side if kind == "stream" else side.record_event()
     download = gpu.download(x, after=[foreign])
-    await gate.holds_back(gpu.wait(foreign))
+    await external.holds_back(gpu.wait(foreign))
     assert side.query()
     assert (await download).tolist() == [7] * N
 
 
-async def test_a_pytorch_stream_waits_for_a_future(gpu, torch, gate, latch):
+async def test_a_pytorch_stream_waits_for_a_future(gpu, torch, external, latch):
     x, side = torch.from_numpy(ints(N)).cuda(), torch.cuda.Stream()
     await keep_queued(latch, x)
     waiting = gpu.make_wait(side, gpu.launch(affine, (x, 2, 0, N), size=N))

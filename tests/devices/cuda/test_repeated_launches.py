@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 import pytest
-from support.array_kernels import lasting
+from support.kernels import lasting
 from support.process_scenarios import run_scenario
 
 import aiogpu
