@@ -53,4 +53,8 @@ __all__ = [
     "pipeline",
 ]
 
+# Pickles and tracebacks then use the public names, which outlast any change of layout.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+
 _ahead_of_time.use_compiler(_nvrtc.compile_images)

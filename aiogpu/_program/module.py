@@ -1,6 +1,7 @@
 """`Module` and `Kernel`: code that is declared here and compiled when a device first needs it."""
 
 import contextlib
+import operator
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,10 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from aiogpu._errors import AiogpuError, ArgumentError
-from aiogpu._program import names
+from aiogpu._program import names, pickling
 from aiogpu._program.binary import saved
 from aiogpu._program.compiling.ahead_of_time import Arch, NoCompiler, build_images
 from aiogpu._program.copying import PASSED_AS_IS, copy_arguments, copy_value
+from aiogpu._program.plans import PlanCache
 from aiogpu._program.source import Source
 from aiogpu._program.text import reading
 from aiogpu._program.text.files import MAX_BINARY_BYTES, read_file, write_output
@@ -138,28 +140,41 @@ class Module:
     def __repr__(self) -> str:
         return f"<aiogpu.Module {self._path or ', '.join(self)}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._of, (self._settings, self._source, self._path, tuple(self._kernels))
+    def __getstate__(self) -> dict[str, Any]:
+        settings, source = map(pickling.to_state, (self._settings, self._source))
+        return {
+            "settings": settings,
+            "source": source,
+            "path": self._path,
+            "named": [*self._kernels],
+        }
 
-    # The rest is for `Library` and the CuPy adapters.
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        settings, source = map(pickling.from_state, (state["settings"], state["source"]))
+        self._start(settings, source, state["path"], state["named"])
+
+    # The rest is for the layers above. Pickles by aiogpu 0.1.0 call `_of` and `_kernel`.
 
     @classmethod
     def _of(
         cls, settings: Source, source: Source, path: str | None, named: Iterable[str] = ()
     ) -> Self:
         module = cls.__new__(cls)
-        module._start(settings, source, path)
-        for name in named:
-            module._kernel(name)
+        module._start(settings, source, path, named)
         return module
 
-    def _start(self, settings: Source, source: Source, path: str | None) -> None:
+    def _start(
+        self, settings: Source, source: Source, path: str | None, named: Iterable[str] = ()
+    ) -> None:
         self._settings, self._source, self._path = settings, source, path
-        self._kernels: dict[str, Kernel] = {}
+        self._kernels = {name: Kernel(self, name) for name in named}
         self._missing: frozenset[str] = frozenset()  # names that a compiler refused
 
     def _kernel(self, name: str) -> "Kernel":
-        return self._kernels.get(name) or self._kernels.setdefault(name, Kernel(self, name))
+        kernel = self._kernels.get(name) or self._kernels.setdefault(name, Kernel(self, name))
+        if kernel._plans.source is not self._source:  # made while another thread reloaded
+            kernel._drop_plans()
+        return kernel
 
     def _names_for(self, source: Source) -> list[str]:
         """Every kernel to ask a compiler for."""
@@ -186,9 +201,18 @@ class Module:
         text = (current.as_written or current.text) if content is None else content
         return reading.read_content(settings, text, directory)
 
+    def _replace_source(self, source: Source) -> None:
+        self._source = source
+        self._drop_plans()
+
     def _drop_plans(self) -> None:
         for kernel in tuple(self._kernels.values()):
-            kernel._plans = {}
+            kernel._drop_plans()
+
+    def _note_compiled(self, source: Source, asked: Iterable[str], found: Iterable[str]) -> None:
+        """Stop listing the names that a compiler did not find."""
+        if source is self._source:
+            self._missing = self._missing.union(asked).difference(found)
 
     def _compiled(self, arch: Arch) -> Source:
         source = self._source
@@ -211,9 +235,7 @@ class Kernel:
     def __init__(self, module: Module, name: str) -> None:
         self.module = module
         self.name = name
-        # The runtime's cache, by device. It is replaced, never cleared, when the code changes,
-        # so that a plan for old code that is stored late lands in a dict that nothing reads.
-        self._plans: dict[str, Any] = {}
+        self._plans = PlanCache(module._source)
 
     def bind(
         self,
@@ -235,7 +257,12 @@ class Kernel:
         return f"<aiogpu.Kernel {self.name}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Module._kernel, (self.module, self.name)
+        return operator.getitem, (self.module, self.name)
+
+    def _drop_plans(self) -> None:
+        self._plans = PlanCache(self.module._source)
+        if self._plans.source is not self.module._source:  # another thread has just reloaded
+            self._drop_plans()
 
 
 class BoundKernel(NamedTuple):

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -71,6 +71,11 @@ class Source:
     declared: Mapping[str, str] = field(default_factory=dict)
     """The parameter lists that the user gave for kernels that have no source."""
     foreign: Foreign | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles by aiogpu 0.1.0 hold this class, along with values that it had cached."""
+        vars(self).update(vars(Source("")))
+        vars(self).update({f.name: state[f.name] for f in fields(self) if f.name in state})
 
     @cached_property
     def outline(self) -> Outline:

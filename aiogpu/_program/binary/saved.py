@@ -46,6 +46,11 @@ def encode(source: Source) -> bytes:
     return body + hashlib.sha256(body).digest()
 
 
+def encode_images(images: tuple[Image, ...]) -> bytes:
+    """A file with compiled code alone, for the disk cache and for pickles."""
+    return encode(Source("", text="", images=images))
+
+
 def decode(name: str, data: bytes) -> Source:
     damaged = CompileError(f"{name} is a truncated or damaged saved module. Copy or save it again.")
     if not data or not MAGIC.startswith(data[: len(MAGIC)]):

@@ -208,7 +208,7 @@ bool Plan::bind(Work& work, nb::handle args, const LaunchShape& shape, bool allo
 nb::object find_plan(nb::handle kernel, nb::handle device_key) {
   static PyObject* const kPlans = intern("_plans");
   const nb::object plans = attribute(kernel, kPlans);
-  if (!plans || !PyDict_CheckExact(plans.ptr())) return {};
+  if (!plans || !PyDict_Check(plans.ptr())) return {};
   return nb::borrow(PyDict_GetItem(plans.ptr(), device_key.ptr()));
 }
 

@@ -1,0 +1,57 @@
+"""Pickles from aiogpu 0.1.0 still load, and new ones name nothing private."""
+
+import pickle
+import pickletools
+
+import numpy as np
+import pytest
+
+import aiogpu
+
+WITH_SOURCE = ("source", "text", "saved")
+
+
+@pytest.fixture(params=["released", "pickled again"])
+def things(request, fixtures):
+    released = pickle.loads((fixtures / "modules-0.1.0.pickle").read_bytes())
+    return released if request.param == "released" else pickle.loads(pickle.dumps(released))
+
+
+@pytest.mark.anyio
+async def test_unpickled_modules_and_kernels_run(gpu, things):
+    compiled = () if gpu.device == "cpu" else ("ptx", "fatbin")
+    for kind in (*WITH_SOURCE, *compiled):
+        y = np.zeros(4, "f4")
+        await gpu.launch(things[kind]["scale"], (2.0, np.ones(4, "f4"), y, 4), size=4)
+        assert y.tolist() == [2.5] * 4, kind
+    out = np.zeros(1, "i4")
+    await gpu.launch(things["kernel"], (out,), size=1)
+    assert out[0] == 7
+    await gpu.launch_batch([things["bound"]])
+
+
+def test_unpickled_objects_are_whole(things):
+    module, bound = things["source"], things["bound"]
+    assert things["kernel"] is module["fill<int, 7>"]
+    assert list(module) == list(things["saved"]) == ["scale", "fill<int, 7>"]
+    assert [path.name for path in module.files] == ["scale.cu", "scale.cuh"]
+    assert bound == module["scale"].bind(bound.args, size=4, shared_mem=16)
+    assert (bound.args[1].access, bound.args[2].address) == ("read", 0)
+    assert things["ptx"].ptx() == things["saved"].ptx()
+
+
+def test_an_unpickled_module_saves_with_its_signatures(things, fixtures, tmp_path):
+    things["saved"].save(tmp_path / "again.aiogpu")
+    again, original = map(
+        aiogpu.Module.load, (tmp_path / "again.aiogpu", fixtures / "scale-v1.aiogpu")
+    )
+    assert again._source.images == original._source.images
+
+
+def test_a_new_pickle_names_nothing_private(things):
+    # Protocol 3 spells each class and function out in one opcode.
+    opcodes = pickletools.genops(pickle.dumps(things, protocol=3))
+    assert {name for opcode, name, _ in opcodes if opcode.name == "GLOBAL"} == {
+        *(f"aiogpu {name}" for name in ("Module", "BoundKernel", "Arg", "Pointer")),
+        "_operator getitem",
+    }
