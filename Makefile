@@ -11,13 +11,16 @@ NATIVE := $(shell find aiogpu/_pump -name '*.[ch]pp')
 FORMATTED := $(shell find aiogpu tests/pump/native -name '*.[ch]pp' -o -name '*.h' -o -name '*.cuh')
 installed = $(VENV)/.installed-$(1)-$(or $(CUDA),cpu)
 
-.PHONY: demo test test-gpu test-install check bench serve clean
+.PHONY: demo test test-quick test-gpu test-install check bench serve clean
 
 demo: $(call installed,watch)
 	$(BIN)/python examples/saxpy.py
 
 test: $(call installed,dev)
 	$(BIN)/pytest $(ARGS)
+
+test-quick: $(call installed,dev)
+	$(BIN)/pytest --quick $(ARGS)
 
 test-gpu: $(call installed,dev)
 	$(BIN)/pytest --require-gpu -m gpu $(ARGS)

@@ -21,6 +21,7 @@ os.environ.pop("AIOGPU_DEVICE", None)
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail if there is no GPU")
+    parser.addoption("--quick", action="store_true", help="no slow tests, GPU, uvloop or trio")
 
 
 def pytest_configure(config):
@@ -28,11 +29,20 @@ def pytest_configure(config):
         raise pytest.UsageError("--require-gpu: this machine has no NVIDIA GPU")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
+        items[:] = filter(is_quick, items)
     if not gpu_present():
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+def is_quick(item):
+    if item.get_closest_marker("slow") or item.get_closest_marker("gpu"):
+        return False
+    return not (hasattr(item, "callspec") and {"uvloop", "trio"} & {*item.callspec.id.split("-")})
 
 
 def pytest_asyncio_loop_factories():

@@ -86,6 +86,7 @@ ASYNCIO = ["-p", "pytest_asyncio.plugin", "-o", "asyncio_default_fixture_loop_sc
 WITHOUT_PYTEST_ASYNCIO = "import sys; sys.modules['pytest_asyncio'] = None"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mark", "options", "conftest", "loops"),
     [
@@ -102,6 +103,7 @@ def test_the_fixtures(run_project, mark, options, conftest, loops):
     result.assert_outcomes(passed=6 * loops)
 
 
+@pytest.mark.slow
 def test_misused_fixtures_say_what_to_do(run_project):
     tests = """
     import pytest

@@ -7,6 +7,8 @@ import pytest
 from support.pictures import expected_cartoon, opened, saved, scene
 from support.service_process import serving
 
+pytestmark = pytest.mark.slow
+
 playwright = pytest.importorskip("playwright.sync_api")
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 

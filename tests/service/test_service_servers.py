@@ -14,6 +14,8 @@ from support.service_process import answer, serving
 from aiogpu.testing import inject_fault
 from examples.service import with_aiohttp
 
+pytestmark = pytest.mark.slow
+
 PIXELS = scene(alpha=True)
 PNG = saved(PIXELS)
 CONTROLLED = ("uvicorn", "support.service_with_controls:app", "--host", "127.0.0.1", "--port", "0")

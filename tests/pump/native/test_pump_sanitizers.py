@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = [pytest.mark.sanitizer, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.sanitizer, pytest.mark.slow, pytest.mark.timeout(600)]
 
 HERE = Path(__file__).parent
 PUMP = HERE.parents[2] / "aiogpu" / "_pump"
