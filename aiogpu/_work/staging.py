@@ -1,8 +1,9 @@
-"""Gives the host arrays of a launch or a batch their places in device scratch memory.
+"""Gives the host arrays of a launch or a batch their addresses in device scratch memory.
 
 Arrays that overlap on the host overlap in the same way there, so an in-place launch stays one.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from aiogpu._errors import ArgumentError
 from aiogpu._pump import STAGING_BYTES, Direction, Work
+from aiogpu._work.aliasing import suspects
 from aiogpu._work.arrays import Array
 
 # Telling whether two strided views overlap can take exponential time.
@@ -40,7 +42,7 @@ def stage(work: Work, arguments: list[Staged]) -> None:
         widest = max(region.members, key=lambda member: member.alignment)
         padding = (whole.address - widest.array.address) % widest.alignment
         device = work.reserve_scratch(padding + whole.nbytes) + padding
-        # Small arrays travel together through one slot, pinned or not.
+        # Small arrays travel together in one staging block, pinned or not.
         pinned = whole.pinned and whole.nbytes > STAGING_BYTES
         whole.record_transfer(work, Direction.TO_DEVICE, device, pinned)
         for member in region.members:
@@ -83,19 +85,19 @@ def _regions(arguments: list[Staged]) -> list[_Region]:
         if not (array := member.array).is_plain:
             key = (array.address, array.shape, array.strides, array.dtype)
             views.setdefault(key, _Region(array)).members.append(member)
-    for view in views.values():
-        for other in regions:
-            _refuse_aliases(view, other)
-        regions.append(view)
-    return regions
+    if views:
+        _refuse_aliases([member for region in regions for member in region.members], views.values())
+    return [*regions, *views.values()]
 
 
-def _refuse_aliases(view: _Region, other: _Region) -> None:
-    writes = any(member.writes for member in view.members)
-    for member in other.members:
-        if (writes or member.writes) and _may_overlap(view.array, member.array):
+def _refuse_aliases(plain: list[Staged], views: Iterable[_Region]) -> None:
+    """A view is packed on the device, so it cannot overlap another argument there."""
+    members = plain + [max(view.members, key=lambda each: each.writes) for view in views]
+    for pair in suspects([(each.array, each.writes) for each in members]):
+        other, view = (members[position] for position in sorted(pair))
+        if not view.array.is_plain and _may_overlap(view.array, other.array):
             raise ArgumentError(
-                f"{view.members[0].where} is a strided or byte-swapped host array that shares "
+                f"{view.where} is a strided or byte-swapped host array that shares "
                 "memory with another argument, and one of them is written. Pass a copy."
             )
 
