@@ -1,22 +1,26 @@
 """One description for every kind of array, on the host or on a device."""
 
 import array
+import functools
 import math
 import mmap
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import numpy as np
 
 from aiogpu._pump import Direction, Mode, Work
 from aiogpu._work.values import Mismatch, is_native
 
-External = tuple[tuple[int, bool, object], ...]
-"""Other people's streams and events to wait for: a handle, whether it is an event, its owner."""
+ExternalEntry = tuple[int, bool, object]
+"""Another library's stream or event to wait for: a handle, whether it is an event, its owner."""
+External = tuple[ExternalEntry, ...]
 
 BUFFERS = (bytes, bytearray, memoryview, array.array, mmap.mmap)
+COPIED = "is exported through DLPack as a copy, where writes would be lost"
+IMMUTABLE = "is a JAX array, which is read-only"
 
 
 class HostMismatch(Mismatch):
@@ -35,6 +39,15 @@ class Array:
     read_only: bool = False
     pinned: bool = False
     external: External = ()
+    read_only_text: str = "is read-only"
+    """How an error says so, after the argument's name."""
+    dtype_name: str = ""
+    """The name of a number format that NumPy lacks, for which `dtype` has only the size."""
+    typed: bool = True
+    """False for bare memory, which fits any pointer."""
+
+    def forbid_writes(self, text: str) -> None:
+        self.read_only, self.read_only_text = True, text
 
     @property
     def nbytes(self) -> int:
@@ -86,6 +99,11 @@ class Space(Protocol):
         """None if `value` is no array. Raises `Mismatch` if it is one that cannot be used."""
 
 
+def loaded(module: str, name: str) -> Any:
+    """A class of a module that is already imported, or what nothing is an instance of."""
+    return getattr(sys.modules.get(module), name, ())
+
+
 def gaps(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, ...] | None:
     """The strides, or None if they are those of C order."""
     expected = itemsize
@@ -98,8 +116,18 @@ def gaps(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[i
 
 def describe_host(value: object, *, on_device: bool = False) -> Array | None:
     """Describe anything that is held in host memory."""
-    host = _as_numpy(value)
-    if host is None:
+    host, read_only_text, dtype_name = value, "", ""
+    if isinstance(value, np.ndarray):
+        if isinstance(value, loaded("numpy.ma", "MaskedArray")):
+            raise HostMismatch("is a masked array, whose mask would be lost. Pass x.filled(value).")
+    else:
+        try:
+            host, read_only_text, dtype_name = _as_numpy(value)
+        except (BufferError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
+            raise HostMismatch(
+                f"cannot be viewed as a NumPy array ({error}). Convert it to one."
+            ) from None
+    if not isinstance(host, np.ndarray):
         return None
     if host.dtype.hasobject:
         raise HostMismatch("is an array of Python objects. Convert it to a numeric dtype.")
@@ -111,7 +139,21 @@ def describe_host(value: object, *, on_device: bool = False) -> Array | None:
     flags = host.flags
     strides = None if flags.c_contiguous else host.strides
     address = host.__array_interface__["data"][0]
-    return Array(host, address, host.shape, strides, host.dtype, on_device, not flags.writeable)
+    found = Array(host, address, host.shape, strides, host.dtype, on_device, not flags.writeable)
+    found.dtype_name = dtype_name
+    if read_only_text:
+        found.forbid_writes(read_only_text)
+    return found
+
+
+@functools.cache
+def tensor_dtype(dtype: Any) -> tuple[np.dtype[Any], str]:
+    """A PyTorch dtype as an `Array`'s `dtype` and `dtype_name`."""
+    name = str(dtype).removeprefix("torch.")
+    try:
+        return np.dtype(name), ""
+    except TypeError:
+        return np.dtype(f"V{dtype.itemsize}"), name
 
 
 def buffer_owner(host: np.ndarray[Any, Any]) -> object:
@@ -122,25 +164,27 @@ def buffer_owner(host: np.ndarray[Any, Any]) -> object:
     return owner
 
 
-def _as_numpy(value: Any) -> np.ndarray[Any, Any] | None:
-    if isinstance(value, np.ndarray):
-        if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
-            raise HostMismatch("is a masked array, whose mask would be lost. Pass x.filled(value).")
-        return value
-    if isinstance(value, type):  # which has the attributes of its instances
-        return None
-    try:
-        if isinstance(value, BUFFERS):
-            return np.asarray(memoryview(value))
-        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
-            tensor_view: np.ndarray[Any, Any] = cast(Any, value).detach().numpy()
-            return tensor_view
-        if hasattr(value, "__dlpack__"):
-            return np.from_dlpack(value)
-        if hasattr(value, "__array_interface__") and not isinstance(value, np.generic):
-            return np.asarray(value)
-    except (BufferError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
-        raise HostMismatch(
-            f"cannot be viewed as a NumPy array ({error}). Convert it to one."
-        ) from None
-    return None
+def _as_numpy(value: Any) -> tuple[np.ndarray[Any, Any] | None, str, str]:
+    """A view of the value if it is an array, why it may not be written, and its `dtype_name`."""
+    if isinstance(value, BUFFERS):
+        return np.asarray(memoryview(value)), "", ""
+    if isinstance(value, type | np.generic):  # a class has the attributes of its instances
+        return None, "", ""
+    if isinstance(value, loaded("torch", "Tensor")):
+        # Through integers, since PyTorch gives NumPy neither bfloat16 nor the 8-bit floats.
+        dtype, dtype_name = tensor_dtype(value.dtype)
+        tensor = value.detach()
+        if dtype.isbuiltin != 1:
+            tensor = tensor.view(loaded("torch", f"int{8 * dtype.itemsize}"))
+        return tensor.numpy().view(dtype), "", dtype_name
+    if hasattr(value, "__dlpack__"):
+        immutable = IMMUTABLE if isinstance(value, loaded("jax", "Array")) else ""
+        try:
+            return np.from_dlpack(value, copy=False), immutable, ""
+        except TypeError:  # a producer or a NumPy from before DLPack had copies
+            return np.from_dlpack(value), immutable, ""
+        except (BufferError, RuntimeError, ValueError):
+            return np.from_dlpack(value), COPIED, ""
+    if hasattr(value, "__array_interface__"):
+        return np.asarray(value), "", ""
+    return None, "", ""

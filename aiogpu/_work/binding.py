@@ -235,12 +235,14 @@ def _bind_value(
             f"has type {type(value).__name__}, but the kernel takes a pointer. {remedy}."
         )
 
-    check_array(parameter, array.native_dtype, array.nbytes)
+    if array.typed:
+        check_array(parameter, array.native_dtype, array.nbytes)
     writes = not parameter.const if mode is None else mode is not Mode.READ
     if writes and array.read_only:
         raise Mismatch(
-            "is read-only, but the kernel may write to it. Declare the parameter const, pass a "
-            'copy, or wrap it in aiogpu.Arg(x, access="read").'
+            f"{array.read_only_text}, but the kernel may write to it. Pass an array that can be "
+            "written. If the kernel only reads it, declare the parameter const, or pass "
+            'aiogpu.Arg(x, access="read").'
         )
     lengths.append(array.nbytes // max(array.dtype.itemsize, 1))
     if not array.on_device:

@@ -9,7 +9,7 @@ import numpy as np
 from aiogpu._errors import ArgumentError
 from aiogpu._pump import Direction, Mode, Work
 from aiogpu._work.arrays import Array, Space
-from aiogpu._work.values import Mismatch
+from aiogpu._work.values import Mismatch, is_native
 
 _MAX_AXES = 32
 
@@ -32,7 +32,7 @@ def require_array(
         if array.on_device and array.strides is not None:
             raise Mismatch("is a strided device view. Make a C-contiguous copy with run() first.")
         if writes and array.read_only:
-            raise Mismatch("is read-only. Pass an array that can be written.")
+            raise Mismatch(f"{array.read_only_text}. Pass an array that can be written.")
     except Mismatch as mismatch:
         raise ArgumentError(f"{where} {mismatch}") from None
     return array
@@ -49,7 +49,7 @@ def device_dtype(where: str, dtype: Any) -> np.dtype[Any]:
         raise ArgumentError(
             f"{where}: a device array cannot hold {resolved}. Convert it, or view it as integers."
         )
-    return resolved if resolved.isnative else resolved.newbyteorder("=")
+    return resolved if is_native(resolved) else resolved.newbyteorder("=")
 
 
 def array_shape(where: str, shape: Any) -> tuple[int, ...]:

@@ -16,6 +16,19 @@ _DTYPE_CODES = {"bool": "b", "int": "i", "uint": "u", "float": "f", "complex": "
 _FLOAT_FORMATS = {2: "<e", 4: "<f", 8: "<d"}
 _LARGEST_BFLOAT16 = float.fromhex("0x1.fep127")
 
+DLPACK_FORMATS = {
+    4: "bfloat16",
+    7: "float8_e3m4",
+    8: "float8_e4m3",
+    9: "float8_e4m3b11fnuz",
+    10: "float8_e4m3fn",
+    11: "float8_e4m3fnuz",
+    12: "float8_e5m2",
+    13: "float8_e5m2fnuz",
+    14: "float8_e8m0fnu",
+}
+"""The floats that NumPy lacks, by DLPack's code, as ml_dtypes and PyTorch both name them."""
+
 
 class Mismatch(Exception):
     """The text continues a sentence that starts with the argument's name."""

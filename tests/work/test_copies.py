@@ -189,3 +189,12 @@ async def test_a_small_request_wakes_the_loop_at_most_once(gpu):
     await gpu.launch(affine, (host, 2, 0, 256), size=256)
     assert gpu.stats().wakes - before <= 1
     assert host.tolist() == [*range(0, 512, 2)]
+
+
+@pytest.mark.parametrize("length", [4, 1 << 20])
+async def test_a_big_endian_record_is_allocated_in_the_machines_order(gpu, length):
+    made = await gpu.zeros(length, np.dtype([("a", ">f4", (3,))]))
+    assert made.dtype == np.dtype([("a", "<f4", (3,))])
+    assert (await gpu.download(made[-1:]))["a"].tolist() == [[0, 0, 0]]
+    with pytest.raises(ArgumentError, match="byte order"):
+        gpu.upload(np.zeros(length, [("a", ">f4", (3,))]))

@@ -9,6 +9,8 @@ from support.arrays import ints, listed
 from support.external_work import DlpackOnly
 from support.kernels import affine
 
+from aiogpu import ArgumentError
+
 pytestmark = pytest.mark.anyio
 
 
@@ -45,3 +47,19 @@ asyncio.run(main())
         [sys.executable, "-c", program], capture_output=True, text=True, timeout=60
     )
     assert (done.stdout, done.returncode) == ("4\n", 0), done.stderr
+
+
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="cannot ask for no copy")
+async def test_an_array_that_is_exported_only_as_a_copy_is_not_written(gpu):
+    class Copying(DlpackOnly):
+        def __dlpack__(self, *, copy=None, **options):
+            if copy is False:
+                raise BufferError("it is compressed")
+            return super().__dlpack__(copy=True, **options)
+
+    device = await gpu.upload(Copying(ints(4)))
+    assert await listed(gpu, device) == [0, 1, 2, 3]
+    with pytest.raises(ArgumentError, match="as a copy"):
+        await gpu.launch(affine, (Copying(ints(4)), 2, 0, 4), size=4)
+    with pytest.raises(ArgumentError, match="as a copy"):
+        gpu.download(device, out=Copying(ints(4)))

@@ -1,17 +1,19 @@
 """Reads a CUDA array's DLPack capsule, without consuming it or calling the driver."""
 
+import contextlib
 import ctypes
 from typing import Any
 
 import numpy as np
 
-from aiogpu._work.arrays import Array, gaps
-from aiogpu._work.values import Mismatch
+from aiogpu._devices.cuda.streams import LEGACY_STREAM
+from aiogpu._work.arrays import COPIED, Array, ExternalEntry, gaps
+from aiogpu._work.values import DLPACK_FORMATS, Mismatch
 
 CUDA, CUDA_MANAGED = 2, 13
-_LEGACY_STREAM = 1
-_READ_ONLY = 1
-_KINDS = {0: "i", 1: "u", 2: "f", 4: "V", 5: "c", 6: "b"}  # 4 is bfloat16
+_VERSION = (1, 1)
+_READ_ONLY, _IS_COPIED = 1, 2
+_KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
 
 
 class _Tensor(ctypes.Structure):
@@ -46,37 +48,56 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def describe_dlpack(value: Any) -> Array:
-    """The producer orders its work before the default stream, which the result waits for."""
+def describe_dlpack(value: Any, consumer: ExternalEntry) -> Array:
+    """The producer orders its work before the stream `consumer`, which the result waits for.
+
+    With the caller's current stream, a producer that queues there too need not record an event.
+    That would hold the loop for as long as another thread is freeing memory or loading code.
+    """
+    stream = consumer[0] or LEGACY_STREAM
     try:
         try:
-            capsule = value.__dlpack__(stream=_LEGACY_STREAM, max_version=(1, 0))
+            capsule = value.__dlpack__(stream=stream, max_version=_VERSION)
         except TypeError:
-            capsule = value.__dlpack__(stream=_LEGACY_STREAM)
+            capsule = value.__dlpack__(stream=stream)
         name = _capsule_name(capsule)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise Mismatch(f"cannot be exported through DLPack ({error}). Pass a copy.") from None
-    address, read_only = _capsule_pointer(capsule, name), False
+    address, flags = _capsule_pointer(capsule, name), 0
     if name == b"dltensor_versioned":
         versioned = _Versioned.from_address(address)
-        tensor, read_only = versioned.tensor, bool(versioned.flags & _READ_ONLY)
+        if (major := versioned.version[0]) != _VERSION[0]:  # nothing else may then be read
+            raise Mismatch(
+                f"is exported as DLPack {major}, but aiogpu reads DLPack {_VERSION[0]}. "
+                "Convert it to a CuPy array or a PyTorch tensor."
+            )
+        tensor, flags = versioned.tensor, versioned.flags
     elif name == b"dltensor":
         tensor = _Tensor.from_address(address)
     else:
         raise Mismatch("gave a DLPack capsule that is already used. Export it afresh.")
-    if tensor.code not in _KINDS or tensor.lanes != 1 or tensor.bits % 8:
-        raise Mismatch("has a DLPack element type that is not supported. View it as integers.")
-    try:
-        dtype = np.dtype(f"{_KINDS[tensor.code]}{tensor.bits // 8}")
-    except TypeError:
-        dtype = np.dtype(f"V{tensor.bits // 8}")  # such as complex32, which NumPy lacks
+    dtype, dtype_name = _element_type(tensor)
     shape = tuple(tensor.shape[axis] for axis in range(tensor.ndim))
     strides = None
     if tensor.strides:
         steps = [tensor.strides[axis] * dtype.itemsize for axis in range(tensor.ndim)]
         strides = gaps(shape, steps, dtype.itemsize)
     data = (tensor.data or 0) + tensor.byte_offset
-    default_stream = ((0, False, None),)
-    return Array(
-        (value, capsule), data, shape, strides, dtype, True, read_only, False, default_stream
-    )
+    array = Array((value, capsule), data, shape, strides, dtype, True, bool(flags & _READ_ONLY))
+    array.external, array.dtype_name = (consumer,), dtype_name
+    if flags & _IS_COPIED:
+        array.forbid_writes(COPIED)
+    return array
+
+
+def _element_type(tensor: _Tensor) -> tuple[np.dtype[Any], str]:
+    """An `Array`'s `dtype` and `dtype_name`."""
+    code, size = tensor.code, tensor.bits // 8
+    if tensor.lanes == 1 and tensor.bits % 8 == 0:
+        if code in DLPACK_FORMATS:
+            return np.dtype(f"V{size}"), DLPACK_FORMATS[code]
+        if (code, size) == (5, 4):
+            return np.dtype("V4"), "complex32"
+        with contextlib.suppress(KeyError, TypeError):
+            return np.dtype(f"{_KINDS[code]}{size}"), ""
+    raise Mismatch("has a DLPack element type that is not supported. View it as integers.")

@@ -10,33 +10,32 @@ from typing import Any
 import numpy as np
 
 from aiogpu._devices.cuda import dlpack, libcuda
-from aiogpu._work.arrays import Array, External, buffer_owner, describe_host, gaps
+from aiogpu._devices.cuda.streams import current_streams, imported
+from aiogpu._devices.cuda.streams import stream_entry as stream_entry
+from aiogpu._work.arrays import (
+    IMMUTABLE,
+    Array,
+    External,
+    buffer_owner,
+    describe_host,
+    gaps,
+    tensor_dtype,
+)
+from aiogpu._work.arrays import loaded as loaded
 from aiogpu._work.values import Mismatch
 
-_LEGACY_STREAM = 1
 _POINTER_DEVICE_ORDINAL = 9
-
-
-def loaded(module: str, name: str) -> Any:
-    """A class of a module that is already imported, or what nothing is an instance of."""
-    return getattr(sys.modules.get(module), name, ())
+_BYTE = np.dtype(np.uint8)
 
 
 def imported_torch() -> Any:
-    """PyTorch, unless it is not imported, or another thread is still importing it."""
-    torch = sys.modules.get("torch")
-    return None if getattr(getattr(torch, "__spec__", None), "_initializing", False) else torch
+    return imported("torch")
 
 
 def started_torch() -> Any:
     """PyTorch, if it is imported and has started CUDA."""
-    cuda = sys.modules.get("torch.cuda")
-    return sys.modules["torch"] if getattr(cuda, "_initialized", False) else None
-
-
-def stream_entry(handle: int, owner: object) -> tuple[int, bool, object]:
-    # Handles 0 and 1 both name the default stream, and those up to 2 have no owner.
-    return 0 if handle == _LEGACY_STREAM else handle, False, owner if handle > 2 else None
+    torch = imported("torch")
+    return torch if torch is not None and torch.cuda.is_initialized() else None
 
 
 def describe(value: Any, ordinal: int) -> Array | None:
@@ -48,17 +47,10 @@ def describe(value: Any, ordinal: int) -> Array | None:
     if isinstance(value, loaded("torch", "Tensor")):
         if value.is_cuda:
             return _describe_tensor(value, ordinal)
-    elif not isinstance(value, np.ndarray | type):
-        kind, index = _dlpack_device(value)
-        if kind == dlpack.CUDA:
-            _check_device(index, ordinal)
-        on_gpu = kind in (dlpack.CUDA, dlpack.CUDA_MANAGED)
-        interface = getattr(value, "__cuda_array_interface__", None) if on_gpu or not kind else None
-        # An interface without a stream says nothing about order, while DLPack always does.
-        if interface is not None and not (on_gpu and interface.get("stream") is None):
-            return _describe_interface(value, interface, None if on_gpu else ordinal)
-        if on_gpu:
-            return dlpack.describe_dlpack(value)
+    elif isinstance(value, loaded("cupy.cuda.memory", "MemoryPointer")):
+        return _describe_memory(value, ordinal)
+    elif not isinstance(value, np.ndarray | type) and (array := _describe_export(value, ordinal)):
+        return array
     array = describe_host(value)
     if array is not None:
         pinned_memory = loaded("cupy.cuda.pinned_memory", "PinnedMemoryPointer")
@@ -84,6 +76,40 @@ def external(value: Any, ordinal: int) -> External | None:
         except (TypeError, ValueError) as error:
             raise Mismatch(f"has a malformed __cuda_stream__ ({error!r}).") from None
     return None
+
+
+def _describe_memory(pointer: Any, ordinal: int) -> Array:
+    """The bytes from a `MemoryPointer` to the end of its allocation."""
+    if pointer.ptr:
+        _check_device(pointer.device_id, ordinal)
+    nbytes = max(pointer.mem.ptr + pointer.mem.size - pointer.ptr, 0)
+    return Array(pointer, pointer.ptr, (nbytes,), None, _BYTE, True, typed=False)
+
+
+def _describe_export(value: Any, ordinal: int) -> Array | None:
+    """A device array by the CUDA array interface or by DLPack."""
+    kind, index = _dlpack_device(value)
+    if kind == dlpack.CUDA:
+        _check_device(index, ordinal)
+    on_gpu = kind in (dlpack.CUDA, dlpack.CUDA_MANAGED)
+    is_jax = isinstance(value, loaded("jax", "Array"))
+    interface = None
+    if (on_gpu or not kind) and not is_jax:
+        interface = getattr(value, "__cuda_array_interface__", None)
+    described = None
+    if interface is not None:
+        described = _describe_interface(value, interface, None if on_gpu else ordinal)
+    # An interface without a stream says nothing about order, while DLPack always does.
+    if not on_gpu or (described is not None and described.external):
+        return described
+    side_streams = (entry for entry in current_streams(ordinal)() if entry[0])
+    array = dlpack.describe_dlpack(value, next(side_streams, stream_entry(0, None)))
+    # A capsule from before DLPack 1 has no flag for this.
+    if is_jax:
+        array.forbid_writes(IMMUTABLE)
+    elif described is not None and described.read_only:
+        array.read_only = True
+    return array
 
 
 def _dlpack_device(value: Any) -> tuple[int, int]:
@@ -117,18 +143,11 @@ def _describe_tensor(tensor: Any, ordinal: int) -> Array:
             "is a sparse or nested tensor, or one that is lazily conjugated or negated. "
             "Pass x.to_dense().resolve_conj().resolve_neg()."
         )
-    dtype, shape = _tensor_dtype(tensor.dtype), tuple(tensor.shape)
+    (dtype, dtype_name), shape = tensor_dtype(tensor.dtype), tuple(tensor.shape)
     strides = None if tensor.is_contiguous() else tuple(s * dtype.itemsize for s in tensor.stride())
     # Holding the storage keeps the memory if the tensor is pointed elsewhere meanwhile.
-    return Array(tensor.untyped_storage(), tensor.data_ptr(), shape, strides, dtype, True)
-
-
-@functools.cache
-def _tensor_dtype(dtype: Any) -> np.dtype[Any]:
-    try:
-        return np.dtype(str(dtype).removeprefix("torch."))
-    except TypeError:
-        return np.dtype(f"V{dtype.itemsize}")  # such as bfloat16, which NumPy lacks
+    owner = tensor.untyped_storage()
+    return Array(owner, tensor.data_ptr(), shape, strides, dtype, True, dtype_name=dtype_name)
 
 
 def _describe_interface(value: Any, interface: Any, ordinal: int | None) -> Array:
