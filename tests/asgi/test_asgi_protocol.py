@@ -2,12 +2,17 @@
 
 import asyncio
 import contextlib
+import contextvars
 
+import anyio
 import pytest
+from support.polling import until
 
 from aiogpu import ArgumentError, DeviceFault, LaunchError, Module, Overloaded, Runtime
 from aiogpu.asgi import GpuMiddleware, status_for
 from aiogpu.testing import Latch
+
+with_a_clock = pytest.mark.asyncio(loop_factories=["asyncio"])
 
 START = {"type": "http.response.start", "status": 200}
 DISCONNECT = {"type": "http.disconnect"}
@@ -29,7 +34,10 @@ class Call:
         assert self.readers == 0
         self.readers += 1
         try:
-            return await self.inbox.get()
+            message = await self.inbox.get()
+            if isinstance(message, Exception):
+                raise message
+            return message
         finally:
             self.readers -= 1
 
@@ -41,9 +49,7 @@ class Call:
         assert self.task.cancelling() == 0
 
     async def watched(self):
-        async with asyncio.timeout(10):
-            while not self.readers:
-                await asyncio.sleep(0.005)
+        await until(lambda: self.readers)
 
 
 def start(app, **options):
@@ -124,8 +130,8 @@ async def test_a_disconnect_cancels_the_app(reads):
     assert await call.heard("status") == 499
 
 
-@pytest.mark.asyncio
-async def test_a_slow_upload_arrives_whole_and_is_not_read_ahead():
+@with_a_clock
+async def test_a_slow_upload_arrives_whole_and_is_not_read_ahead(clock):
     parts, go_on = [], asyncio.Event()
 
     async def app(scope, receive, send):
@@ -135,11 +141,11 @@ async def test_a_slow_upload_arrives_whole_and_is_not_read_ahead():
             parts.append((await receive())["body"])
 
     call = Call(GpuMiddleware(app))
-    await asyncio.sleep(0.1)  # long enough to be watched, while the app itself is reading
+    await clock.advance(1)  # so that it is watched while the app itself is reading
     for n in range(10):
         call.inbox.put_nowait(chunk(bytes([n]), more=n < 9))
-    await asyncio.sleep(0.02)
-    assert call.inbox.qsize() >= 7
+    await clock.advance(1)
+    assert call.inbox.qsize() == 7
     go_on.set()
     await call.ended()
     assert b"".join(parts) == bytes(range(10))
@@ -147,13 +153,13 @@ async def test_a_slow_upload_arrives_whole_and_is_not_read_ahead():
     assert asyncio.all_tasks() == {asyncio.current_task()}
 
 
-@pytest.mark.asyncio
-async def test_a_response_that_has_begun_outlasts_the_timeout_and_background_work_the_client():
+@with_a_clock
+async def test_a_response_outlasts_the_timeout_and_background_work_the_client(clock):
     heard = []
 
     async def app(scope, receive, send):
         await send(START)
-        await asyncio.sleep(0.05)
+        await clock.advance(1)
         await send(chunk(kind="http.response.body"))
         call.inbox.put_nowait(DISCONNECT)
         heard.extend([await receive(), await receive()])
@@ -175,16 +181,76 @@ async def test_a_disconnect_ends_a_streamed_response():
     assert call.outbox.qsize() == 2
 
 
-@pytest.mark.asyncio
-@pytest.mark.parametrize("timeout", [0.001, 0.08])
-async def test_a_timeout_is_504(timeout):
-    service, calls = GpuMiddleware(forever, timeout=timeout), []
-    for pause in [0.01, 0.1, 0]:  # while others wait, and after all have been seen to
-        calls.append(Call(service))
-        await asyncio.sleep(pause)
+@with_a_clock
+async def test_a_response_of_known_length_is_left_to_end(clock):
+    async def app(scope, receive, send):
+        await send(START | {"headers": [(b"content-length", b"0")]})
+        await clock.advance(1)
+        await send(chunk(kind="http.response.body"))
+
+    call = Call(GpuMiddleware(app), DISCONNECT)
+    await call.ended()
+    assert call.outbox.qsize() == 2
+
+
+@with_a_clock
+async def test_an_error_that_was_read_ahead_reaches_the_app(clock):
+    async def app(scope, receive, send):
+        await clock.advance(1)
+        assert call.inbox.empty()
+        assert await receive() == chunk(more=True)
+        await receive()
+
+    call = Call(GpuMiddleware(app), chunk(more=True), KeyError("too large"))
+    with pytest.raises(KeyError, match="too large"):
+        await call.ended()
+
+
+@with_a_clock
+async def test_a_shield_around_the_middleware_does_not_stop_it(clock):
+    async def outer(*arguments):
+        with anyio.CancelScope(shield=True):
+            await GpuMiddleware(forever)(*arguments)
+
+    call = Call(outer, DISCONNECT)
+    await clock.advance(1)
+    assert await call.heard("status") == 499
+
+
+@with_a_clock
+async def test_outer_middleware_sees_each_requests_own_context(clock):
+    path, seen, service = contextvars.ContextVar("path"), [], GpuMiddleware(forever)
+
+    async def outer(scope, receive, send):
+        def noting_receive():
+            seen.append((path.get(), scope["path"]))
+            return receive()
+
+        path.set(scope["path"])
+        await service(scope, noting_receive, send)
+
+    calls = [Call(outer, DISCONNECT, path=each) for each in ("/a", "/b")]
+    await clock.advance(1)
     for call in calls:
         await call.ended()
-        assert await call.heard("status") == 504
+    assert seen == [("/a", "/a"), ("/b", "/b")]
+
+
+@with_a_clock
+async def test_each_timeout_counts_from_its_own_arrival(clock):
+    service, calls = GpuMiddleware(forever, timeout=1000), []
+    for seconds, ended in [(0, 0), (600, 0), (600, 2), (600, 3), (1200, 5)]:
+        calls.append(Call(service))
+        await clock.advance(seconds)
+        assert sum(call.task.done() for call in calls) == ended
+    assert [await call.heard("status") for call in calls] == [504] * 5
+
+
+@pytest.mark.asyncio
+async def test_a_timeout_that_passes_before_a_request_is_watched():
+    call = Call(GpuMiddleware(forever, timeout=0.001))
+    await call.ended()
+    assert await call.heard("status") == 504
 
 
 def test_an_app_can_move_to_a_new_loop():
@@ -231,8 +297,8 @@ async def test_a_timeout_that_follows_the_servers_cancel_does_not_hide_it():
         await call.task
 
 
-@pytest.mark.asyncio
-async def test_a_timeout_is_504_after_a_cancel_that_was_dealt_with():
+@with_a_clock
+async def test_a_timeout_is_504_after_a_cancel_that_was_dealt_with(clock):
     async def app(scope, receive, send):
         # Before Python 3.13, a TaskGroup that fails leaves its task like this.
         with contextlib.suppress(asyncio.CancelledError):
@@ -248,7 +314,8 @@ async def test_a_timeout_is_504_after_a_cancel_that_was_dealt_with():
             helper.cancel()
             await helper
 
-    call = Call(GpuMiddleware(app, timeout=0.2))
+    call = Call(GpuMiddleware(app, timeout=100))
+    await clock.advance(100)
     await call.task
     assert await call.heard("status") == 504
 
