@@ -4,6 +4,7 @@ from aiogpu._pump._native import (
     MAX_RESERVED_LANES,
     MAX_SKIPS,
     STAGING_BYTES,
+    Batching,
     Cause,
     Device,
     Direction,
@@ -15,6 +16,7 @@ from aiogpu._pump._native import (
     Ticket,
     Verdict,
     Work,
+    WorkKind,
     bind_as_is,
 )
 
@@ -22,6 +24,7 @@ __all__ = [
     "MAX_RESERVED_LANES",
     "MAX_SKIPS",
     "STAGING_BYTES",
+    "Batching",
     "Cause",
     "Device",
     "Direction",
@@ -33,5 +36,6 @@ __all__ = [
     "Ticket",
     "Verdict",
     "Work",
+    "WorkKind",
     "bind_as_is",
 ]

@@ -20,6 +20,18 @@ class Mode(enum.Enum):
     OVERWRITE = 2
     ATOMIC = 3
 
+class WorkKind(enum.Enum):
+    COMMANDS = 0
+    BORROW = 1
+    LEASE = 2
+    SIGNAL = 3
+
+class Batching(enum.Enum):
+    SLICED = 0
+    WHOLE = 1
+    PARALLEL = 2
+    SPREAD = 3
+
 class Direction(enum.Enum):
     TO_DEVICE = 0
     TO_HOST = 1
@@ -89,12 +101,15 @@ class Plan:
 
 class Work:
     borrows_stream: bool
-    is_lease: bool
+    kind: WorkKind
+    batching: Batching
     whole: bool
     def __init__(self, label: str, /) -> None: ...
     @property
     def scratch_to_allocate(self) -> int: ...
     def access(self, address: int, nbytes: int, mode: Mode, /) -> None: ...
+    def order_on(self, stand_in: object, mode: Mode, /) -> None:
+        """Order the work as if it accessed this object, which must outlive it."""
     def launch(
         self, plan: Plan, grid: _Triple, block: _Triple, shared: int, values: list[int | bytes], /
     ) -> None: ...

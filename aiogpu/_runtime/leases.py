@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._loops.loop import listen
-from aiogpu._pump import MAX_RESERVED_LANES, MAX_SKIPS, Ticket, Verdict, Work
+from aiogpu._pump import MAX_RESERVED_LANES, MAX_SKIPS, Ticket, Verdict, Work, WorkKind
 from aiogpu._runtime.engine import Engine, Priority
 from aiogpu._stats import LEASE
 
@@ -27,7 +27,7 @@ class Leases:
 
     def request(self, priority: Priority) -> LaunchFuture[None]:
         admission, work = self._engine.admit("stream", priority, (), None), Work(LEASE)
-        work.borrows_stream = work.is_lease = True
+        work.kind = WorkKind.LEASE
         source = self._source_for(priority)
         future = self._engine.submit(admission, work, (), held=source is None)
         ticket = future._ticket

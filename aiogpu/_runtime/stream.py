@@ -8,7 +8,7 @@ from typing import Self
 from aiogpu._errors import AiogpuError, ArgumentError, RuntimeClosed
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._loops.loop import listen, resolve
-from aiogpu._pump import Ticket, Verdict, Work
+from aiogpu._pump import Ticket, Verdict, Work, WorkKind
 from aiogpu._runtime.engine import Admission, Engine, Priority
 from aiogpu._runtime.leases import Leases
 from aiogpu._runtime.lifecycle import Lifecycle
@@ -129,7 +129,7 @@ class Stream(Operations):
     def drain(self) -> LaunchFuture[None]:
         """Resolves once everything so far is done, whether queued here or on the raw stream."""
         admission, work = self._admit("drain", "normal", ()), Work("drain")
-        work.borrows_stream = True
+        work.kind = WorkKind.BORROW
         future = self._engine.submit(admission, work, ())
         resume = self._engine.frontend.resume
         future._ticket.on_grant = lambda ticket, _: resume(ticket, Verdict.PROCEED, 0, ())

@@ -230,7 +230,8 @@ void Dependencies::rebuild() {
     operation->predecessors.clear();
     operation->waiting = operation->unissued = 0;
     // A batch that was amended since the last time.
-    if (operation->work.spread && operation->members.empty() && !operation->settled()) {
+    if (operation->work.batching == Batching::kSpread && operation->members.empty() &&
+        !operation->settled()) {
       spread(*operation);
     }
   }

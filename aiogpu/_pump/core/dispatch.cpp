@@ -45,7 +45,7 @@ Operation* Scheduler::pick() {
   const auto start_afresh = [this](Operation& operation, bool reserved, Priority priority) {
     Lane& lane = lanes_.take(reserved);
     lane.priority = priority;
-    lane.leased = operation.work.is_lease;
+    lane.leased = operation.work.kind == WorkKind::kLease;
     operation.run.drained = true;
     operation.run.wants_flag = priority != kHigh && keeping_up && ready_.size() >= kBacklogForFlags;
     return start(operation, lane);
@@ -72,7 +72,7 @@ Operation* Scheduler::pick() {
   if (!lanes_.available(false)) return nullptr;
   const auto [operation, overdue] = ready_.choose();
   if (!operation) return nullptr;
-  if (operation->work.is_lease && !lanes_.can_lease_from_pool()) {
+  if (operation->work.kind == WorkKind::kLease && !lanes_.can_lease_from_pool()) {
     ready_.park(*operation);
     return pick();
   }
@@ -106,7 +106,8 @@ Lane* Scheduler::lane_behind_predecessors(Operation& operation) {
   }
   if (operation.leased_lane) return operation.leased_lane == lane ? lane : nullptr;
   if (lane->holds > 0) return nullptr;
-  if (work.signals) return lane;  // it puts nothing there that could be in anyone's way
+  if (work.kind == WorkKind::kSignal)
+    return lane;  // it puts nothing there that could be in anyone's way
   if (tail->priority != operation.priority) return nullptr;
   // A chain must not keep its lane for ever while others wait for one.
   if (!lane->reserved && !lanes_.available(false) && ready_.has_rival(operation)) return nullptr;
@@ -198,7 +199,7 @@ void Scheduler::completed(Operation& operation, Nanoseconds time) {
 
 void Scheduler::conclude(Operation& operation, Nanoseconds time) {
   if (operation.fence) fences_.passed(operation);
-  if (operation.work.is_lease && operation.lane) {
+  if (operation.work.kind == WorkKind::kLease && operation.lane) {
     operation.lane->leased = false;
     ready_.unpark();
   }

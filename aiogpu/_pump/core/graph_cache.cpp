@@ -14,7 +14,7 @@ constexpr int kMaxCopies = 8;  // of one shape, for batches that run side by sid
 
 std::uint64_t shape_of(const Work& work, std::size_t begin, std::size_t end) {
   // Far apart, because ids are consecutive and the first is added to the seed.
-  std::uint64_t hash = work.parallel ? std::uint64_t{1} << 63 : 0;
+  std::uint64_t hash = work.batching == Batching::kParallel ? std::uint64_t{1} << 63 : 0;
   for (std::size_t i = begin; i < end; ++i) {
     hash = (hash + std::get<Launch>(work.commands[i]).kernel->id) * 0x9e37'79b9'7f4a'7c15;
     hash ^= hash >> 29;
@@ -25,7 +25,8 @@ std::uint64_t shape_of(const Work& work, std::size_t begin, std::size_t end) {
 CachedGraph* GraphCache::acquire(Work& work, std::size_t begin, std::size_t end, Stream stream) {
   const std::uint64_t shape = shape_of(work, begin, end);
   Graph evicted = nullptr;
-  CachedGraph* entry = reserve(shape, recent_.seen_before(shape) || work.whole, stream, evicted);
+  const bool worth_building = recent_.seen_before(shape) || work.batching != Batching::kSliced;
+  CachedGraph* entry = reserve(shape, worth_building, stream, evicted);
   if (evicted) device_.destroy_graph(evicted);
   if (!entry) return nullptr;
 
@@ -35,7 +36,7 @@ CachedGraph* GraphCache::acquire(Work& work, std::size_t begin, std::size_t end,
     const auto& launch = std::get<Launch>(work.commands[i]);
     calls.push_back({launch.kernel, &launch.geometry, work.parameters.data() + launch.parameters});
   }
-  if (prepare(*entry, calls, work.parallel) == kOk) return entry;
+  if (prepare(*entry, calls, work.batching == Batching::kParallel) == kOk) return entry;
   // Launching one by one will tell which launch is at fault.
   release(*entry);
   return nullptr;

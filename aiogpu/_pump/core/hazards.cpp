@@ -181,16 +181,23 @@ void Hazards::clear() {
   sweep_at_ = 0;
 }
 
-bool launches_conflict(const Work& work) {
-  // One launch that overlaps itself counts too, which only costs the batch its graph.
-  std::vector<Access> sorted = work.accesses;
-  std::sort(sorted.begin(), sorted.end(), [](auto& a, auto& b) { return a.begin < b.begin; });
-  Access reach{0, 0, Mode::kRead};
-  for (const Access& access : sorted) {
-    if (access.begin < reach.end && !commute(access.mode, reach.mode)) return true;
-    if (access.end > reach.end) reach = access;
+bool merge_if_independent(Work& work) {
+  std::vector<Access> all = work.accesses;
+  std::sort(all.begin(), all.end(), [](auto& a, auto& b) { return a.begin < b.begin; });
+  std::size_t count = 0;
+  for (const Access& next : all) {
+    Access* const last = count > 0 ? &all[count - 1] : nullptr;
+    // One launch that overlaps itself counts too, which only costs the batch its graph.
+    if (last && next.begin < last->end && !commute(next.mode, last->mode)) return false;
+    if (last && next.begin <= last->end && next.mode == last->mode) {
+      last->end = std::max(last->end, next.end);
+    } else {
+      all[count++] = next;
+    }
   }
-  return false;
+  all.resize(count);
+  work.accesses = std::move(all);
+  return true;
 }
 
 }  // namespace aiogpu

@@ -61,7 +61,8 @@ class Hazards {
   std::size_t sweep_at_ = 0;
 };
 
-// Whether any two launches of a batch must be ordered.
-bool launches_conflict(const Work& work);
+// If no two launches of a batch must be ordered, merges their accesses into a few wide ones, which
+// are quicker to record. Otherwise returns false and changes nothing.
+bool merge_if_independent(Work& work);
 
 }  // namespace aiogpu

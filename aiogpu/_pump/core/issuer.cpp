@@ -88,7 +88,7 @@ Status Issuer::take_steps(Operation& operation, Issued& outcome) {
     run.step = Step::kEnd;
     return kOk;
   }
-  if (work.signals) {
+  if (work.kind == WorkKind::kSignal) {
     run.step = Step::kEnd;
     outcome = Issued::kDone;
     if (Status status = device_.record(run.stream, run.event)) return status;
@@ -200,7 +200,7 @@ Status Issuer::issue_slice(Operation& operation) {
   const auto& commands = work.commands;
   const std::size_t limit = std::min(commands.size(), run.cursor + kMaxSlice);
   std::size_t end = run.cursor;
-  while (end < limit && (work.whole || run.expected <= kLongWork)) {
+  while (end < limit && (work.batching != Batching::kSliced || run.expected <= kLongWork)) {
     run.expected += expected_duration(commands[end++]);
   }
   if (end > run.cursor) run.drained = false;
@@ -223,7 +223,7 @@ Status Issuer::issue_slice(Operation& operation) {
 Status Issuer::issue_launches(Operation& operation, std::size_t begin, std::size_t end) {
   Work& work = operation.work;
   const Stream stream = operation.run.stream;
-  if (end - begin >= kMinGraph || work.parallel) {
+  if (end - begin >= kMinGraph || work.batching == Batching::kParallel) {
     if (CachedGraph* entry = graphs_.acquire(work, begin, end, stream)) {
       operation.graphs.push_back(entry);
       return device_.launch_graph(stream, entry->graph);

@@ -77,7 +77,8 @@ void learn_duration(const Operation& operation, Nanoseconds measured) {
     } else if (std::find(updated.begin(), updated.end(), &kernel) == updated.end()) {
       // Each kernel keeps its share of the slice's time.
       updated.push_back(&kernel);
-      const auto branches = operation.work.parallel ? std::min<double>(kGraphBranches, count) : 1;
+      const bool parallel = operation.work.batching == Batching::kParallel;
+      const auto branches = parallel ? std::min<double>(kGraphBranches, count) : 1;
       const double share = branches * before / std::max(run.expected, before);
       kernel.duration.store(std::max<Nanoseconds>(share * measured, 500), kRelaxed);
       kernel.steady_blocks.store(0, kRelaxed);

@@ -22,7 +22,7 @@ Ref Scheduler::submit(Submission& submission) {
     for (External external : submission.external) {
       operation.needs.push_back(fences_.fence_for(external, dependencies_).ref());
     }
-    if (operation.work.spread) dependencies_.spread(operation);
+    if (operation.work.batching == Batching::kSpread) dependencies_.spread(operation);
     for (Ref member : operation.members) dependencies_.connect(*member.operation);
     dependencies_.connect(operation);
   }

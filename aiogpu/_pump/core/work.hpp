@@ -30,7 +30,7 @@ struct Kernel : KernelCode {
   std::uint64_t id = 0;  // unlike the function's address, never reused
   const Label* label = nullptr;
   std::vector<std::uint32_t> token_offsets;
-  Address module = 0;  // one byte that stands for its module's globals in the order of accesses
+  Address module = 0;  // stands for its module's globals; see Work::order_on
 
   // Hints from past runs. Races between threads only make a hint stale.
   alignas(64) std::atomic<Nanoseconds> duration{kUnknownDuration};
@@ -93,7 +93,8 @@ using Command = std::variant<Launch, Copy, Fill, Prefetch>;
 // Marks an address as an offset into scratch memory, which is chosen when the operation starts.
 inline constexpr Address kScratch = Address{1} << 63;
 
-// Transfers that fit in one slot together are staged by the pump itself; see resources.hpp.
+// Transfers that fit in one staging block together are staged by the pump itself; see
+// resources.hpp.
 inline constexpr std::size_t kStagingBytes = 64 * 1024;
 
 struct Transfer {
@@ -101,6 +102,21 @@ struct Transfer {
   Address device;
   std::size_t staging_offset;
   bool pinned;  // the device can copy it without staging
+};
+
+enum class WorkKind : std::uint8_t {
+  kCommands,  // the pump issues them
+  kBorrow,    // the client is handed a stream, and enqueues the work itself
+  kLease,     // likewise, but it keeps that stream for as long as a user likes
+  kSignal,    // makes Work::signalled wait for this point of the operation's stream
+};
+
+// How several commands reach the device.
+enum class Batching : std::uint8_t {
+  kSliced,    // in order, a few at a time, so that a cancel can drop the rest
+  kWhole,     // in order and all at once, as a graph if possible
+  kParallel,  // all at once, as the branches of a graph: the launches do not conflict
+  kSpread,    // each launch becomes an operation of its own
 };
 
 struct Work {
@@ -114,26 +130,24 @@ struct Work {
   std::vector<std::size_t> tokens;            // likewise
   std::size_t staged_bytes = 0;
 
+  WorkKind kind = WorkKind::kCommands;
+  Batching batching = Batching::kSliced;
   bool uses_scratch = false;
-  bool borrows_stream = false;  // the client is handed a stream, and enqueues the work itself
-  bool is_lease = false;        // it keeps that stream for as long as a user likes
-  bool whole = false;           // never cut into slices, and always worth a graph
-  bool parallel = false;        // the launches do not conflict, and run as a graph's branches
-  bool spread = false;          // each launch becomes an operation of its own
-  bool signals = false;         // `signalled` is to wait for this operation's place in its stream
   Stream signalled = nullptr;
 
   bool fits_staging() const { return staged_bytes <= kStagingBytes; }
   bool needs_staging() const { return !tokens.empty() || (staged_bytes > 0 && fits_staging()); }
-  bool needs_grant() const { return borrows_stream || (uses_scratch && !fits_staging()); }
+  bool borrows_stream() const { return kind == WorkKind::kBorrow || kind == WorkKind::kLease; }
+  bool needs_grant() const { return borrows_stream() || (uses_scratch && !fits_staging()); }
   bool needs_stream() const {
-    return !spread && (borrows_stream || signals || !commands.empty() || !uploads.empty() ||
-                       !downloads.empty());
+    if (batching == Batching::kSpread) return false;
+    return kind != WorkKind::kCommands || !commands.empty() || !uploads.empty() ||
+           !downloads.empty();
   }
   // Whether a cancel can leave the output incomplete, or the host has a part in finishing it.
   bool interruptible() const { return !tokens.empty() || !downloads.empty(); }
 
-  // Returns an offset that is valid both in a slot and in scratch memory.
+  // Returns an offset that is valid both in a staging block and in scratch memory.
   std::size_t reserve(std::size_t bytes) {
     constexpr std::size_t kAlignment = 256;
     const std::size_t offset = (staged_bytes + kAlignment - 1) / kAlignment * kAlignment;
@@ -145,6 +159,10 @@ struct Work {
     if (bytes > 0) accesses.push_back({begin, begin + bytes, mode});
   }
 
+  // Orders work by something that is not an array, such as a module's globals or a leased stream.
+  // One byte stands for it: the first of a host object that lives as long as it does.
+  void order_on(Address object, Mode mode) { access(object, 1, mode); }
+
   // Returns the offset of the launch's zeroed parameters.
   std::size_t add_launch(Kernel& kernel, const Geometry& geometry) {
     constexpr std::size_t kAlignment = 16;
@@ -152,7 +170,7 @@ struct Work {
     parameters.resize(offset + kernel.parameter_bytes);
     for (auto token : kernel.token_offsets) tokens.push_back(offset + token);
     const auto* last = commands.empty() ? nullptr : std::get_if<Launch>(&commands.back());
-    if (kernel.module != (last ? last->kernel->module : 0)) access(kernel.module, 1, Mode::kRead);
+    if (kernel.module != (last ? last->kernel->module : 0)) order_on(kernel.module, Mode::kRead);
     commands.push_back(Launch{&kernel, geometry, offset, accesses.size()});
     return offset;
   }
@@ -182,7 +200,9 @@ struct Work {
     scratch_pointers.clear();
     tokens.clear();
     staged_bytes = 0;
-    uses_scratch = borrows_stream = is_lease = whole = parallel = spread = signals = false;
+    kind = WorkKind::kCommands;
+    batching = Batching::kSliced;
+    uses_scratch = false;
   }
 };
 

@@ -16,7 +16,7 @@ class SpinPolicy {
     if (in_flight >= kMostInFlight || !work.fits_staging()) return false;
     Nanoseconds expected = 0;
     for (const Command& command : work.commands) expected += expected_duration(command);
-    if (work.parallel) expected /= kGraphBranches;
+    if (work.batching == Batching::kParallel) expected /= kGraphBranches;
     // A batch is allowed about the time that binding it has just taken.
     const Nanoseconds issuing = work.commands.size() * kMicrosecond;
     if (expected > kLongestWait + issuing || issuing > 2 * kLongestWait) return false;

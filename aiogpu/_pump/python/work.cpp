@@ -43,7 +43,9 @@ nb::object bind_all(Work& work, nb::handle device_key, const nb::tuple& launches
   work.commands.reserve(launches.size());
   work.accesses.reserve(2 * launches.size());
   for (nb::handle launch : launches) {
-    if (!PyTuple_Check(launch.ptr()) || PyTuple_GET_SIZE(launch.ptr()) != kBoundKernelFields) {
+    // A BoundKernel is a subclass of tuple. Python refuses a bare tuple, and so must we.
+    if (!PyTuple_Check(launch.ptr()) || PyTuple_CheckExact(launch.ptr()) ||
+        PyTuple_GET_SIZE(launch.ptr()) != kBoundKernelFields) {
       return nb::none();
     }
     const auto field = [&](int index) { return nb::handle(PyTuple_GET_ITEM(launch.ptr(), index)); };
@@ -72,36 +74,17 @@ void add_transfer(Work& work, Direction direction, Address data, std::size_t byt
   transfers.push_back({std::move(view), device, offset, pinned});
 }
 
-// The pump orders a few wide accesses sooner than many narrow ones. Their own order is lost, so
-// none may conflict.
-void merge_accesses(Work& work) {
-  auto& all = work.accesses;
-  std::sort(all.begin(), all.end(), [](auto& a, auto& b) { return a.begin < b.begin; });
-  std::size_t count = 0;
-  for (const Access& next : all) {
-    if (count > 0 && all[count - 1].mode == next.mode && next.begin <= all[count - 1].end) {
-      all[count - 1].end = std::max(all[count - 1].end, next.end);
-    } else {
-      all[count++] = next;
-    }
-  }
-  all.resize(count);
-}
-
 // Short, independent launches that keep coming back are fastest as a graph's branches. Any others
 // go through the scheduler one by one, which orders those that conflict.
 void run_side_by_side(Work& work) {
   static RecentShapes recent;
   if (work.commands.size() < 2 || work.staged_bytes > 0) return;
-  const bool brief = std::all_of(work.commands.begin(), work.commands.end(),
-                                 [](auto& command) { return expected_duration(command) < kShort; });
-  if (recent.seen_before(shape_of(work, 0, work.commands.size())) && brief &&
-      !launches_conflict(work)) {
-    work.parallel = work.whole = true;
-    merge_accesses(work);
-  } else {
-    work.spread = true;
-  }
+  const bool all_short = std::all_of(work.commands.begin(), work.commands.end(), [](auto& command) {
+    return expected_duration(command) < kShort;
+  });
+  const bool repeats = recent.seen_before(shape_of(work, 0, work.commands.size()));
+  const bool parallel = repeats && all_short && merge_if_independent(work);
+  work.batching = parallel ? Batching::kParallel : Batching::kSpread;
 }
 
 void extend(Work& work, const Work& other) {
@@ -133,11 +116,27 @@ void define_work(nb::module_& module) {
       .value("TO_DEVICE", Direction::kToDevice)
       .value("TO_HOST", Direction::kToHost);
 
+  nb::enum_<WorkKind>(module, "WorkKind")
+      .value("COMMANDS", WorkKind::kCommands)
+      .value("BORROW", WorkKind::kBorrow)
+      .value("LEASE", WorkKind::kLease)
+      .value("SIGNAL", WorkKind::kSignal);
+
+  nb::enum_<Batching>(module, "Batching")
+      .value("SLICED", Batching::kSliced)
+      .value("WHOLE", Batching::kWhole)
+      .value("PARALLEL", Batching::kParallel)
+      .value("SPREAD", Batching::kSpread);
+
   nb::class_<Work>(module, "Work")
       .def(
           "__init__",
           [](Work* self, const std::string& label) { (new (self) Work)->label = label_for(label); })
       .def("access", &Work::access)
+      .def("order_on",
+           [](Work& work, nb::handle object, Mode mode) {
+             work.order_on(reinterpret_cast<Address>(object.ptr()), mode);
+           })
       .def("launch", add_launch)
       .def("bind_all", bind_all)
       .def("transfer", add_transfer)
@@ -158,7 +157,7 @@ void define_work(nb::module_& module) {
            })
       .def("signal",
            [](Work& work, Address stream) {
-             work.signals = true;
+             work.kind = WorkKind::kSignal;
              work.signalled = reinterpret_cast<Stream>(stream);
            })
       .def("extend", extend)
@@ -168,9 +167,13 @@ void define_work(nb::module_& module) {
                    [](const Work& work) {
                      return work.uses_scratch && !work.fits_staging() ? work.staged_bytes : 0;
                    })
-      .def_rw("borrows_stream", &Work::borrows_stream)
-      .def_rw("is_lease", &Work::is_lease)
-      .def_rw("whole", &Work::whole);
+      .def_prop_rw("borrows_stream", &Work::borrows_stream,
+                   [](Work& work, bool) { work.kind = WorkKind::kBorrow; })
+      .def_prop_rw(
+          "whole", [](Work& work) { return work.batching == Batching::kWhole; },
+          [](Work& work, bool) { work.batching = Batching::kWhole; })
+      .def_rw("kind", &Work::kind)
+      .def_rw("batching", &Work::batching);
 }
 
 }  // namespace aiogpu

@@ -99,15 +99,14 @@ class Client {
     submission.work = load_.work_for(job, submission.held);
     submission.client = static_cast<ClientRecord*>(&job);
     submission.priority = load_.one_in(4) ? static_cast<Priority>(load_.below(3)) : kNormal;
-    submission.work.is_lease = plain;
     if (job.leased) submission.lease = lease_->ref;
     while (!plain && load_.one_in(10)) add_need(job, recent(), submission);
     if (!plain && chained_ && load_.jobs.size() > 1 && load_.one_in(3)) {
       add_need(job, load_.jobs[load_.jobs.size() - 2], submission);
     }
     if (!plain && load_.one_in(15)) submission.external = fence(job);
-    tally_["spread"] += submission.work.spread;
-    tally_["parallel"] += submission.work.parallel;
+    tally_["spread"] += submission.work.batching == Batching::kSpread;
+    tally_["parallel"] += submission.work.batching == Batching::kParallel;
     tally_["leased"] += job.leased;
     if (load_.one_in(2)) submission.check = pump_->request_check();
     const bool held = submission.held;
@@ -167,7 +166,7 @@ class Client {
   void amend(Job& job) {
     if (job.settled) return;
     Work work = load_.work_for(job, false);
-    const bool must_reorder = work.spread;
+    const bool must_reorder = work.batching == Batching::kSpread;
     pump_->with_scheduler([&](Scheduler& scheduler) { scheduler.amend(job.ref, work); });
     if (must_reorder || load_.one_in(2)) {
       pump_->with_scheduler([](Scheduler& scheduler) { scheduler.reorder(); });

@@ -133,7 +133,7 @@ inline void graph_shapes_tell_parallel_from_ordered() {
   Effect first, second;
   second.kernel = 1;
   Work ordered, parallel;
-  parallel.parallel = true;
+  parallel.batching = Batching::kParallel;
   kernels.add_launch(ordered, first);
   kernels.add_launch(parallel, second);
   CHECK(shape_of(ordered, 0, 1) != shape_of(parallel, 0, 1));

@@ -5,8 +5,8 @@
 #include <random>
 
 #include "check.hpp"
-#include "core/hazards.hpp"
 #include "core/client_record.hpp"
+#include "core/hazards.hpp"
 #include "kernels.hpp"
 
 namespace aiogpu::testing {
@@ -77,7 +77,7 @@ inline Word digest(const Words& words) {
 
 class Workload {
  public:
-  // More than a slot, so that a transfer of it goes through the copier.
+  // More than a staging block, so that a transfer of it goes through the copier.
   static constexpr std::size_t kWords = 20'000;
 
   explicit Workload(std::uint64_t seed) : random_(seed), crowded_(std::size_t{64} << below(7)) {}
@@ -141,13 +141,13 @@ class Workload {
       access(effect.input, Mode::kRead);
       access(effect.output, effect.mode);
     }
-    if (job.leased) work.access(reinterpret_cast<Address>(this), 1, Mode::kOverwrite);
+    if (job.leased) work.order_on(reinterpret_cast<Address>(this), Mode::kOverwrite);
     if (placeholder) return work;
-    work.borrows_stream = job.kind == Kind::kCall || job.kind == Kind::kLease;
-    work.whole = job.kind == Kind::kBatch && one_in(3);
+    if (job.kind == Kind::kCall) work.kind = WorkKind::kBorrow;
+    if (job.kind == Kind::kLease) work.kind = WorkKind::kLease;
+    if (job.kind == Kind::kBatch && one_in(3)) work.batching = Batching::kWhole;
     if (job.kind == Kind::kSideBySide && !job.leased) {
-      work.parallel = work.whole = !launches_conflict(work);
-      work.spread = !work.parallel;
+      work.batching = merge_if_independent(work) ? Batching::kParallel : Batching::kSpread;
     }
     return work;
   }
