@@ -2,6 +2,7 @@
 // Any of them may block, so none is called on the event loop's thread or under the pump's lock.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <cstddef>
@@ -44,9 +45,19 @@ struct Geometry {
   std::uint32_t shared;
 };
 
-// A kernel's entry point and how its parameters are packed.
+// What a launch asks of the device beyond its geometry.
+struct LaunchAttributes {
+  bool cooperative = false;                // all blocks are resident at once
+  std::array<std::uint32_t, 3> cluster{};  // in blocks, or zeros
+
+  bool has_cluster() const { return cluster[0] != 0; }
+  bool any() const { return cooperative || has_cluster(); }
+};
+
+// A kernel's entry point, how it is launched and how its parameters are packed.
 struct KernelCode {
   void* function = nullptr;
+  LaunchAttributes attributes;
   std::vector<std::uint32_t> offsets;
   std::uint32_t parameter_bytes = 0;
 

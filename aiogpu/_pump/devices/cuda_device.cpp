@@ -69,6 +69,8 @@ class CudaDevice final : public Device {
   }
 
   Status launch(Stream stream, const KernelCall& call) override {
+    // Never marked as launched, so such a kernel gets into no launch graph.
+    if (call.code->attributes.any()) return launch_with_attributes(stream, call);
     if (launch_graphs_.launch(stream, call)) return kOk;
     const auto node = node_for(call);
     const auto& [grid, block, shared] = node.geometry;
@@ -132,6 +134,9 @@ class CudaDevice final : public Device {
   }
 
   Status build_graph(const std::vector<KernelCall>& calls, bool parallel, Graph& graph) override {
+    // Our nodes carry no attributes, so these calls must be launched one by one.
+    const auto has_attributes = [](const KernelCall& call) { return call.code->attributes.any(); };
+    if (std::any_of(calls.begin(), calls.end(), has_attributes)) return kNotSupported;
     auto built = std::make_unique<CudaGraph>(driver_);
     const Status status = built->build(calls, parallel ? kGraphBranches : 1);
     if (status == kOk) graph = built.release();
@@ -149,6 +154,19 @@ class CudaDevice final : public Device {
   void destroy_graph(Graph graph) override { delete static_cast<CudaGraph*>(graph); }
 
  private:
+  Status launch_with_attributes(Stream stream, const KernelCall& call) const {
+    using Attribute = CudaDriver::LaunchAttribute;
+    const LaunchAttributes& wanted = call.code->attributes;
+    const auto [x, y, z] = wanted.cluster;
+    Attribute attributes[2];
+    unsigned count = 0;
+    if (wanted.cooperative) attributes[count++] = {Attribute::kCooperative, {1}};
+    if (wanted.has_cluster()) attributes[count++] = {Attribute::kClusterSize, {x, y, z}};
+    const auto node = node_for(call);
+    const CudaDriver::LaunchConfig config{node.geometry, stream, attributes, count};
+    return driver_.launch_with_attributes(&config, node.function, node.parameters, nullptr);
+  }
+
   void check(Status status) const {
     if (status != kOk) throw std::runtime_error(describe(status));
   }

@@ -47,6 +47,18 @@ class CudaDriver {
     Handle context = nullptr;
   };
 
+  struct LaunchAttribute {
+    enum : int { kCooperative = 2, kClusterSize = 4 } id;
+    alignas(8) std::uint32_t value[16];
+  };
+
+  struct LaunchConfig {
+    Geometry geometry;
+    Stream stream;
+    const LaunchAttribute* attributes;
+    unsigned attribute_count;
+  };
+
   static constexpr unsigned kNonBlockingStream = 1;
   static constexpr unsigned kUntimedEvent = 2;
   static constexpr unsigned kPortableMappedMemory = 1 | 2;
@@ -86,6 +98,8 @@ class CudaDriver {
   Status (*function_attribute)(int*, int, Handle) = find("cuFuncGetAttribute");
   Status (*launch)(Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                    Stream, void**, void**) = find("cuLaunchKernel");
+  Status (*launch_with_attributes)(const LaunchConfig*, Handle, void**,
+                                   void**) = find("cuLaunchKernelEx");
 
   Status (*create_graph)(Handle*, unsigned) = find("cuGraphCreate");
   Status (*add_kernel_node)(Handle*, Handle, const Handle*, std::size_t,
