@@ -1,7 +1,7 @@
 """Await GPU work as you await a socket."""
 
 from aiogpu._batcher import Batcher
-from aiogpu._devices.cuda import nvrtc as _nvrtc
+from aiogpu._program.compiling import nvrtc as _nvrtc
 from aiogpu._devices.loader import DeviceProperties
 from aiogpu._errors import (
     AiogpuError,

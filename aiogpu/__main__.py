@@ -12,7 +12,8 @@ from dataclasses import asdict
 from typing import Any
 
 from aiogpu._devices.cpu.loader import CpuLoader
-from aiogpu._devices.cuda import discovery, libcuda, nvrtc
+from aiogpu._devices.cuda import discovery, libcuda
+from aiogpu._program.compiling import nvrtc
 from aiogpu._devices.library import Library
 from aiogpu._errors import AiogpuError, ArgumentError
 from aiogpu._program.binary import declared

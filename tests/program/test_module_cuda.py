@@ -8,7 +8,8 @@ import threading
 import numpy as np
 import pytest
 
-from aiogpu._devices.cuda import discovery, loader, nvrtc
+from aiogpu._devices.cuda import discovery, loader
+from aiogpu._program.compiling import nvrtc
 from aiogpu._errors import AiogpuError, ArgumentError, CompileError
 from aiogpu._program.foreign import as_kernel, as_module
 from aiogpu._program.module import Module

@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 
-from aiogpu._devices.cuda import nvrtc
+from aiogpu._program.compiling import nvrtc
 from aiogpu._errors import ArgumentError, CompileError
 from aiogpu._program.binary import declared, images
 from aiogpu._program.compiling.ahead_of_time import runs_on

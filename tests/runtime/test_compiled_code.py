@@ -33,7 +33,7 @@ def device():
 
 
 def compiled(gpu, kind):
-    from aiogpu._devices.cuda.nvrtc import compile_images
+    from aiogpu._program.compiling.nvrtc import compile_images
 
     arch = "sm_{}{}".format(*gpu.properties.compute_capability)
     ptx, cubin = compile_images(aiogpu.Module(SOURCE)._source, ["saxpy"], arch)

@@ -15,7 +15,8 @@ from ctypes import c_size_t, c_void_p
 from dataclasses import dataclass, field
 from typing import Any
 
-from aiogpu._devices.cuda import discovery, libcuda, nvrtc
+from aiogpu._devices.cuda import discovery, libcuda
+from aiogpu._program.compiling import nvrtc
 from aiogpu._devices.cuda.refusals import explain_refusal
 from aiogpu._devices.unloader import unload_when_dropped
 from aiogpu._errors import CompileError
