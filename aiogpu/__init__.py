@@ -1,7 +1,6 @@
 """Await GPU work as you await a socket."""
 
 from aiogpu._batcher import Batcher
-from aiogpu._program.compiling import nvrtc as _nvrtc
 from aiogpu._devices.loader import DeviceProperties
 from aiogpu._errors import (
     AiogpuError,
@@ -16,7 +15,6 @@ from aiogpu._errors import (
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._pipeline import pipeline
 from aiogpu._program.arguments import Arg, Pointer
-from aiogpu._program.compiling import ahead_of_time as _ahead_of_time
 from aiogpu._program.module import BoundKernel, Kernel, Module
 from aiogpu._runtime.default import current_runtime, launch
 from aiogpu._runtime.graph import Copy, Graph
@@ -56,5 +54,3 @@ __all__ = [
 # Pickles and tracebacks then use the public names, which outlast any change of layout.
 for _name in __all__:
     globals()[_name].__module__ = __name__
-
-_ahead_of_time.use_compiler(_nvrtc.compile_images)

@@ -12,12 +12,11 @@ from dataclasses import asdict
 from typing import Any
 
 from aiogpu._devices.cpu.loader import CpuLoader
-from aiogpu._devices.cuda import discovery, libcuda
-from aiogpu._program.compiling import nvrtc
+from aiogpu._devices.cuda import discovery, driver
 from aiogpu._devices.library import Library
 from aiogpu._errors import AiogpuError, ArgumentError
 from aiogpu._program.binary import declared
-from aiogpu._program.compiling.ahead_of_time import NoCompiler
+from aiogpu._program.compiling import nvrtc, toolkit
 from aiogpu._program.compiling.cache import cache_directory
 from aiogpu._program.module import Module
 from aiogpu._program.signature import Signature
@@ -106,20 +105,18 @@ def _info(options: argparse.Namespace) -> None:
 
 
 def _survey_compiler(report: Report) -> None:
-    try:
-        major, minor = nvrtc.version()
-    finally:
-        report["cupy"] = getattr(sys.modules.get("cupy"), "__version__", None)
+    report["cupy"] = discovery.require_cupy()
+    major, minor = nvrtc.version()
     report["nvrtc"] = f"{major}.{minor}"
-    if nvrtc.toolkit_headers() is None:
-        raise AiogpuError(f"CUDA's headers were not found: {discovery.install_advice(major)}")
+    if toolkit.cuda_headers() is None:
+        raise AiogpuError(f"CUDA's headers were not found: {toolkit.install_advice(major)}")
 
 
 def _survey_gpus(report: Report) -> None:
     if not discovery.gpu_present():
         raise AiogpuError("No NVIDIA GPU is visible, so kernels run on the CPU device.")
     count = discovery.start_driver()
-    report["driver"] = "CUDA {}.{}".format(*libcuda.version())
+    report["driver"] = "CUDA {}.{}".format(*driver.version())
     for ordinal in range(count):
         properties = asdict(discovery.read_properties(ordinal))
         report["devices"].append({"device": f"cuda:{ordinal}", **properties})
@@ -145,7 +142,7 @@ def _compile(options: argparse.Namespace) -> None:
     if os.path.exists(options.output) and os.path.samefile(options.file, options.output):
         raise ArgumentError(f"{options.output} is the input file. Choose another output.")
     if module._source.text is not None:
-        discovery.import_nvrtc()  # without it, `save` would settle for the source alone
+        nvrtc.version()  # without it, `save` would settle for the source alone
         _require_kernels(module, options)
     module.save(options.output, arch=_archs(options))
 
@@ -166,7 +163,7 @@ def _inspect(options: argparse.Namespace) -> None:
     signatures: dict[str, Signature | None] = {}
     try:
         entries = module._compiled(_archs(options)).images[0].entries
-    except NoCompiler:
+    except toolkit.MissingPackage:
         library = Library(CpuLoader())  # the host's compiler gives the same signatures
         signatures = {k.name: library.function(k).signature for k in library.load(module)}
     else:

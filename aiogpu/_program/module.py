@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, Self
 from aiogpu._errors import AiogpuError, ArgumentError
 from aiogpu._program import names, pickling
 from aiogpu._program.binary import saved
-from aiogpu._program.compiling.ahead_of_time import Arch, NoCompiler, build_images
+from aiogpu._program.compiling.ahead_of_time import Arch, build_images
+from aiogpu._program.compiling.toolkit import MissingPackage
 from aiogpu._program.copying import PASSED_AS_IS, copy_arguments, copy_value
 from aiogpu._program.plans import PlanCache
 from aiogpu._program.source import Source
@@ -83,7 +84,7 @@ class Module:
         else:
             try:
                 content = saved.encode(self._compiled(arch))
-            except NoCompiler as error:
+            except MissingPackage as error:
                 if arch:
                     raise
                 message = f"{target} holds source only, and will compile when loaded. {error}"

@@ -8,7 +8,7 @@ import pytest
 from support.cpu_harness import call
 
 from aiogpu._devices.cpu.loader import CpuLoader
-from aiogpu._devices.cuda import libcuda
+from aiogpu._devices.cuda import driver
 from aiogpu._devices.cuda.loader import CudaLoader
 from aiogpu._devices.library import Library
 from aiogpu._program.foreign import as_kernel
@@ -55,11 +55,11 @@ class Rig:
         if self.key == "cpu":
             call(function, pointers, block=threads, shared=shared)
         else:
-            handle = ctypes.c_void_p(function.handle)
-            libcuda.call(
-                "cuLaunchKernel", handle, 1, 1, 1, threads, 1, 1, shared, None, pointers, None
+            geometry = (1, 1, 1, threads, 1, 1, shared)
+            driver.call(
+                "cuLaunchKernel", function.handle, *geometry, 0, ctypes.addressof(pointers), 0
             )
-            libcuda.call("cuCtxSynchronize")
+            driver.call("cuCtxSynchronize")
 
 
 def _pack(parameter, value):

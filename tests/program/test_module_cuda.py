@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from aiogpu._devices.cuda import discovery, loader
-from aiogpu._program.compiling import nvrtc
 from aiogpu._errors import AiogpuError, ArgumentError, CompileError
+from aiogpu._program.compiling import nvrtc
 from aiogpu._program.foreign import as_kernel, as_module
 from aiogpu._program.module import Module
 

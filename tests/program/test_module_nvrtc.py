@@ -5,10 +5,10 @@ import weakref
 
 import pytest
 
-from aiogpu._program.compiling import nvrtc
 from aiogpu._errors import ArgumentError, CompileError
 from aiogpu._program.binary import declared, images
-from aiogpu._program.compiling.ahead_of_time import runs_on
+from aiogpu._program.compiling import nvrtc, toolkit
+from aiogpu._program.compiling.arch import runs_on
 from aiogpu._program.foreign import as_kernel, as_module
 from aiogpu._program.module import Module
 from aiogpu._program.source import Image
@@ -138,12 +138,12 @@ def test_denormals_are_kept_unless_asked():
     assert ".ftz" in Module(text, options=["--use_fast_math"]).ptx()
 
 
-def test_a_second_compile_comes_from_the_cache(empty_cache, monkeypatch, cupy):
+def test_a_second_compile_comes_from_the_cache(empty_cache, monkeypatch):
     first = compile_one("__global__ void k() {}")
-    monkeypatch.delattr(cupy.cuda.nvrtc, "compileProgram")
+    monkeypatch.delattr(toolkit.import_binding("nvrtc"), "nvrtcCompileProgram")
     assert compile_one("__global__ void k() {}") == first
-    monkeypatch.setattr(nvrtc, "_toolchain", lambda: ("another compiler",))
-    with pytest.raises(AttributeError, match="compileProgram"):
+    monkeypatch.setattr(toolkit, "fingerprint", lambda: ("another compiler",))
+    with pytest.raises(AttributeError, match="nvrtcCompileProgram"):
         compile_one("__global__ void k() {}")
 
 

@@ -1,17 +1,20 @@
 """Finds out whether there is a GPU, and what is missing if it cannot be used."""
 
+import functools
 import glob
 import os
 from pathlib import Path
-from typing import Any
 
-from aiogpu._devices.cuda import libcuda
+from aiogpu._devices.cuda import driver
 from aiogpu._devices.loader import DeviceProperties
 from aiogpu._errors import AiogpuError
-from aiogpu._program.compiling.ahead_of_time import NoCompiler
+from aiogpu._program.compiling import nvrtc
+from aiogpu._program.compiling.toolkit import MissingPackage, install_advice
 
 # A discrete GPU, a Jetson, and the Windows Subsystem for Linux.
 _DEVICE_FILES = ("dev/nvidia[0-9]*", "dev/nvgpu", "dev/nvhost-gpu", "usr/lib/wsl/lib/libcuda.so.1")
+# A container on WSL2 gets /dev/dxg, which any vendor's GPU has, and the driver somewhere in here.
+_WSL_DEVICE, _WSL_DRIVER = "dev/dxg", "usr/lib/wsl/drivers/*/libcuda.so*"
 _CONTAINER_FILES = (".dockerenv", "run/.containerenv")
 _CONTAINER_VARIABLES = ("container", "KUBERNETES_SERVICE_HOST")
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
@@ -23,8 +26,13 @@ _FORKED = (
 )
 _STUB = "libcuda.so.1 is the toolkit's stub. Take its directory out of LD_LIBRARY_PATH."
 _MISMATCH = "The driver's library and kernel module differ in version. Reboot, or reinstall it."
-_START_FAILURES = {3: _FORKED, 34: _STUB, 803: _MISMATCH, 804: _MISMATCH}
-_NO_DEVICE = 100
+_START_FAILURES = {
+    "CUDA_ERROR_NOT_INITIALIZED": _FORKED,
+    "CUDA_ERROR_STUB_LIBRARY": _STUB,
+    "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH": _MISMATCH,
+    "CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE": _MISMATCH,
+    "CUDA_ERROR_NO_DEVICE": f"Check nvidia-smi and CUDA_VISIBLE_DEVICES. {_OR_CPU}",
+}
 
 _started_in: int | None = None
 
@@ -35,6 +43,8 @@ def gpu_present(root: Path = Path("/")) -> bool:
     if visible is not None and visible.split(",")[0].strip() in ("", "-1", "NoDevFiles"):
         return False
     if any(glob.glob(pattern, root_dir=root) for pattern in _DEVICE_FILES):
+        return True
+    if (root / _WSL_DEVICE).exists() and glob.glob(_WSL_DRIVER, root_dir=root):
         return True
     # A container sees its host's PCI devices, including those that it was not given.
     if any((root / name).exists() for name in _CONTAINER_FILES):
@@ -52,17 +62,17 @@ def require_cuda(ordinal: int) -> None:
             f"There is no device cuda:{ordinal}: this process sees {count}, numbered from 0. "
             "Choose another, or check CUDA_VISIBLE_DEVICES."
         )
-    nvrtc = import_nvrtc()
-    built_for, driver = nvrtc.getVersion()[0], libcuda.version()
-    if built_for > driver[0]:
+    require_cupy()
+    built_for, newest = nvrtc.version()[0], driver.version()
+    if built_for > newest[0]:
         raise AiogpuError(
-            f"CuPy is built for CUDA {built_for}, but the driver supports only CUDA {driver[0]}."
-            f"{driver[1]}. Update the driver, or uninstall cupy-cuda{built_for}x and "
+            f"The CUDA packages are for CUDA {built_for}, but the driver supports only CUDA "
+            f"{newest[0]}.{newest[1]}. Update the driver, or uninstall cupy-cuda{built_for}x and "
             f"{install_advice(12)}"
         )
     device = read_properties(ordinal)
     major, minor = device.compute_capability
-    if 10 * major + minor < min(nvrtc.getSupportedArchs()):
+    if 10 * major + minor < min(nvrtc.supported_archs()):
         raise AiogpuError(
             f"CUDA {built_for} cannot compile for the {device.name} (sm_{major}{minor}). "
             + (f"Uninstall CuPy and {install_advice(12)}" if built_for > 12 else _OR_CPU)
@@ -75,19 +85,16 @@ def start_driver() -> int:
     if _started_in not in (None, os.getpid()):
         raise AiogpuError(_FORKED)
     try:
-        libcuda.call("cuInit", 0)
+        driver.call("cuInit", 0)
         _started_in = os.getpid()
-        count, version = libcuda.query("cuDeviceGetCount"), libcuda.version()
-    except OSError as error:
+        count, version = int(driver.call("cuDeviceGetCount")), driver.version()
+    except RuntimeError as error:
         raise AiogpuError(
             "The NVIDIA driver (libcuda.so.1) was not found. Install it, or start the container "
             f"with --gpus all. {_OR_CPU}"
         ) from error
-    except libcuda.DriverError as error:
-        if error.status == _NO_DEVICE:
-            remedy = f"Check nvidia-smi and CUDA_VISIBLE_DEVICES. {_OR_CPU}"
-        else:
-            remedy = _START_FAILURES.get(error.status, f"Check nvidia-smi. {_OR_CPU}")
+    except driver.DriverError as error:
+        remedy = _START_FAILURES.get(error.name, f"Check nvidia-smi. {_OR_CPU}")
         raise AiogpuError(f"Cannot start CUDA ({error}). {remedy}") from error
     if version[0] < 12:
         raise AiogpuError(
@@ -97,48 +104,39 @@ def start_driver() -> int:
     return count
 
 
-def import_nvrtc() -> Any:
-    """CuPy's NVRTC binding, with the library loaded."""
+def require_cupy() -> str:
+    """Import CuPy, and return its version."""
     try:
         import cupy
     except ImportError as error:
         absent = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
         problem = "is not installed" if absent else f"cannot be imported ({str(error).strip()})"
-        raise NoCompiler(f"CuPy {problem}. To get it, {install_advice()}") from error
+        raise MissingPackage(f"CuPy {problem}. To get it, {install_advice()}") from error
+    except OSError as error:  # it makes its cache folder as it is imported
+        raise AiogpuError(
+            f"CuPy cannot be imported ({error}). Set CUPY_CACHE_DIR to a folder that this user "
+            "can write."
+        ) from error
     if int(cupy.__version__.split(".")[0]) < 14:
-        raise NoCompiler(f"CuPy {cupy.__version__} is too old. Upgrade it: {install_advice()}")
-    try:
-        cupy.cuda.nvrtc.getVersion()
-    except (ImportError, OSError, RuntimeError) as error:
-        major = cupy.cuda.runtime.runtimeGetVersion() // 1000
-        raise NoCompiler(f"NVRTC was not found. To get it, {install_advice(major)}") from error
-    return cupy.cuda.nvrtc
-
-
-def install_advice(major: int = 12) -> str:
-    return (
-        f'run `pip install ".[cu{major}]"` in a clone of aiogpu, or `pip install '
-        f'cupy-cuda{major}x "cuda-toolkit[nvrtc,cudart]=={major}.*"`.'
-    )
+        raise MissingPackage(f"CuPy {cupy.__version__} is too old. Upgrade it: {install_advice()}")
+    return str(cupy.__version__)
 
 
 def read_properties(ordinal: int) -> DeviceProperties:
     """Needs a started driver, but no context."""
-    device = libcuda.query("cuDeviceGet", ordinal)
-
-    def attribute(number: int) -> int:
-        return libcuda.query("cuDeviceGetAttribute", number, device)
-
-    # The numbers are CUdevice_attribute values.
+    device = driver.call("cuDeviceGet", ordinal)
+    get = functools.partial(driver.device_attribute, ordinal)
     return DeviceProperties(
-        name=libcuda.device_name(device),
-        multiprocessors=attribute(16),
-        total_memory=libcuda.total_memory(device),
-        compute_capability=(attribute(75), attribute(76)),
-        max_threads_per_block=attribute(1),
-        max_block=(attribute(2), attribute(3), attribute(4)),
-        max_grid=(attribute(5), attribute(6), attribute(7)),
-        max_shared_per_block=max(attribute(8), attribute(97)),
+        name=driver.call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode(),
+        multiprocessors=get("MULTIPROCESSOR_COUNT"),
+        total_memory=driver.call("cuDeviceTotalMem", device),
+        compute_capability=(get("COMPUTE_CAPABILITY_MAJOR"), get("COMPUTE_CAPABILITY_MINOR")),
+        max_threads_per_block=get("MAX_THREADS_PER_BLOCK"),
+        max_block=(get("MAX_BLOCK_DIM_X"), get("MAX_BLOCK_DIM_Y"), get("MAX_BLOCK_DIM_Z")),
+        max_grid=(get("MAX_GRID_DIM_X"), get("MAX_GRID_DIM_Y"), get("MAX_GRID_DIM_Z")),
+        max_shared_per_block=max(
+            get("MAX_SHARED_MEMORY_PER_BLOCK"), get("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        ),
     )
 
 

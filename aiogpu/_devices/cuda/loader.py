@@ -1,7 +1,7 @@
 """Loads modules on a GPU.
 
 A load waits for running kernels and makes most other driver calls wait too, so nothing here may
-hold the GIL in the driver. CuPy releases it to load a module; the other calls go through ctypes.
+hold the GIL in the driver. CuPy releases it to load a module, and so does cuda.bindings.
 The exception is a thread's first load, when CuPy asks for the free memory with the GIL held. So
 CuPy loads on one thread, which gets that over with when the loader is made.
 """
@@ -10,29 +10,25 @@ import contextlib
 import functools
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from ctypes import c_size_t, c_void_p
 from dataclasses import dataclass, field
 from typing import Any
 
-from aiogpu._devices.cuda import discovery, libcuda
-from aiogpu._program.compiling import nvrtc
+from aiogpu._devices.cuda import discovery, driver, symbols
 from aiogpu._devices.cuda.refusals import explain_refusal
+from aiogpu._devices.job_thread import JobThread
 from aiogpu._devices.unloader import unload_when_dropped
 from aiogpu._errors import CompileError
 from aiogpu._program.binary import declared, images
-from aiogpu._program.compiling.ahead_of_time import arch_number, runs_on, split_arch_option
+from aiogpu._program.compiling import nvrtc
+from aiogpu._program.compiling.arch import arch_number, runs_on, split_arch_option
 from aiogpu._program.function import Function
 from aiogpu._program.names import build_with_valid_names, canonical, unknown_kernel
 from aiogpu._program.signature import Signature
 from aiogpu._program.source import Entry, Foreign, Image, Source, variable_symbol
+from aiogpu._third_party import cupy_internals
 
 # In order of preference. 256 suits most kernels, so another must give more occupancy to win.
 _BLOCK_SIZES = (256, 128, 512, 1024, 64, 32)
-
-# CUfunction_attribute and CUdevice_attribute values.
-_MAX_THREADS, _STATIC_SHARED, _LOCAL_BYTES, _REGISTERS, _MAX_DYNAMIC_SHARED = 0, 1, 3, 4, 8
-_THREADS_PER_MULTIPROCESSOR = 39
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,11 +47,11 @@ class CudaProgram:
 
     def symbol(self, name: str) -> tuple[int, int] | None:
         try:
-            with libcuda.current(self.code.context):
-                found = libcuda.get_global(self.code.handle, variable_symbol(name))
+            with driver.current(self.code.context):
+                found = symbols.find_global(self.code.handle, variable_symbol(name))
                 # An extern "C" variable keeps its plain name inside a namespace.
-                return found or libcuda.get_global(self.code.handle, name.rpartition("::")[2])
-        except libcuda.DriverError as error:
+                return found or symbols.find_global(self.code.handle, name.rpartition("::")[2])
+        except driver.DriverError as error:
             raise explain_refusal(self.name, error) from error
 
 
@@ -70,22 +66,21 @@ class CudaLoader:
         self.key = f"cuda:{ordinal}"
         try:
             self.properties = discovery.read_properties(ordinal)
-            device = libcuda.query("cuDeviceGet", ordinal)
-            self._context = libcuda.retain_primary_context(device)
-            self._threads_per_multiprocessor = libcuda.query(
-                "cuDeviceGetAttribute", _THREADS_PER_MULTIPROCESSOR, device
+            self._context = driver.primary_context(ordinal)
+            self._threads_per_multiprocessor = driver.device_attribute(
+                ordinal, "MAX_THREADS_PER_MULTIPROCESSOR"
             )
-        except libcuda.DriverError as error:
+        except driver.DriverError as error:
             raise explain_refusal(self.key, error) from error
         major, minor = self.properties.compute_capability
         self._chip = 10 * major + minor
-        self._cupy_thread = ThreadPoolExecutor(1, thread_name_prefix="aiogpu-loader")
-        with contextlib.suppress(*_driver_errors()):
-            self._load_file("/dev/null/absent")  # CuPy prepares the thread before it looks
+        self._cupy_thread = JobThread("aiogpu-loader")
+        with contextlib.suppress(*_driver_errors()):  # a broken device fails its first load
+            self._in_cupy(cupy_internals.prepare_thread)
 
     def load(self, source: Source, names: Sequence[str]) -> CudaProgram:
         try:
-            with libcuda.current(self._context):
+            with driver.current(self._context):
                 if source.foreign is not None:
                     return self._adopt(source, source.foreign, names)
                 if source.text is None:
@@ -96,20 +91,20 @@ class CudaLoader:
                         with contextlib.suppress(CompileError):
                             return self._load_image(source, image, names)
                 return self._load_image(source, self._compile(source, names), names)
-        except libcuda.DriverError as error:
+        except driver.DriverError as error:
             raise explain_refusal(source.name, error) from error
 
     def _in_cupy(self, load: Callable[[], Any]) -> Any:
         def run() -> Any:
-            with libcuda.current(self._context):
+            with driver.current(self._context):
                 return load()
 
-        return self._cupy_thread.submit(run).result()
+        return self._cupy_thread.call(run)
 
-    def _load_file(self, path: str) -> Any:
+    def _load_file(self, path: str) -> int:
         import cupy
 
-        return self._in_cupy(lambda: cupy.RawModule(path=path).module)
+        return int(self._in_cupy(lambda: cupy_internals.take_module(cupy.RawModule(path=path))))
 
     def _best_first(self, candidates: Sequence[Image]) -> list[Image]:
         return sorted(
@@ -129,13 +124,10 @@ class CudaLoader:
             file.write(image.data)
             file.flush()
             try:
-                loaded = self._load_file(file.name)
+                code = _Code(self._context, self._load_file(file.name))
             except _driver_errors() as error:
-                refusal = libcuda.DriverError(error.status)
+                refusal = driver.DriverError(error.status)
                 raise explain_refusal(source.name, refusal, image, self._chip) from None
-            # CuPy remembers this object by path for ever, so take the handle away from it.
-            code = _Code(self._context, loaded.ptr)
-            loaded.ptr = 0
             self._unload_when_dropped(code, functools.partial(_unload, code.context, code.handle))
             return self._program(source, code, image.entries or _list_entries(code, names))
 
@@ -147,9 +139,9 @@ class CudaLoader:
         code = _Code(self._context, loaded.ptr)
         # CuPy unloads on the thread that drops the last reference.
         self._unload_when_dropped(code, [loaded].clear)
-        symbols = {canonical(name): symbol for name, symbol in (loaded.mapping or {}).items()}
+        mangled = {canonical(name): symbol for name, symbol in (loaded.mapping or {}).items()}
         if foreign.kernel is not None:
-            symbols[foreign.kernel] = foreign.raw.name
+            mangled[foreign.kernel] = foreign.raw.name
         probed: Mapping[str, Entry] = {}
         if source.text is not None:
             # What only nvcc or Jitify can compile is left with parameter sizes alone.
@@ -160,7 +152,7 @@ class CudaLoader:
         entries = {}
         for name in names:
             entry = probed.get(name, Entry(name, None))
-            entries[name] = Entry(symbols.get(name, entry.symbol), entry.signature)
+            entries[name] = Entry(mangled.get(name, entry.symbol), entry.signature)
         return self._program(source, code, entries)
 
     def _unload_when_dropped(self, code: _Code, unload: Callable[[], None]) -> None:
@@ -171,32 +163,33 @@ class CudaLoader:
         unload_when_dropped(code, forget_and_unload)
 
     def _program(self, source: Source, code: _Code, entries: Mapping[str, Entry]) -> CudaProgram:
-        symbols = {entry.symbol for entry in entries.values()}
+        mangled = {entry.symbol for entry in entries.values()}
         for name in source.declared:
-            if name not in entries and name not in symbols:
+            if name not in entries and name not in mangled:
                 raise unknown_kernel(source, name, entries)
         functions = {}
         for name, entry in entries.items():
-            if handle := libcuda.get_function(code.handle, entry.symbol):
+            if handle := symbols.find_function(code.handle, entry.symbol):
                 signature = _signature(source, name, entry, handle)
                 functions[name] = self._function(handle, signature, code)
         return CudaProgram(source.name, code, functions)
 
     def _function(self, handle: int, signature: Signature, code: _Code) -> Function:
-        function = c_void_p(handle)
-
-        def attribute(number: int) -> int:
-            return libcuda.query("cuFuncGetAttribute", number, function)
+        attribute = functools.partial(driver.function_attribute, handle)
 
         def resident_threads(block: int) -> int:
             name = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
-            return block * libcuda.query(name, function, block, c_size_t(0))
+            return block * int(driver.call(name, handle, block, 0))
 
-        max_threads, static_shared = attribute(_MAX_THREADS), attribute(_STATIC_SHARED)
+        max_threads = attribute("MAX_THREADS_PER_BLOCK")
+        static_shared = attribute("SHARED_SIZE_BYTES")
         dynamic_shared = self.properties.max_shared_per_block - static_shared
         # If the driver refuses, the attribute that is read back below is still the true limit.
-        with contextlib.suppress(libcuda.DriverError):
-            libcuda.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED, dynamic_shared)
+        with contextlib.suppress(driver.DriverError):
+            limit = (
+                driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            )
+            driver.call("cuFuncSetAttribute", handle, limit, dynamic_shared)
         blocks = [block for block in _BLOCK_SIZES if block <= max_threads] or [max_threads]
         best_block = max(blocks, key=resident_threads)
         return Function(
@@ -205,23 +198,23 @@ class CudaLoader:
             max_threads=max_threads,
             best_block=best_block,
             occupancy=resident_threads(best_block) / self._threads_per_multiprocessor,
-            registers=attribute(_REGISTERS),
+            registers=attribute("NUM_REGS"),
             static_shared=static_shared,
-            max_dynamic_shared=attribute(_MAX_DYNAMIC_SHARED),
-            local_bytes=attribute(_LOCAL_BYTES),
+            max_dynamic_shared=attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES"),
+            local_bytes=attribute("LOCAL_SIZE_BYTES"),
             owner=code,
         )
 
 
 def _list_entries(code: _Code, names: Sequence[str]) -> dict[str, Entry]:
-    symbols = libcuda.list_symbols(code.handle)
-    entries = images.name_entries(dict.fromkeys(names if symbols is None else symbols))
+    listed = symbols.kernel_symbols(code.handle)
+    entries = images.name_entries(dict.fromkeys(names if listed is None else listed))
     return entries | {name: Entry(name, None) for name in names if name not in entries}
 
 
 def _signature(source: Source, name: str, entry: Entry, handle: int) -> Signature:
     """The best-known signature that agrees with the sizes that the driver will copy."""
-    signature, sizes = entry.signature, libcuda.parameter_sizes(handle)
+    signature, sizes = entry.signature, symbols.parameter_sizes(handle)
     if sizes is not None and (signature is None or sizes != [p.size for p in signature.parameters]):
         signature = images.signature_of(name, entry.symbol, list(map(declared.opaque, sizes)))
     if signature is None:
@@ -235,8 +228,8 @@ def _signature(source: Source, name: str, entry: Entry, handle: int) -> Signatur
 
 def _unload(context: int, handle: int) -> None:
     # After a device fault every call fails, and there is nothing left to release.
-    with contextlib.suppress(libcuda.DriverError), libcuda.current(context):
-        libcuda.call("cuModuleUnload", c_void_p(handle))
+    with contextlib.suppress(driver.DriverError), driver.current(context):
+        driver.call("cuModuleUnload", handle)
 
 
 def _driver_errors() -> tuple[Any, ...]:
@@ -251,6 +244,6 @@ def _cupy_errors(name: str) -> Iterator[None]:
     try:
         yield
     except _driver_errors() as error:
-        raise explain_refusal(name, libcuda.DriverError(error.status)) from None
+        raise explain_refusal(name, driver.DriverError(error.status)) from None
     except Exception as error:  # NVRTC, nvcc and Jitify each have their own
         raise CompileError(f"CuPy cannot compile {name}.", str(error).strip()) from error

@@ -1,7 +1,6 @@
-"""Compiles CUDA C++ with CuPy's NVRTC binding, which releases the GIL and needs no GPU."""
+"""Compiles CUDA C++ with NVRTC, which needs no GPU. `cuda.bindings` releases the GIL meanwhile."""
 
 import functools
-import importlib
 import os
 import re
 import tempfile
@@ -9,11 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from aiogpu._devices.cuda.discovery import import_nvrtc
 from aiogpu._errors import CompileError
 from aiogpu._program.binary import saved
-from aiogpu._program.compiling import cache, probe
-from aiogpu._program.compiling.ahead_of_time import arch_number, split_arch_option
+from aiogpu._program.compiling import cache, probe, toolkit
+from aiogpu._program.compiling.arch import arch_number, split_arch_option
 from aiogpu._program.source import Entry, Image, Source
 from aiogpu._program.text.headers import split_forced_includes
 
@@ -22,62 +20,56 @@ _NEEDS_LINKING = re.compile(
 )
 
 
+class _Refused(Exception):
+    """NVRTC returned an error."""
+
+
 def compile_images(source: Source, names: Sequence[str], arch: str) -> tuple[Image, ...]:
     """The PTX and then the cubin for an architecture such as "sm_90", through the disk cache."""
-    import_nvrtc()
-    known = supported_archs()
+    (major, minor), known = version(), supported_archs()
     if arch_number(arch) not in known:
         raise CompileError(
-            f"NVRTC {'.'.join(map(str, version()))} cannot compile for {arch}. Choose one of "
+            f"NVRTC {major}.{minor} cannot compile for {arch}. Choose one of "
             f"{', '.join(f'sm_{number}' for number in known)}, or install another CUDA version."
         )
     options = _options(source, arch)
 
     def build() -> bytes:
-        return saved.encode(Source("", text="", images=_compile(source, names, arch, options)))
+        return saved.encode_images(_compile(source, names, arch, options))
 
-    key = ("nvrtc", saved.VERSION, _toolchain(), probe.prelude(), source.digest, names, options)
+    compiler = ("nvrtc", major, minor, toolkit.fingerprint(), saved.VERSION, probe.prelude())
+    key = (*compiler, source.digest, names, options)
     content = build() if source.computed_includes else cache.cached(key, build)
     return saved.decode(source.name, content).images
 
 
 def version() -> tuple[int, int]:
-    major, minor = import_nvrtc().getVersion()
+    """Raises `MissingPackage` unless everything that a compile needs is installed."""
+    toolkit.cupy_directory()  # for its headers
+    major, minor = _call("nvrtcVersion")
     return major, minor
 
 
 def supported_archs() -> tuple[int, ...]:
-    return tuple(import_nvrtc().getSupportedArchs())
+    return tuple(_call("nvrtcGetSupportedArchs"))
 
 
 @functools.cache
-def toolkit_headers() -> str | None:
-    """The directory of cuda_fp16.h and its like, found as CuPy finds it."""
-    directory: str | None = _pathfinder().find_nvidia_header_directory("cudart")
-    return directory
+def _api() -> Any:
+    api = toolkit.import_binding("nvrtc")
+    try:
+        api.nvrtcVersion()
+    except RuntimeError as error:
+        advice = toolkit.install_advice(toolkit.import_binding("driver").CUDA_VERSION // 1000)
+        raise toolkit.MissingPackage(f"NVRTC was not found. To get it, {advice}") from error
+    return api
 
 
-def _pathfinder() -> Any:
-    return importlib.import_module("cuda.pathfinder")  # comes with CuPy, so it may be absent
-
-
-@functools.cache
-def _system_include_dirs() -> tuple[str, ...]:
-    import cupy
-
-    bundled = Path(cupy.__file__).parent / "_core" / "include"
-    cccl = [bundled / "cupy" / "_cccl" / part for part in ("cub", "thrust", "libcudacxx")]
-    return tuple(str(path) for path in (*cccl, bundled, toolkit_headers()) if path is not None)
-
-
-@functools.cache
-def _toolchain() -> tuple[object, ...]:
-    """Changes with the compiler or its headers. A patch release keeps NVRTC's version number."""
-    import cupy
-
-    paths = [_pathfinder().load_nvidia_dynamic_lib("nvrtc").abs_path, *_system_include_dirs()]
-    stamps = [(path, os.stat(path).st_mtime_ns) for path in paths if path and os.path.exists(path)]
-    return version(), cupy.__version__, *stamps
+def _call(function: str, *arguments: object) -> Any:
+    status, *outputs = getattr(_api(), function)(*arguments)
+    if status != 0:
+        raise _Refused(status.name)
+    return outputs[0] if len(outputs) == 1 else outputs
 
 
 def _options(source: Source, arch: str) -> list[str]:
@@ -98,61 +90,57 @@ def _options(source: Source, arch: str) -> list[str]:
 def _compile(
     source: Source, names: Sequence[str], arch: str, options: list[str]
 ) -> tuple[Image, ...]:
-    nvrtc = import_nvrtc()
     with tempfile.TemporaryDirectory(prefix="aiogpu-") as scratch:
         own, search = source.write_headers(Path(scratch))
-        include_dirs = [*search, *_system_include_dirs()]
         # NVRTC searches beside the program, where it must find nothing that the cache key lacks.
         label = str(own / "aiogpu-module.cu")
         directives = ""
         if source.directory is not None:  # NVRTC's own --pre-include does not search there
             directives, options = split_forced_includes(options)
         text = probe.translation_unit(source, names, directives)
-        try:
-            program = nvrtc.createProgram(text, label, (), ())
-        except UnicodeError:
-            raise CompileError(
-                f"Cannot compile {source.name!a}: NVRTC takes only UTF-8 paths. Rename its folder."
-            ) from None
+        arguments = [option.encode(errors="replace") for option in options]
+        arguments += [b"-I" + os.fsencode(path) for path in (*search, *toolkit.include_dirs())]
+        program = _call(
+            "nvrtcCreateProgram", text.encode(errors="replace"), os.fsencode(label), 0, [], []
+        )
         try:
             for index, name in enumerate(names):
-                nvrtc.addNameExpression(program, name)
-                nvrtc.addNameExpression(program, probe.report_expression(index))
-            nvrtc.compileProgram(program, [*options, *(f"-I{path}" for path in include_dirs)])
-            return _images(nvrtc, program, source, names, arch)
-        except (nvrtc.NVRTCError, UnicodeError) as error:
-            log = _log(nvrtc, program).replace(label, source.name) or str(error)
-            log = log.replace(os.path.join(scratch, "headers"), "")
-            raise CompileError(f"Cannot compile {source.name}.{_advice(log)}", log) from None
+                _call("nvrtcAddNameExpression", program, name.encode())
+                _call("nvrtcAddNameExpression", program, probe.report_expression(index).encode())
+            _call("nvrtcCompileProgram", program, len(arguments), arguments)
+            return _images(program, source, names, arch)
+        except _Refused as error:
+            log = _output(program, "ProgramLog").decode(errors="replace").strip("\0\n")
+            log = log.replace(label, source.name).replace(os.path.join(scratch, "headers"), "")
+            raise CompileError(
+                f"Cannot compile {source.name}.{_advice(log)}", log or str(error)
+            ) from None
         finally:
-            nvrtc.destroyProgram(program)
+            _call("nvrtcDestroyProgram", program)
 
 
-def _images(
-    nvrtc: Any, program: int, source: Source, names: Sequence[str], arch: str
-) -> tuple[Image, ...]:
-    entries = {}
-    for index, name in enumerate(names):
-        report = nvrtc.getLoweredName(program, probe.report_expression(index))
-        entries[name] = Entry(
-            nvrtc.getLoweredName(program, name), probe.decode(source, name, report)
-        )
-    # getCUBIN takes the last byte for a terminator. It is the top byte of a small ELF field.
-    cubin = nvrtc.getCUBIN(program) + b"\0"
-    return Image("ptx", nvrtc.getPTX(program), arch, entries), Image("cubin", cubin, arch, entries)
+def _images(program: object, source: Source, names: Sequence[str], arch: str) -> tuple[Image, ...]:
+    def symbol(expression: str) -> str:
+        return str(_call("nvrtcGetLoweredName", program, expression.encode()).decode())
+
+    entries = {
+        name: Entry(symbol(name), probe.decode(source, name, symbol(probe.report_expression(i))))
+        for i, name in enumerate(names)
+    }
+    ptx, cubin = _output(program, "PTX").rstrip(b"\0"), _output(program, "CUBIN")
+    return Image("ptx", ptx, arch, entries), Image("cubin", cubin, arch, entries)
 
 
-def _log(nvrtc: Any, program: int) -> str:
-    try:
-        return str(nvrtc.getProgramLog(program)).strip()
-    except UnicodeDecodeError as error:
-        return error.object.decode(errors="replace").strip()
+def _output(program: object, kind: str) -> bytes:
+    content = bytearray(_call(f"nvrtcGet{kind}Size", program))
+    _call(f"nvrtcGet{kind}", program, content)
+    return bytes(content)
 
 
 def _advice(log: str) -> str:
     if not re.search(r"(cannot|could not) open source file", log):
         return ""
-    if toolkit_headers() is None:
+    if toolkit.cuda_headers() is None:
         package = f"cuda-toolkit[cudart]=={version()[0]}.*"
         return f' For CUDA\'s own headers, pip install "{package}". For yours, pass include_dirs=.'
     return " Pass your headers' directory in include_dirs=. NVRTC has no host headers."

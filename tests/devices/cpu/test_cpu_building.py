@@ -13,10 +13,9 @@ from support.cpu_harness import KERNELS, Fault, load, load_file, run
 from aiogpu._devices.cpu import build
 from aiogpu._devices.cpu.loader import CpuLoader
 from aiogpu._devices.cpu.toolchain import find_compiler
-from aiogpu._program.compiling import nvrtc
 from aiogpu._devices.unloader import unload_when_dropped
 from aiogpu._errors import CompileError
-from aiogpu._program.compiling import probe
+from aiogpu._program.compiling import nvrtc, probe
 from aiogpu._program.source import Image, Source
 
 STORE = "__global__ void store(int* out) { *out = VALUE; }"
