@@ -71,8 +71,7 @@ Status Issuer::take_steps(Operation& operation, Issued& outcome) {
   Run& run = operation.run;
   const Work& work = operation.work;
   run.slice_begin = run.cursor;
-  run.expected = 0;
-  run.predictable = false;
+  run.expected = run.earliest_end = run.seen_running = 0;
 
   if (run.step == Step::kStart) {
     if (Status status = begin(operation)) return status;
@@ -121,7 +120,6 @@ Status Issuer::take_steps(Operation& operation, Issued& outcome) {
     if (chunked && !run.drained) return kOk;
     if (Status status = transfer(operation, Direction::kToHost)) return status;
     if (chunked) outcome = Issued::kCopying;
-    predict_copy(operation);
   }
   run.step = Step::kEnd;
   return kOk;
@@ -204,10 +202,7 @@ Status Issuer::issue_slice(Operation& operation) {
     run.expected += expected_duration(commands[end++]);
   }
   if (end > run.cursor) run.drained = false;
-  if (const auto* only =
-          end == run.cursor + 1 ? std::get_if<Launch>(&commands[end - 1]) : nullptr) {
-    run.predictable = only->kernel->steady_blocks.load(std::memory_order_relaxed) == only->blocks();
-  }
+  if (end == run.cursor + 1) run.earliest_end = earliest_end(commands[run.cursor]);
 
   while (run.cursor < end) {
     const std::size_t begin = run.cursor;
@@ -255,9 +250,8 @@ Status Issuer::issue_memory_command(Stream stream, const Command& command) {
   return device_.prefetch(stream, prefetch.memory, prefetch.bytes, prefetch.to_host);
 }
 
-void Issuer::finish_step(Operation& operation, Nanoseconds measured) {
+void Issuer::finish_step(Operation& operation) {
   Run& run = operation.run;
-  if (measured >= 0) learn_duration(operation, measured);
   for (CachedGraph* entry : operation.graphs) graphs_.release(*entry);
   operation.graphs.clear();
   if (run.step != Step::kEnd || run.failure || run.cut_short) return;

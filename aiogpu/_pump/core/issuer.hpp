@@ -19,7 +19,7 @@ class Issuer {
   // Sets `fatal` if the device is lost.
   Issued advance(Operation& operation, Status& fatal);
   // The host's part, once the device has passed the operation's event.
-  void finish_step(Operation& operation, Nanoseconds measured);
+  void finish_step(Operation& operation);
   // Gives back what the operation borrowed. Never calls the device.
   void release(Operation& operation);
   void close() { graphs_.destroy_idle(); }

@@ -77,9 +77,10 @@ struct Run {
   Address scratch = 0;
   Failure failure;
   bool cut_short = false;
-  Nanoseconds expected = 0;  // for the slice now on the device
-  bool predictable = false;
-  bool warned = false;  // the loop, of its end
+  // Of the slice now on the device, counted from when it became first on its stream.
+  Nanoseconds expected = 0;
+  Nanoseconds earliest_end = 0;  // see DurationHistory
+  Nanoseconds seen_running = 0;  // at the last poll
   Nanoseconds device_time = -1;
   int lane_index = -1;
 

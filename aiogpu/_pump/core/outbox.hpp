@@ -1,6 +1,6 @@
-// Message on its way to the loop's thread, and the descriptor that wakes that thread.
+// Messages on their way to the loop's thread, and the descriptor that wakes that thread.
 //
-// The descriptor is written once, and then not until the messages has been taken, so one wake
+// The descriptor is written once, and then not until the messages have been taken, so one wake
 // serves however many completions there have been meanwhile.
 #pragma once
 
@@ -47,13 +47,19 @@ class Outbox {
     if (descriptor_ >= 0) eventfd_write(descriptor_, 1);
   }
 
+  // Keeps the loop's thread in a light sleep, from which it wakes quickly. Adding zero wakes the
+  // thread inside the kernel, where it finds nothing to read and sleeps again without running any
+  // Python.
+  void nudge() {
+    const std::lock_guard lock(descriptor_mutex_);
+    if (descriptor_ >= 0) eventfd_write(descriptor_, 0);
+  }
+
   // The rest is for the loop's thread.
 
-  // Takes up to `limit` items, and returns whether the pump has halted.
+  // Takes up to `limit` messages, and returns whether the pump has halted.
   bool take(std::vector<Message>& taken, std::size_t limit) {
-    Lock lock = acquired(mutex_);
-    unread_.insert(unread_.end(), posted_.begin(), posted_.end());
-    posted_.clear();
+    Lock lock = fetch_posted();
     const bool halted = halted_, more = unread_.size() > limit;
     has_messages_.store(more, std::memory_order_relaxed);
     reader_may_sleep_ = !more;
@@ -63,20 +69,17 @@ class Outbox {
     return halted;
   }
 
-  // Takes the oldest items for as long as they are wanted. The wake that they caused still comes.
+  // Takes the oldest messages for as long as they are wanted. The wake that they caused still
+  // comes.
   template <class Wanted>
   void take_while(std::vector<Message>& taken, std::size_t limit, Wanted wanted) {
-    Lock lock = acquired(mutex_);
-    unread_.insert(unread_.end(), posted_.begin(), posted_.end());
-    posted_.clear();
-    lock.unlock();
+    fetch_posted().unlock();
     const auto last = unread_.begin() + std::min(limit, unread_.size());
     for (auto it = unread_.begin(); it != last; ++it) prefetch_to_write(it->record);
     hand_over(taken, std::find_if_not(unread_.begin(), last, wanted));
   }
 
-  // Spins for messages, which spares both threads a system call. If there is some, take() must
-  // follow.
+  // Spins for messages, which spares both threads a system call. If any came, `take` must follow.
   bool spin(Nanoseconds deadline) {
     const auto expect_wake = [this](bool expected) {
       const Lock lock = acquired(mutex_);
@@ -105,6 +108,13 @@ class Outbox {
   }
 
  private:
+  Lock fetch_posted() {
+    Lock lock = acquired(mutex_);
+    unread_.insert(unread_.end(), posted_.begin(), posted_.end());
+    posted_.clear();
+    return lock;
+  }
+
   void hand_over(std::vector<Message>& taken, std::deque<Message>::iterator end) {
     taken.assign(unread_.begin(), end);
     unread_.erase(unread_.begin(), end);

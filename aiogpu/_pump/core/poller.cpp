@@ -1,7 +1,5 @@
 #include "poller.hpp"
 
-#include <utility>
-
 #include "pacing.hpp"
 
 namespace aiogpu {
@@ -16,7 +14,7 @@ constexpr Nanoseconds kStoppingNap = 50 * kMicrosecond;
 // times as long as one that does not, so they are asked from the newest back.
 std::size_t count_done(const Query* first, std::size_t count, Device& device, Status& status) {
   if (const Run& run = first->operation->run; run.flag) {
-    // An old one may never light its flag, as after a fault.
+    // An old one may never set its flag, as after a fault.
     const bool young = now() - first->since < kYoung;
     status = first->flag_set ? kOk : young ? kNotReady : device.query_idle(run.stream);
     return status == kOk;
@@ -31,7 +29,7 @@ std::size_t count_done(const Query* first, std::size_t count, Device& device, St
   return status == kOk ? count : 0;
 }
 
-// A flag says nothing of errors, so those that are flag_set count only once the driver has answered
+// A flag says nothing of errors, so those that are set count only once the driver has answered
 // for one of them. Returns its error, if any.
 Status read_flags(std::vector<Query>& queries, Device& device) {
   const Query* oldest = nullptr;
@@ -57,6 +55,7 @@ Sweep sweep(std::vector<Query>& queries, Device& device, Issuer& issuer, Nanosec
     end = begin + 1;
     while (head->lane && end < queries.size() && queries[end].lane == head->lane) ++end;
 
+    const Nanoseconds asked_at = now();
     Status status;
     std::size_t done = count_done(head, end - begin, device, status);
     if (status != kOk && status != kNotReady) {
@@ -70,18 +69,16 @@ Sweep sweep(std::vector<Query>& queries, Device& device, Issuer& issuer, Nanosec
 
     const Nanoseconds age = now() - head->since;
     // If several ended at once and one of them was long, we cannot tell which.
-    const Nanoseconds each = done == 1 || (done > 1 && age < kYoung) ? age / done : -1;
+    const bool measured = done == 1 || age < kYoung;
     for (std::size_t i = 0; i < done; ++i) {
-      issuer.finish_step(*head[i].operation, each);
+      Operation& ended = *head[i].operation;
+      if (measured) learn_duration(ended, {ended.run.seen_running, age / Nanoseconds(done)});
+      issuer.finish_step(ended);
       result.progress = head[i].done = true;
     }
     if (done > 0) continue;
+    operation.run.seen_running = asked_at - head->since;
     result.keeping_up &= age < kYoung;
-    // A loop that has slept for milliseconds is slow to wake, so it is stirred ahead of the
-    // messages.
-    if (queries.size() == 1 && long_work_is_ending(operation.run, age)) {
-      result.warn_loop = !std::exchange(operation.run.warned, true);
-    }
     const bool stopping = operation.cancelled && !operation.work.tokens.empty();
     const Nanoseconds nap = nap_length(operation.run, age);
     result.nap = std::min({result.nap, nap, stopping ? kStoppingNap : nap});

@@ -1,4 +1,4 @@
-// Asks the device which operations have passed their events or flag_set their flags.
+// Asks the device which operations have passed their events or set their flags.
 // Runs without the pump's lock.
 #pragma once
 
@@ -8,8 +8,7 @@ namespace aiogpu {
 
 struct Sweep {
   bool progress = false;
-  bool keeping_up = true;
-  bool warn_loop = false;
+  bool keeping_up = true;              // nothing has been on the device for long
   Nanoseconds nap = kUnknownDuration;  // until it is worth asking again
   Operation* overdue = nullptr;
   Status fatal = kOk;

@@ -12,6 +12,7 @@
 #include "copier.hpp"
 #include "inbox.hpp"
 #include "issuer.hpp"
+#include "linger.hpp"
 #include "outbox.hpp"
 #include "statistics.hpp"
 #include "thread_group.hpp"
@@ -24,6 +25,7 @@ struct PumpOptions {
   bool timed = false;
   Nanoseconds watchdog = 0;  // 0 for none
   std::size_t trace_capacity = 0;
+  bool always_spin = false;  // never nap while work is on the device
 };
 
 class Pump : public std::enable_shared_from_this<Pump> {
@@ -67,7 +69,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
     Lock lock;
   };
 
-  // Without `all`, leaves what asked for a check at the default stream that has not been taken.
+  // Without `all`, leaves what asked for a check of the default stream that has not been taken.
   void admit(bool all);
   // Returns whether the loop must be woken.
   bool publish();
@@ -85,8 +87,9 @@ class Pump : public std::enable_shared_from_this<Pump> {
   void read_inbox(Lock& lock);
   bool issue_one(Lock& lock);
   bool poll(Lock& lock, std::vector<Query>& queries, Nanoseconds& nap);
+  void rest(Lock& lock, std::optional<Nanoseconds> nap);
   void spin(Lock& lock, Nanoseconds timeout, bool watch_inbox);
-  void make_way();
+  void share_core();
   void sleep(Lock& lock, std::optional<Nanoseconds> nap);
   void recruit();
   void wind_down(Lock& lock);
@@ -106,11 +109,15 @@ class Pump : public std::enable_shared_from_this<Pump> {
   std::condition_variable lead_wake_;
   std::condition_variable helper_wake_;
   Nanoseconds lead_awake_until_ = 0;
-  Nanoseconds crowded_until_ = 0, crowded_for_ = 0;  // the lead's own
   bool lead_asleep_ = false;
   bool halt_published_ = false;
   int helpers_ = 0;
   int helpers_asleep_ = 0;
+
+  // The lead's own.
+  Linger linger_;
+  Nanoseconds loop_awake_at_ = 0;  // when the loop's thread was last known to be, or was nudged
+  Nanoseconds crowded_until_ = 0, crowded_for_ = 0;
 
   // Spinning threads watch this instead of the lock.
   alignas(64) std::atomic<std::uint64_t> changes_{0};

@@ -1,20 +1,25 @@
 // What the pump's threads do.
 #include <sys/prctl.h>
 
+#include "pacing.hpp"
 #include "poller.hpp"
 #include "pump.hpp"
 
 namespace aiogpu {
 namespace {
 
-// A task that has just been woken tends to launch again within this time.
-constexpr Nanoseconds kLinger = 50 * kMicrosecond;
+// Launches come in bursts, so after one submission the lead spins this long for the next.
+constexpr Nanoseconds kBurstGap = 15 * kMicrosecond;
+// A client that borrows a stream usually gives it back within this time.
+constexpr Nanoseconds kGrantLinger = 300 * kMicrosecond;
+constexpr Nanoseconds kHelperLinger = 50 * kMicrosecond;
+constexpr Nanoseconds kAlwaysSpinLinger = 10 * kMillisecond;
 // How long a burst of launches may put off the poll, which would slow it down.
 constexpr Nanoseconds kPollPeriod = 70 * kMicrosecond;
 constexpr int kIssuesPerRound = 8;
 constexpr std::size_t kBacklogPerHelper = 16;
-// A check at the default stream costs half a launch and serves all the mail before it. So while
-// there is other work, mail waits for this much company, or for this many rounds.
+// Checking the default stream costs half a launch, and serves every submission before it. So while
+// there is other work, submissions wait until there are this many, or for this many rounds.
 constexpr std::size_t kEntriesPerCheck = 32;
 constexpr int kRoundsPerCheck = 4;
 
@@ -33,7 +38,6 @@ void Pump::lead() {
                               ++rounds_since_inbox >= kRoundsPerCheck)) {
       read_inbox(lock);
       rounds_since_inbox = 0;
-      lead_awake_until_ = std::max(lead_awake_until_, now() + kLinger);
     }
     recruit();
     // With helpers at work, the lead has enough to do in finding them free streams.
@@ -46,18 +50,20 @@ void Pump::lead() {
     Nanoseconds nap = 0;
     scheduler_.needs_polling = false;
     progress |= poll(lock, queries, nap);
-    if (progress) lead_awake_until_ = std::max(lead_awake_until_, now() + kLinger);
-    if (progress || scheduler_.can_issue() || scheduler_.needs_polling || has_submissions())
+    if (progress || scheduler_.can_issue() || scheduler_.needs_polling || has_submissions()) {
       continue;
-
-    const Nanoseconds linger = lead_awake_until_ - now();
-    if (linger > 0 || (!queries.empty() && nap == 0)) {
-      spin(lock, queries.empty() ? linger : 0, true);
-    } else {
-      sleep(lock, queries.empty() ? std::nullopt : std::optional(nap));
     }
+    rest(lock, queries.empty() ? std::nullopt : std::optional(nap));
   }
   wind_down(lock);
+}
+
+// Waits for `nap` at most, or without one for as long as nothing happens.
+void Pump::rest(Lock& lock, std::optional<Nanoseconds> nap) {
+  const Nanoseconds linger =
+      lead_awake_until_ + (options_.always_spin ? kAlwaysSpinLinger : 0) - now();
+  if (nap && (*nap == 0 || linger > 0 || options_.always_spin)) return spin(lock, 0, true);
+  linger > 0 ? spin(lock, linger, true) : sleep(lock, nap);
 }
 
 void Pump::help() {
@@ -69,7 +75,7 @@ void Pump::help() {
     if (scheduler_.backlog() > 1 && issue_one(lock)) {
       last_progress = now();
       if (std::exchange(lead_asleep_, false)) lead_wake_.notify_one();
-    } else if (const Nanoseconds linger = last_progress + kLinger - now(); linger > 0) {
+    } else if (const Nanoseconds linger = last_progress + kHelperLinger - now(); linger > 0) {
       spin(lock, linger, false);
     } else if (!scheduler_.halted()) {
       ++helpers_asleep_;
@@ -92,6 +98,8 @@ void Pump::recruit() {
 }
 
 void Pump::read_inbox(Lock& lock) {
+  loop_awake_at_ = now();
+  lead_awake_until_ = std::max(lead_awake_until_, loop_awake_at_ + kBurstGap);
   if (const std::uint64_t check = inbox_.checks_requested(); check > last_check_) {
     lock.unlock();
     const bool idle = resources_->device().query_stream(nullptr) == kOk;
@@ -99,6 +107,7 @@ void Pump::read_inbox(Lock& lock) {
     last_check_ = check;
     if (idle) last_idle_check_ = check;
   }
+  if (inbox_.size() > 0) linger_.note_submission(inbox_.front().submitted_at);
   admit(false);
   if (scheduler_.backlog() > 1) changes_.fetch_add(1, std::memory_order_release);
   publish_and_wake(lock);
@@ -118,8 +127,7 @@ bool Pump::issue_one(Lock& lock) {
 
   acquire(lock);
   if (fatal != kOk) halt({Cause::kFault, fatal});
-  // A client that borrows a stream usually gives it back at once.
-  if (outcome == Issued::kGranted) lead_awake_until_ = now() + 6 * kLinger;
+  if (outcome == Issued::kGranted) lead_awake_until_ = now() + kGrantLinger;
   if (outcome == Issued::kDone) issuer_->release(*operation);
   if (outcome != Issued::kCopying) scheduler_.issued(*operation, outcome);
   if (outcome == Issued::kDone || helpers_ > helpers_asleep_) {
@@ -135,11 +143,17 @@ bool Pump::poll(Lock& lock, std::vector<Query>& queries, Nanoseconds& nap) {
   lock.unlock();
   const Sweep found = sweep(queries, resources_->device(), *issuer_, options_.watchdog);
   const Nanoseconds time = now();
-  if (found.warn_loop) outbox.wake();
+  // The lead sleeps lightly when work may end soon, and then so should the loop.
+  const bool nudge = found.nap <= kLightSleep && time + found.nap - loop_awake_at_ > kLightSleep;
+  if (nudge && !found.progress) outbox.nudge();
+  if (nudge || found.progress) loop_awake_at_ = time;
   acquire(lock);
 
   nap = found.nap;
   scheduler_.keeping_up = found.keeping_up;
+  if (found.progress) {
+    lead_awake_until_ = std::max(lead_awake_until_, linger_.after_completion(time));
+  }
   for (const Query& query : queries) {
     if (!query.done || scheduler_.halted()) continue;
     if (query.operation->run.step == Step::kEnd) issuer_->release(*query.operation);
@@ -162,14 +176,14 @@ void Pump::spin(Lock& lock, Nanoseconds timeout, bool watch_inbox) {
   lock.unlock();
   const Nanoseconds deadline = timeout ? now() + timeout : 0;
   do {
-    options_.cores <= 2 ? make_way() : relax();
+    options_.cores <= 2 ? share_core() : relax();
   } while (deadline && quiet() && now() < deadline);
   acquire(lock);
 }
 
 // With few cores, whoever we are waiting for may need this one. Yielding is the quickest way, but
 // gives a busy thread its whole time slice, whereas a thread that wakes from a nap goes first.
-void Pump::make_way() {
+void Pump::share_core() {
   const Nanoseconds start = now();
   if (start < crowded_until_) return std::this_thread::sleep_for(std::chrono::microseconds(20));
   std::this_thread::yield();

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "device.hpp"
+#include "duration_history.hpp"
 #include "host_view.hpp"
 
 namespace aiogpu {
@@ -18,9 +19,6 @@ struct Label {
   std::string text;
   std::size_t index;
 };
-
-// Larger than any limit it is compared with, yet safe to add up.
-inline constexpr Nanoseconds kUnknownDuration = Nanoseconds{1} << 42;
 
 // Work expected to take longer than this is not queued behind on the device: it would be past
 // cancelling, and would block one of the few hardware queues that all streams share.
@@ -32,9 +30,7 @@ struct Kernel : KernelCode {
   std::vector<std::uint32_t> token_offsets;
   Address module = 0;  // stands for its module's globals; see Work::order_on
 
-  // Hints from past runs. Races between threads only make a hint stale.
-  alignas(64) std::atomic<Nanoseconds> duration{kUnknownDuration};
-  std::atomic<std::uint64_t> steady_blocks{0};  // the grid size at which the duration repeats
+  DurationHistory durations;
   std::atomic<std::uint64_t> device_note{0};
 };
 
