@@ -1,5 +1,6 @@
 """What a runtime needs from a device. Methods that can block say so; the rest never do."""
 
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
@@ -15,7 +16,31 @@ from aiogpu._work.plan import Target
 Shape = tuple[int, ...]
 
 
+class Limits:
+    """The limits of the runtimes that share one pool. The least of them applies."""
+
+    def __init__(self, set_limit: Callable[[int | None], int | None]) -> None:
+        self._set_limit = set_limit
+        self._lock = threading.Lock()
+        self._limits: dict[object, int] = {}
+        self._original: int | None = None
+
+    def add(self, owner: object, limit: int) -> None:
+        with self._lock:
+            self._limits[owner] = limit
+            before = self._set_limit(min(self._limits.values()))
+            if len(self._limits) == 1:
+                self._original = before
+
+    def remove(self, owner: object) -> None:
+        with self._lock:
+            if self._limits.pop(owner, None) is not None:
+                self._set_limit(min(self._limits.values(), default=self._original))
+
+
 class Memory(Protocol):
+    limits: Limits
+
     def allocate_cached(self, shape: Shape, dtype: np.dtype[Any]) -> Any | None:
         """A device array, if one can be had without asking the driver."""
 
@@ -25,9 +50,6 @@ class Memory(Protocol):
     def allocate_pinned(self, shape: Shape, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
         """Blocks. Raises `MemoryError`."""
 
-    def set_limit(self, limit: int | None) -> int | None:
-        """Returns the limit before."""
-
     def trim(self) -> None:
         """Blocks."""
 
@@ -35,9 +57,13 @@ class Memory(Protocol):
 
 
 class Device(Protocol):
-    """Of the attributes, only `key` exists before `open` has returned."""
-
     key: str
+    cores_to_spin: int
+    """The loop spins for results only if it, the pump and the device each have a core."""
+    has_cuda_streams: bool
+    fault_remedy: str
+
+    # These exist once `open` has returned.
     native: _pump.Device
     library: Library
     target: Target
@@ -52,8 +78,9 @@ class Device(Protocol):
 
     def is_managed(self, array: Array) -> bool: ...
 
-    def caller_streams(self) -> External:
-        """The streams that are current in CuPy and PyTorch on this thread."""
+    @property
+    def caller_streams(self) -> Callable[[], External]:
+        """Gives the streams that are current in CuPy and PyTorch on the calling thread."""
 
     def external(self, value: object) -> External | None:
         """None if `value` is no stream or event. Raises `Mismatch` if it is another device's."""

@@ -138,7 +138,8 @@ class Work:
 class Ticket:
     keep: Any
     result: Any
-    on_grant: Callable[[Ticket, int], None] | None
+    error: BaseException | None
+    on_grant: Callable[[int], None] | None
     listeners: list[Callable[[Ticket], None]] | None
     internal: bool
     def cancel(self) -> None: ...
@@ -193,7 +194,7 @@ class Frontend:
         spin_in_await: Callable[[Any], None],
         /,
     ) -> None: ...
-    def replay(self, work: Work, keep: object, priority: object, /) -> Any: ...
+    def replay(self, work: Work, keep: object, result: object, priority: object, /) -> Any: ...
     def launch(
         self,
         kernel: object,

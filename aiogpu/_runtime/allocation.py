@@ -9,10 +9,12 @@ import numpy as np
 
 from aiogpu._devices.device import Shape
 from aiogpu._loops.asyncio_loop import LaunchFuture
-from aiogpu._pump import Mode, Ticket, Verdict, Work
-from aiogpu._runtime.engine import Admission, Engine
+from aiogpu._pump import Mode, Work
+from aiogpu._runtime.admission import Admission
+from aiogpu._runtime.engine import Engine
+from aiogpu._runtime.held import Held
 from aiogpu._runtime.outcomes import out_of_memory
-from aiogpu._work.arrays import Array
+from aiogpu._work.arrays import Array, External
 
 _BYTE = np.dtype(np.uint8)
 
@@ -30,81 +32,63 @@ def produce(
     keep, external = ([], ()) if source is None else ([source.owner], source.external)
 
     def work_for(array: Any) -> Work:
-        work, target = Work(label), engine.device.describe(array)
-        assert target is not None
-        write(work, target)
+        work = Work(label)
+        write(work, _describe(engine, array))
         return work
 
-    def proceed(ticket: Ticket, array: Any) -> None:
-        admission.mark(work := work_for(array))
-        ticket.result = array
-        engine.frontend.amend(ticket, work)
-        engine.frontend.resume(ticket, Verdict.PROCEED, 0, engine.device.default_stream)
-
     if (array := engine.device.memory.allocate_cached(shape, dtype)) is not None:
-        future = engine.submit(admission, work_for(array), keep, external)
-        future._ticket.result = array
-        return future
+        return engine.submit(admission, work_for(array), keep, external, result=array)
+
+    def allocated(array: Any) -> None:
+        admission.mark(work := work_for(array))
+        held.amend(work)
+        held.proceed(array, after=engine.device.default_stream)
+
     placeholder = Work(label)
     if source is not None:
         source.record_access(placeholder, Mode.READ)
     future = engine.submit(admission, placeholder, keep, external, held=True)
-    _allocate_later(engine, future._ticket, shape, dtype, proceed)
+    held = engine.held(future)
+    _allocate_in_worker(engine, held, shape, dtype, allocated)
     return future
 
 
-def supply_scratch(engine: Engine, ticket: Ticket, nbytes: int) -> None:
+def supply_scratch(engine: Engine, held: Held, nbytes: int) -> None:
     """Allocate for a launch's large host arrays, but only once it has a stream.
 
     That bounds this memory by the number of streams rather than by the length of the queue.
     """
-    if not nbytes:
-        return
 
-    def proceed(ticket: Ticket, array: Any, cached: bool = False) -> None:
-        scratch = engine.device.describe(array)
-        assert scratch is not None
-        ticket.keep = [ticket.keep, array]
+    def proceed(last_users: External, array: Any) -> None:
+        held.keep(array)
+        held.proceed(scratch=_describe(engine, array).address, after=last_users)
+
+    def allocate(_stream: int) -> None:
         # The pool hands out memory that work on the allocating stream may still be using.
-        last_users = engine.device.caller_streams() if cached else engine.device.default_stream
-        engine.frontend.resume(ticket, Verdict.PROCEED, scratch.address, last_users)
-
-    def on_grant(ticket: Ticket, _stream: int) -> None:
-        if (array := engine.device.memory.allocate_cached((nbytes,), _BYTE)) is not None:
-            proceed(ticket, array, cached=True)
+        device = engine.device
+        if (array := device.memory.allocate_cached((nbytes,), _BYTE)) is not None:
+            proceed(device.caller_streams(), array)
         else:
-            _allocate_later(engine, ticket, (nbytes,), _BYTE, proceed)
+            then = functools.partial(proceed, device.default_stream)
+            _allocate_in_worker(engine, held, (nbytes,), _BYTE, then)
 
-    ticket.on_grant = on_grant
+    held.on_grant(allocate)
 
 
-def _allocate_later(
-    engine: Engine,
-    ticket: Ticket,
-    shape: Shape,
-    dtype: np.dtype[Any],
-    proceed: Callable[[Ticket, Any], None],
+def _allocate_in_worker(
+    engine: Engine, held: Held, shape: Shape, dtype: np.dtype[Any], then: Callable[[Any], None]
 ) -> None:
     def allocate() -> Any:
-        return None if ticket.cancel_requested else engine.device.memory.allocate(shape, dtype)
+        try:
+            return engine.device.memory.allocate(shape, dtype)
+        except MemoryError as error:
+            nbytes = math.prod(shape) * dtype.itemsize
+            raise out_of_memory(held.ticket.label, nbytes, error) from error.with_traceback(None)
 
-    engine.allocators.submit(
-        allocate,
-        functools.partial(_allocated, engine, ticket, math.prod(shape) * dtype.itemsize, proceed),
-    )
+    held.in_worker(engine.allocators, allocate, then)
 
 
-def _allocated(
-    engine: Engine,
-    ticket: Ticket,
-    nbytes: int,
-    proceed: Callable[[Ticket, Any], None],
-    array: Any,
-    error: BaseException | None,
-) -> None:
-    if ticket.cancel_requested or ticket.reaped:
-        engine.frontend.resume(ticket, Verdict.DROP, 0, ())
-    elif error is not None:
-        engine.fail(ticket, out_of_memory(ticket.label, nbytes, error))
-    else:
-        proceed(ticket, array)
+def _describe(engine: Engine, array: Any) -> Array:
+    described = engine.device.describe(array)
+    assert described is not None
+    return described

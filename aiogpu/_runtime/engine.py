@@ -1,16 +1,24 @@
-"""Joins the pump to one event loop: takes work in, and hands outcomes back."""
+"""Joins the pump to one event loop. The rest of the runtime reaches the pump only through here."""
 
+import contextlib
 import contextvars
+import dataclasses
+import enum
 import logging
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+import time
+from collections.abc import Callable
+from typing import Any, get_args
 
+from aiogpu import _stats
 from aiogpu._devices.device import Device
 from aiogpu._errors import ArgumentError, DeviceFault, Overloaded, RuntimeClosed
 from aiogpu._loops.asyncio_loop import LaunchFuture
-from aiogpu._loops.loop import Loop, Waiter, WorkView, listen, wrong_loop
-from aiogpu._pump import Cause, Frontend, Mode, Streams, Ticket, Verdict, Work
+from aiogpu._loops.loop import Loop, WorkView, listen, wrong_loop
+from aiogpu._pump import Frontend, Streams, Ticket, Work
 from aiogpu._runtime import outcomes
+from aiogpu._runtime.admission import Admission, Lease, OwnStream, Priority
+from aiogpu._runtime.delivery import Delivery
+from aiogpu._runtime.held import Held
 from aiogpu._runtime.options import Options, usable_cores
 from aiogpu._runtime.spinning import allow_spinning
 from aiogpu._runtime.waiters import Waiters
@@ -18,41 +26,29 @@ from aiogpu._runtime.workers import GilYield, Workers
 from aiogpu._work.arrays import External
 from aiogpu._work.values import Mismatch
 
-Priority = Literal["high", "normal", "low"]
-
-_PRIORITIES = {"high": 0, "normal": 1, "low": 2}
+_PRIORITIES = {name: number for number, name in enumerate(get_args(Priority))}
 _log = logging.getLogger("aiogpu")
 
 
-class Lease(Protocol):
-    """A leased stream, whose operations run on it in order."""
+class State(enum.IntEnum):
+    """An engine only moves down this list, and may skip states."""
 
-    ticket: Ticket
-
-    def track(self, ticket: Ticket) -> None: ...
-
-
-@dataclass(slots=True)
-class Admission:
-    """Where an operation goes and what it waits for."""
-
-    priority: int
-    needs: list[Ticket]
-    external: External
-    lease: Lease | None
-
-    def mark(self, work: Work) -> None:
-        if self.lease is not None:
-            # Writing one byte that stands for the stream puts its operations in order.
-            work.access(id(self.lease), 1, Mode.OVERWRITE)
+    OPENING = enum.auto()  # takes launches, which wait for the device
+    OPEN = enum.auto()
+    FAULTED = enum.auto()
+    CLOSING = enum.auto()  # refuses new work, and finishes the rest
+    STOPPED = enum.auto()
 
 
 class Engine:
     def __init__(self, loop: Loop, device: Device, options: Options) -> None:
         self.loop, self.device, self.options = loop, device, options
+        self.state = State.OPENING
+        self.fault: str | None = None
+        self.open_error: BaseException | None = None
         self._cores = usable_cores()
         watchdog = options.watchdog
-        self.frontend = Frontend(
+        self._frontend = frontend = Frontend(
             max_streams=options.max_streams,
             max_pending=options.max_pending,
             cores=self._cores,
@@ -62,52 +58,107 @@ class Engine:
             new_future=loop.new_launch_future,
             running_loop=loop.running,
         )
+        # These return None, having done nothing, unless all is plainly right.
+        self.fast_launch, self.fast_replay = frontend.launch, frontend.replay
+        self.expect_launches, self.tickets = frontend.expect_launches, frontend.tickets
+        self.waiters = Waiters(frontend, loop, options.max_pending)
+        self._delivery = Delivery(
+            frontend, loop, error_for=self._error_for, on_overdue=self._warn_overdue
+        )
+        self._observers: list[Callable[[LaunchFuture[Any]], None]] = []
+        if options.nvtx:
+            self.observe(self._mark_range)
         # Apart, so that slow compiles or functions hold up no allocation.
-        gil_yield = GilYield(loop)
-        self.loaders = Workers("load", 4, loop, gil_yield)
-        self.allocators = Workers("memory", 2, loop, gil_yield)
-        self.callers = Workers("run", options.max_streams + 4, loop, gil_yield)
-        self.started = self.closing = self.stopped = False
-        self.fault: str | None = None
-        self.open_error: BaseException | None = None
-        self.waiters = Waiters(self.frontend, loop, options.max_pending)
-        loop.watch(self.frontend.descriptor, self._on_wake)
+        self.gil_yield = GilYield(loop)
+        self.loaders = Workers("load", 4, loop, self.gil_yield)
+        self.allocators = Workers("memory", 2, loop, self.gil_yield)
+        self.callers = Workers("run", options.max_streams + 4, loop, self.gil_yield)
+        loop.watch(frontend.descriptor, self._on_wake)
+
+    # Changes of state
 
     def start(self, streams: Streams) -> None:
         """Let work run. The device must be open."""
         device = self.device
-        self.frontend.start(streams, device.key, device.caller_streams)
-        # Spinning pays only if the pump, and a CPU device's streams, have cores of their own.
-        if self._cores >= (3 if device.key == "cpu" else 2):
-            allow_spinning(self.frontend, self.loop, self.collect)
-        self.frontend.fast_path = not (self.options.nvtx or self.closing)
-        self.started = True
+        self._frontend.start(streams, device.key, device.caller_streams)
+        if self._cores >= device.cores_to_spin:
+            allow_spinning(self._frontend, self.loop, self.collect)
+        self._advance(State.OPEN)
 
     def refuse_new_work(self) -> None:
-        self.closing = True
-        self.frontend.fast_path = False
-        self.waiters.end()
+        self._advance(State.CLOSING)
+
+    def stop(self, open_error: BaseException | None = None) -> None:
+        """Fail whatever is left, and tell every thread to end. Never waits for the device."""
+        frontend, self.open_error = self._frontend, open_error
+        running = frontend.count_states()[1]
+        frontend.stop()
+        with contextlib.suppress(RuntimeError):  # waking a waiter fails if its loop is closed
+            self._advance(State.STOPPED)
+        while not self.is_idle:
+            self.collect()
+        if running:
+            _log.warning(
+                "Closed with %d operations still on %s. Their memory is leaked, not freed.",
+                *(running, self.device.key),
+            )
+        self.loop.unwatch(frontend.descriptor)
+        frontend.detach()
+        for workers in (self.loaders, self.allocators, self.callers):
+            workers.close()
+
+    def join(self, timeout: float) -> bool:
+        """Whether every thread has ended. It is also what ends the CPU device's streams."""
+        pools = (self.loaders, self.allocators, self.callers)
+        return self._frontend.join(int(timeout * 1e9)) and all(each.ended for each in pools)
+
+    def stop_threads(self, pump_deadline: float, loader_deadline: float) -> None:
+        """For the interpreter's exit. Nothing is collected, so unfinished work keeps its memory."""
+        self._frontend.stop()
+        self.loaders.abandon()
+        self._frontend.join(int(max(pump_deadline - time.monotonic(), 0) * 1e9))
+        self.loaders.join(loader_deadline)
+
+    def _advance(self, state: State) -> None:
+        self.state = max(self.state, state)
+        self._frontend.fast_path = self.state is State.OPEN and not self._observers
+        if self.state > State.OPEN:
+            self.waiters.end()
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this process is a fork of the one that opened the engine."""
+        return self._frontend.inherited
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._frontend.newest_id or self._frontend.pending)
+
+    # Admission and submission
 
     def check_thread(self, operation: str) -> None:
-        if self.frontend.inherited:
+        self._check_process(operation)
+        if self.loop.running() is not self.loop.identity and self.state is not State.STOPPED:
+            raise wrong_loop(operation)
+
+    def _check_process(self, operation: str) -> None:
+        if self._frontend.inherited:
             raise RuntimeClosed(
                 f"{operation}: this runtime was opened before a fork, and belongs to the parent. "
                 "Open runtimes after forking; modules may be declared before."
             )
-        if self.loop.running() is not self.loop.identity and not self.stopped:
-            raise wrong_loop(operation)
 
     def check_usable(self, operation: str) -> None:
         self.check_thread(operation)
-        if self.closing:
-            raise RuntimeClosed(f"{operation}: the runtime is closed. Open a new one.")
-        if self.fault is not None:
+        if self.state is State.FAULTED:
             raise DeviceFault(f"{operation}: {self.fault}")
+        if self.state > State.FAULTED:
+            raise RuntimeClosed(f"{operation}: the runtime is closed. Open a new one.")
 
     def admit(self, operation: str, priority: object, after: Any, lease: Lease | None) -> Admission:
         """Admit one operation, or raise."""
         self.check_usable(operation)
-        if self.frontend.pending >= self.options.max_pending:
+        if self._frontend.pending >= self.options.max_pending:
             raise Overloaded(
                 f"{operation}: {self.options.max_pending} operations are pending, which is "
                 "max_pending. Shed load, or await wait_for_room() before submitting."
@@ -127,16 +178,17 @@ class Engine:
     def _add_need(self, where: str, admission: Admission, need: object) -> None:
         if not isinstance(need, WorkView):
             admission.external += self.external(where, need, "a LaunchFuture or, on a GPU, ")
-        elif need._ticket.reaped or self.frontend.owns(need._ticket):
+        elif need._ticket.reaped or self._frontend.owns(need._ticket):
             admission.needs.append(need._ticket)
         else:
             raise ArgumentError(f"{where} has a future of another runtime. Await it first.")
 
     def external(self, where: str, value: object, alternative: str = "") -> External:
+        """Another library's stream or event."""
         try:
             if isinstance(value, WorkView):
                 raise Mismatch("is a LaunchFuture, not a CuPy or PyTorch stream or event.")
-            if hasattr(value, "_lease"):
+            if isinstance(value, OwnStream):
                 raise Mismatch("is an aiogpu stream. Use one of its futures instead.")
             if (found := self.device.external(value)) is None:
                 raise Mismatch(
@@ -154,13 +206,18 @@ class Engine:
         keep: object,
         external: External = (),
         *,
+        result: object = None,
+        internal: bool = False,
         held: bool = False,
     ) -> LaunchFuture[Any]:
-        """Queue `work`, keeping `keep` alive until the device is done with it."""
+        """Queue `work`, keeping `keep` alive until the device is done with it.
+
+        `drain` does not wait for an `internal` operation, and its failure is not logged.
+        """
         lease = admission.lease
         if lease is not None:
             admission.mark(work)
-        future: LaunchFuture[Any] = self.frontend.submit(
+        future: LaunchFuture[Any] = self._frontend.submit(
             work,
             keep,
             admission.priority,
@@ -169,44 +226,45 @@ class Engine:
             held,
             None if lease is None else lease.ticket,
         )
+        ticket = future._ticket
+        ticket.result, ticket.internal = result, internal
         if lease is not None:
-            lease.track(future._ticket)
-        if self.options.nvtx:
-            end_range = self.device.start_range(future._ticket.label)
-            listen(future._ticket, lambda _: end_range())
+            lease.track(ticket)
+        for observer in self._observers:
+            observer(future)
         return future
 
-    def fail(self, ticket: Ticket, error: BaseException) -> None:
-        """End held work with an error of our own."""
-        if not ticket.reaped:
-            ticket.result = error
-            self.frontend.resume(ticket, Verdict.FAIL, 0, ())
+    def held(self, future: LaunchFuture[Any]) -> Held:
+        """Control of an operation that was submitted as held, or that will be granted a stream."""
+        return Held(self._frontend, future._ticket)
+
+    def reorder(self) -> None:
+        self._frontend.reorder()
+
+    def observe(self, observer: Callable[[LaunchFuture[Any]], None]) -> None:
+        """Call `observer` with each new future, as it is submitted. This slows launches down."""
+        self._observers.append(observer)
+        self._advance(self.state)
+
+    def _mark_range(self, future: LaunchFuture[Any]) -> None:
+        end_range = self.device.start_range(future._ticket.label)
+        listen(future._ticket, lambda _: end_range())
+
+    # Outcomes
 
     def _on_wake(self) -> None:
-        self.frontend.clear_descriptor()
+        self._frontend.clear_descriptor()
         self.collect()
 
     def collect(self) -> None:
-        if (messages := self.frontend.collect()) is not None:
-            events, last_references, halted = messages
+        if (collected := self._frontend.collect()) is not None:
+            messages, last_references, halted = collected
             faulted = halted and self.fault is None and self._notice_fault()
-            for kind, ticket, detail in events:
-                if kind == "settled":
-                    self._settle(ticket, detail, last_references)
-                elif kind == "granted":
-                    self._grant(ticket, detail)
-                elif kind == "interrupted":
-                    self._raise_on_loop(detail)
-                elif not ticket.reaped:
-                    _log.warning(
-                        "%s has been on %s for more than %g s",
-                        *(ticket.label, self.device.key, self.options.watchdog),
-                    )
+            self._delivery.deliver(messages, last_references)
             if last_references:
                 self.discard(last_references)
             if faulted:
                 self._call_on_fault()
-                self.waiters.end()
         self.waiters.review()
 
     def discard(self, objects: list[object]) -> None:
@@ -215,45 +273,24 @@ class Engine:
         if objects:
             self.allocators.submit(objects.clear, lambda *_: None)
 
-    def _grant(self, ticket: Ticket, stream: int) -> None:
-        if ticket.cancel_requested or ticket.on_grant is None:
-            self.frontend.resume(ticket, Verdict.DROP, 0, ())
-        else:
-            ticket.on_grant(ticket, stream)
-
-    def _settle(self, ticket: Ticket, future: Waiter, last_references: list[object]) -> None:
-        listeners, ticket.listeners = ticket.listeners or (), None
-        if not self.loop.is_closed():
-            if not future.done():
-                self._resolve(ticket, future)
-            for listener in listeners:
-                listener(ticket)
-        if ticket.result is not None:
-            last_references.append(ticket.result)
-            ticket.result = None
-
-    def _resolve(self, ticket: Ticket, future: Waiter) -> None:
-        if ticket.state == "finished" and not ticket.incomplete:
-            future.set_result(ticket.result)
-        else:
-            if self.open_error is not None:
-                error = outcomes.duplicate(self.open_error)
-            else:
-                error = outcomes.error_for(ticket, self._describe, self.fault or "")
-            future.set_exception(error)
-            if ticket.internal or (ticket.cancel_requested and ticket.cause is not Cause.FAULT):
-                future.exception()  # we dropped it ourselves, so it is no messages to log
-        ticket.result = None
+    def _error_for(self, ticket: Ticket) -> BaseException:
+        if self.open_error is not None:
+            return outcomes.duplicate(self.open_error)
+        return outcomes.error_for(ticket, self._describe, self.fault or "")
 
     def _describe(self, status: int) -> str:
         return self.device.native.describe(status)
 
+    def _warn_overdue(self, ticket: Ticket) -> None:
+        label, limit = ticket.label, self.options.watchdog
+        _log.warning("%s has been on %s for more than %g s", label, self.device.key, limit)
+
     def _notice_fault(self) -> bool:
-        if (fault := self.frontend.fault()) is None:
+        if (fault := self._frontend.fault()) is None:
             return False
         status, running = fault
-        self.fault = outcomes.fault_message(self.device.key, self._describe(status), running)
-        self.frontend.fast_path = False
+        self.fault = outcomes.fault_message(self.device, self._describe(status), running)
+        self._advance(State.FAULTED)
         _log.error("%s", self.fault)
         return True
 
@@ -263,16 +300,22 @@ class Engine:
             try:
                 contextvars.Context().run(self.options.on_fault, DeviceFault(self.fault))
             except (KeyboardInterrupt, SystemExit) as interrupt:
-                self._raise_on_loop(interrupt)
+                self._delivery.raise_on_loop(interrupt)
             except Exception:
                 _log.exception("on_fault raised an exception")
 
-    def _raise_on_loop(self, interrupt: BaseException) -> None:
-        """`collect` may be inside some request's `await`, where a server would catch an exit."""
+    # Snapshots, for any thread
 
-        def throw() -> None:
-            raise interrupt
+    def stats(self, reset: bool) -> _stats.Stats:
+        self._check_process("stats")
+        memory = self.device.memory.stats(reset)
+        memory = dataclasses.replace(memory, pinned=memory.pinned + self.device.native.pinned_bytes)
+        return _stats.read_stats(self._frontend, self.options.max_streams, memory, reset)
 
-        if self.loop.is_closed():
-            throw()
-        self.loop.call_soon(throw)
+    def pending(self) -> tuple[_stats.PendingOperation, ...]:
+        self._check_process("pending")
+        return _stats.read_pending(self._frontend)
+
+    def trace(self) -> dict[str, Any]:
+        self._check_process("trace")
+        return _stats.read_trace(self._frontend, self.device.key)

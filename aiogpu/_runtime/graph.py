@@ -9,8 +9,9 @@ import numpy as np
 from aiogpu._errors import ArgumentError
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._program.module import BoundKernel
-from aiogpu._pump import Work
-from aiogpu._runtime.engine import Engine, Priority
+from aiogpu._pump import Batching, Work
+from aiogpu._runtime.admission import Priority
+from aiogpu._runtime.engine import Engine
 from aiogpu._runtime.launcher import detached, load_plans, normalized
 from aiogpu._runtime.operations import NOTHING, After
 from aiogpu._work.arrays import Array
@@ -53,9 +54,8 @@ class Graph:
         """
         engine = self._engine
         if self._is_bare and not inputs and out is None and after is NOTHING:
-            queued = engine.frontend.replay(self._steps, self._keep, priority)
+            queued = engine.fast_replay(self._steps, self._keep, (), priority)
             if queued is not None:
-                queued._ticket.result = ()
                 return cast("LaunchFuture[tuple[Any, ...]]", queued)
         admission = engine.admit("replay", priority, after, None)
         if out is None:
@@ -68,7 +68,7 @@ class Graph:
                 f"outputs, but got {len(inputs)} and {len(out)}. Pass one array for each."
             )
         work, uses = Work("replay"), Uses(engine.device, [self._keep], self._external)
-        work.whole = True
+        work.batching = Batching.WHOLE
         for index, (value, recorded) in enumerate(zip(inputs, self._inputs, strict=True)):
             where = f"replay: input {index}"
             given = require_array(engine.device, value, where, on_device=None)
@@ -82,9 +82,7 @@ class Graph:
             _refuse_overlap(where, given, index, "output", self._outputs)
             add_copy(work, where, recorded, given)
             uses.add(given, None)
-        future = engine.submit(admission, work, uses.keep, uses.external)
-        future._ticket.result = tuple(out)
-        return future
+        return engine.submit(admission, work, uses.keep, uses.external, result=tuple(out))
 
 
 def _refuse_overlap(where: str, array: Array, index: int, kind: str, recorded: list[Array]) -> None:
@@ -141,5 +139,5 @@ async def record(
             bind_launches(work, uses, device.target, [launch], host_arrays=False)
             uses.keep.append(step.kernel)
     work.drop_repeated_accesses()
-    work.whole = True
+    work.batching = Batching.WHOLE
     return Graph(engine, work, uses, recorded_inputs, recorded_outputs)

@@ -14,9 +14,11 @@ from aiogpu._errors import ArgumentError
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._program.foreign import as_kernel
 from aiogpu._program.module import BoundKernel, Kernel
-from aiogpu._pump import Plan, Ticket, Verdict, Work
+from aiogpu._pump import Plan, Work
+from aiogpu._runtime.admission import Admission
 from aiogpu._runtime.allocation import supply_scratch
-from aiogpu._runtime.engine import Admission, Engine
+from aiogpu._runtime.engine import Engine, State
+from aiogpu._runtime.held import Held
 from aiogpu._runtime.outcomes import duplicate
 from aiogpu._work.binding import Uses, bind_launches, guess_uses
 from aiogpu._work.plan import make_plan
@@ -28,7 +30,7 @@ _BINDINGS_PER_TURN = 100
 
 @dataclass(slots=True)
 class _Cold:
-    ticket: Ticket
+    held: Held
     admission: Admission
     is_batch: bool
     ordered: bool
@@ -91,7 +93,7 @@ class Launcher:
         if isinstance(launches, BoundKernel) or not isinstance(launches, Iterable):
             raise ArgumentError(f"{BATCH}: pass a list of kernel.bind(args, size=...).")
         launches = tuple(launches)
-        self._engine.frontend.expect_launches(len(launches))
+        self._engine.expect_launches(len(launches))
         return self._submit(admission, BATCH, launches, is_batch=True, ordered=ordered)
 
     def _submit(
@@ -104,8 +106,8 @@ class Launcher:
         ordered: bool,
     ) -> LaunchFuture[None]:
         engine, key = self._engine, self._engine.device.key
-        work = Work(label)
-        if engine.started and (used := work.bind_all(key, launches)) is not None:
+        work, is_open = Work(label), engine.state is State.OPEN
+        if is_open and (used := work.bind_all(key, launches)) is not None:
             uses = Uses(engine.device, [launches, used])
         else:
             launches = tuple(
@@ -113,14 +115,15 @@ class Launcher:
             )
             kernels = dict.fromkeys(each.kernel for each in launches)
             plans = {each: each._plans[key] for each in kernels if key in each._plans}
-            if len(plans) < len(kernels) or not engine.started:
+            if len(plans) < len(kernels) or not is_open:
                 return self._submit_cold(admission, label, launches, plans, is_batch, ordered)
             work, uses = self._bind(label, launches, plans, is_batch)
         if not ordered:
             work.run_side_by_side()
         scratch = work.scratch_to_allocate
         future = engine.submit(admission, work, uses.keep, uses.external)
-        supply_scratch(engine, future._ticket, scratch)
+        if scratch:
+            supply_scratch(engine, engine.held(future), scratch)
         return future
 
     def _bind(
@@ -163,7 +166,7 @@ class Launcher:
                 functools.partial(load_plans, engine.device, caches),
                 functools.partial(self._loaded, key, caches),
             )
-        self._loading[key].append(_Cold(future._ticket, admission, is_batch, ordered, plans))
+        self._loading[key].append(_Cold(engine.held(future), admission, is_batch, ordered, plans))
         return future
 
     def _loaded(
@@ -183,40 +186,41 @@ class Launcher:
     def _amend_from(self, waiting: list[_Cold], start: int) -> None:
         engine, end = self._engine, start + _BINDINGS_PER_TURN
         for cold in waiting[start:end]:
-            if cold.error is None and not cold.ticket.reaped:
-                self._amend(cold)
+            if cold.error is None and not cold.held.unwanted:
+                cold.held.run(self._amend, cold)
         if end < len(waiting):
             return engine.loop.call_soon(functools.partial(self._amend_from, waiting, end))
-        engine.frontend.reorder()
+        engine.reorder()
         # Newest first, so that each launch gets its own error and not one that is passed on.
         for cold in reversed(waiting):
             if cold.error is not None:
-                engine.fail(cold.ticket, cold.error)
+                cold.held.fail(cold.error)
         self._resume_from(waiting, 0)
 
     def _resume_from(self, waiting: list[_Cold], start: int) -> None:
         engine, end = self._engine, start + 10 * _BINDINGS_PER_TURN
         for cold in waiting[start:end]:
-            engine.frontend.resume(cold.ticket, Verdict.PROCEED, 0, ())
+            cold.held.proceed()
         if end < len(waiting):
             engine.loop.call_soon(functools.partial(self._resume_from, waiting, end))
 
     def _amend(self, cold: _Cold) -> None:
-        ticket = cold.ticket
-        launches = ticket.keep[0]
+        held, label = cold.held, cold.held.ticket.label
+        launches = held.ticket.keep[0]  # only the ticket has them, so that a cancel releases them
         try:
-            work, uses = self._bind(ticket.label, launches, cold.plans, cold.is_batch)
+            work, uses = self._bind(label, launches, cold.plans, cold.is_batch)
         except Exception as error:
             # It will fail, but only those who read what it would have written should fail too.
             cold.error = error.with_traceback(None)
-            work, uses = self._guess(ticket.label, launches, cold.plans)
+            work, uses = self._guess(label, launches, cold.plans)
         else:
             if not cold.ordered:
                 work.run_side_by_side()
-            supply_scratch(self._engine, ticket, work.scratch_to_allocate)
-        ticket.keep = [ticket.keep, uses.keep]
+            if work.scratch_to_allocate:
+                supply_scratch(self._engine, held, work.scratch_to_allocate)
+        held.keep(uses.keep)
         cold.admission.mark(work)
-        self._engine.frontend.amend(ticket, work)
+        held.amend(work)
 
 
 def _prefix(is_batch: bool, index: int) -> str:

@@ -5,8 +5,10 @@ from typing import Literal, get_args
 
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._loops.loop import listen
-from aiogpu._pump import MAX_RESERVED_LANES, MAX_SKIPS, Ticket, Verdict, Work, WorkKind
-from aiogpu._runtime.engine import Engine, Priority
+from aiogpu._pump import MAX_RESERVED_LANES, MAX_SKIPS, Ticket, Work, WorkKind
+from aiogpu._runtime.admission import Priority
+from aiogpu._runtime.engine import Engine
+from aiogpu._runtime.held import Held
 from aiogpu._stats import LEASE
 
 _Source = Literal["reserved", "pool"]
@@ -20,7 +22,7 @@ class Leases:
         streams = engine.options.max_streams
         self._free = {"reserved": min(streams, MAX_RESERVED_LANES), "pool": max(streams - 1, 1)}
         self._taken: dict[int, _Source] = {}
-        self._waiting: dict[Priority, collections.OrderedDict[int, Ticket]] = {
+        self._waiting: dict[Priority, collections.OrderedDict[int, Held]] = {
             priority: collections.OrderedDict() for priority in get_args(Priority)
         }
         self._passed_over = dict.fromkeys(self._waiting, 0)
@@ -29,11 +31,11 @@ class Leases:
         admission, work = self._engine.admit("stream", priority, (), None), Work(LEASE)
         work.kind = WorkKind.LEASE
         source = self._source_for(priority)
-        future = self._engine.submit(admission, work, (), held=source is None)
+        future = self._engine.submit(admission, work, (), internal=True, held=source is None)
         ticket = future._ticket
         ticket.uncount()  # or waiting leases would leave no room for the holders' work
         if source is None:
-            self._waiting[priority][ticket.id] = ticket
+            self._waiting[priority][ticket.id] = self._engine.held(future)
         else:
             self._take(source, ticket)
         listen(ticket, self._on_settled)
@@ -69,6 +71,6 @@ class Leases:
 
     def _admit(self, priority: Priority, source: _Source) -> None:
         # If this one has been cancelled, it passes the turn on when it settles.
-        _, ticket = self._waiting[priority].popitem(last=False)
-        self._take(source, ticket)
-        self._engine.frontend.resume(ticket, Verdict.PROCEED, 0, ())
+        _, held = self._waiting[priority].popitem(last=False)
+        self._take(source, held.ticket)
+        held.proceed()

@@ -206,7 +206,7 @@ class ModuleMethods:
         admission, work = self._engine.admit(label, "normal", (), None), Work(label)
         add_copy(work, label, source, target)
         # Every launch reads this byte, which stands for all of its module's globals.
-        work.access(id(module), 1, Mode.OVERWRITE)
+        work.order_on(module, Mode.OVERWRITE)
         await self._engine.submit(admission, work, [module, source.owner, target.owner])
 
 

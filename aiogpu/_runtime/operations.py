@@ -11,8 +11,9 @@ from aiogpu._errors import ArgumentError
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._program.module import Arguments, BoundKernel, Dimensions
 from aiogpu._pump import Mode, Work
+from aiogpu._runtime.admission import Admission, Priority
 from aiogpu._runtime.allocation import produce
-from aiogpu._runtime.engine import Admission, Engine, Priority
+from aiogpu._runtime.engine import Engine
 from aiogpu._runtime.launcher import BATCH, Launcher
 from aiogpu._runtime.run import Calls
 from aiogpu._work import transfers
@@ -207,6 +208,5 @@ class Operations(abc.ABC):
         work = Work(label)
         transfers.add_copy(work, label, source, target)
         keep = [source.owner, target.owner]
-        future = self._engine.submit(admission, work, keep, source.external + target.external)
-        future._ticket.result = result
-        return future
+        external = source.external + target.external
+        return self._engine.submit(admission, work, keep, external, result=result)

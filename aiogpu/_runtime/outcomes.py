@@ -4,27 +4,27 @@ import collections
 import copy
 from collections.abc import Callable
 
-from aiogpu._errors import AiogpuError, DependencyError, DeviceFault, LaunchError, RuntimeClosed
+from aiogpu._devices.device import Device
+from aiogpu._errors import DependencyError, DeviceFault, LaunchError, RuntimeClosed
 from aiogpu._pump import Cause, Ticket
 
 _MOST_NAMES = 8
 
 
-def fault_message(device: str, reason: str, running: list[str]) -> str:
+def fault_message(device: Device, reason: str, running: list[str]) -> str:
     counts = collections.Counter(running)
     names = [name if count == 1 else f"{name} ({count}x)" for name, count in counts.items()]
     if len(names) > _MOST_NAMES:
         names[_MOST_NAMES:] = [f"{len(names) - _MOST_NAMES} more"]
-    remedy = "Only a new process recovers" + (" a GPU from this." if device == "cpu" else ".")
-    return f"{device} faulted: {reason}. Running then: {', '.join(names) or 'nothing'}. {remedy}"
+    suspects = ", ".join(names) or "nothing"
+    return f"{device.key} faulted: {reason}. Running then: {suspects}. {device.fault_remedy}"
 
 
 def error_for(ticket: Ticket, describe: Callable[[int], str], fault: str) -> BaseException:
     name, culprit = ticket.label, ticket.culprit
     match ticket.cause:
-        case Cause.CLIENT:
-            error: BaseException = ticket.result
-            return error
+        case Cause.CLIENT if ticket.error is not None:
+            return ticket.error
         case Cause.FAULT:
             return DeviceFault(f"{name}: {fault}")
         case Cause.REFUSED:
@@ -64,12 +64,8 @@ def duplicate(error: BaseException) -> BaseException:
     return twin
 
 
-def out_of_memory(operation: str, nbytes: int, error: BaseException) -> BaseException:
-    if isinstance(error, AiogpuError) or not isinstance(error, Exception):
-        return error
-    failure = LaunchError(
+def out_of_memory(operation: str, nbytes: int, error: MemoryError) -> LaunchError:
+    return LaunchError(
         f"{operation}: cannot allocate {nbytes:,} bytes: {str(error).rstrip('.')}. Free some "
         "arrays, or raise memory_limit. The runtime is unharmed."
     )
-    failure.__cause__ = error.with_traceback(None)
-    return failure

@@ -14,13 +14,13 @@ from aiogpu._errors import ArgumentError
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._loops.loop import listen
 from aiogpu._program.arguments import Pointer
-from aiogpu._pump import Mode, Ticket, Verdict, Work
-from aiogpu._runtime.engine import Admission, Engine
+from aiogpu._pump import Mode, Ticket, Work, WorkKind
+from aiogpu._runtime.admission import Admission
+from aiogpu._runtime.engine import Engine, State
 from aiogpu._work.arrays import BUFFERS, External, HostMismatch
 from aiogpu._work.binding import Uses
 from aiogpu._work.values import Mismatch
 
-_NOT_CALLED = object()
 _SCALARS = frozenset({bool, complex, float, int, str, type(None)})
 # The body of such a function would run later, with no stream and in no order.
 _DEFERS_ITS_BODY = (
@@ -72,16 +72,16 @@ class Calls:
         except Mismatch as mismatch:
             raise ArgumentError(f"{label}: an argument {mismatch}") from None
         uses.flush(work)
-        work.borrows_stream = True
+        work.kind = WorkKind.BORROW
         call = functools.partial(contextvars.copy_context().run, function, *args, **kwargs)
         future = engine.submit(admission, work, [call, uses.keep], uses.external)
         callers = engine.device.caller_streams()
 
-        def execute(ticket: Ticket, stream: int) -> Any:
-            if ticket.cancel_requested or ticket.reaped:
-                return _NOT_CALLED
+        held = engine.held(future)
+
+        def execute(stream: int) -> Any:
             with engine.device.using_stream(stream):
-                result = ticket.keep[0]()
+                result = held.ticket.keep[0]()
             if inspect.iscoroutine(result):
                 result.close()
                 raise ArgumentError(
@@ -90,29 +90,16 @@ class Calls:
                 )
             return _map_leaves(result, adopt, set())
 
-        def on_grant(ticket: Ticket, stream: int) -> None:
-            done = functools.partial(self._returned, ticket)
+        def on_grant(stream: int) -> None:
             if not inline:
-                return engine.callers.submit(functools.partial(execute, ticket, stream), done)
+                return held.in_worker(engine.callers, lambda: execute(stream), held.proceed)
             # From a callback of its own, so that a Ctrl-C in it loses nobody else's outcome.
-            engine.loop.call_soon(functools.partial(_call_inline, execute, ticket, stream, done))
+            engine.loop.call_soon(lambda: held.run(lambda: held.proceed(execute(stream))))
 
-        future._ticket.on_grant = on_grant
+        held.on_grant(on_grant)
         self._unsettled += 1
         listen(future._ticket, self._settled)
         return future
-
-    def _returned(self, ticket: Ticket, result: Any, error: BaseException | None) -> None:
-        if isinstance(error, StopIteration):  # which a future cannot replay
-            error, cause = RuntimeError(f"{ticket.label} raised StopIteration"), error
-            error.__cause__ = cause
-        if error is not None:
-            self._engine.fail(ticket, error)
-        elif result is _NOT_CALLED:
-            self._engine.frontend.resume(ticket, Verdict.DROP, 0, ())
-        elif not ticket.reaped:
-            ticket.result = result
-            self._engine.frontend.resume(ticket, Verdict.PROCEED, 0, ())
 
     def _settled(self, _: Ticket) -> None:
         self._unsettled -= 1
@@ -120,16 +107,16 @@ class Calls:
     def _on_drop(self, memory: object) -> None:
         # A call submitted from now on waits for the caller's stream anyway. One that is already
         # pending does not, so it must not be given this memory before that stream has caught up.
-        if self._unsettled and not self._engine.frontend.inherited:
+        if self._unsettled and not self._engine.inherited:
             streams = self._engine.device.caller_streams()
             release = functools.partial(self._release_later, memory, streams)
             self._engine.loop.call_from_thread(release)
 
     def _release_later(self, memory: object, streams: External) -> None:
         engine = self._engine
-        if not engine.stopped and engine.fault is None:
+        if engine.state is not State.STOPPED and engine.fault is None:
             admission = Admission(0, [], streams + engine.device.caller_streams(), None)
-            engine.submit(admission, Work("release"), [memory])._ticket.internal = True
+            engine.submit(admission, Work("release"), [memory], internal=True)
 
 
 def _is_shared_memory(value: object) -> bool:
@@ -137,23 +124,6 @@ def _is_shared_memory(value: object) -> bool:
     if isinstance(value, (np.ndarray, Pointer, *BUFFERS)) or hasattr(type(value), "__dlpack__"):
         return True
     return inspect.getattr_static(value, "__cuda_array_interface__", None) is not None
-
-
-def _call_inline(
-    execute: Callable[[Ticket, int], Any],
-    ticket: Ticket,
-    stream: int,
-    done: Callable[[Any, BaseException | None], None],
-) -> None:
-    try:
-        result = execute(ticket, stream)
-    except Exception as error:
-        done(None, error)
-    except BaseException as interrupt:
-        done(None, RuntimeError(f"{ticket.label} was interrupted by {interrupt!r}"))
-        raise
-    else:
-        done(result, None)
 
 
 def _name_of(function: object) -> str:

@@ -1,7 +1,6 @@
 """`Runtime`: one device, served from one event loop."""
 
 import contextlib
-import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
@@ -16,8 +15,9 @@ from aiogpu._loops import running_loop
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._program.module import Arguments, BoundKernel, Dimensions
 from aiogpu._pump import Work
-from aiogpu._runtime import graph, registry
-from aiogpu._runtime.engine import Admission, Engine, Priority
+from aiogpu._runtime import graph, process, registry
+from aiogpu._runtime.admission import Admission, Priority
+from aiogpu._runtime.engine import Engine, State
 from aiogpu._runtime.launcher import Launcher
 from aiogpu._runtime.leases import Leases
 from aiogpu._runtime.lifecycle import Lifecycle
@@ -27,8 +27,10 @@ from aiogpu._runtime.options import Options, check_seconds
 from aiogpu._runtime.outcomes import out_of_memory
 from aiogpu._runtime.run import Calls
 from aiogpu._runtime.stream import Stream
-from aiogpu._stats import PendingOperation, Stats, read_pending, read_stats, read_trace
+from aiogpu._stats import PendingOperation, Stats
 from aiogpu._work import transfers
+
+process.install_hooks()
 
 
 class _NotOpen:
@@ -83,25 +85,31 @@ class Runtime(Operations, ModuleMethods):
         if not TYPE_CHECKING:
             self._engine = self._launcher = self._calls = _NotOpen()
 
-    def _begin_opening(self) -> Lifecycle:
+    def _begin_opening(self) -> registry.Entry:
         """From here on launches are taken, although the device opens on another thread."""
         if self._lifecycle is not None:
             raise AiogpuError("A runtime opens only once. Make a new Runtime.")
         engine = Engine(running_loop(), choose_device(self._device_name), self._options)
         self._engine, self._launcher, self._calls = engine, Launcher(engine), Calls(engine)
-        self._fast_launch = engine.frontend.launch
+        self._fast_launch = engine.fast_launch
         self._leases = Leases(engine)
         self._lifecycle = Lifecycle(engine)
-        return self._lifecycle
+        self._entry = registry.add(self._lifecycle)
+        return self._entry
+
+    async def _wait_until_open(self) -> None:
+        if self._engine.state is State.OPENING:
+            await self._entry.lifecycle.wait_until_open()
 
     async def __aenter__(self) -> Self:
-        lifecycle = self._begin_opening()
+        entry = self._begin_opening()
         try:
-            await lifecycle.wait_until_open()
+            await entry.lifecycle.wait_until_open()
         except BaseException:
-            lifecycle.stop()
+            entry.lifecycle.stop()
+            registry.leave(entry)
             raise
-        self._registration = registry.register(self)
+        self._enclosing = registry.enter(entry, self)
         return self
 
     async def __aexit__(
@@ -115,7 +123,7 @@ class Runtime(Operations, ModuleMethods):
         try:
             await self._lifecycle.close(timeout, drop=error is not None)
         finally:
-            registry.unregister(self, self._registration)
+            registry.leave(self._entry, self._enclosing)
 
     async def aclose(self, timeout: float | None = None) -> None:
         """Refuse new work, wait up to `timeout` (or `close_timeout`) for the rest, and close."""
@@ -208,7 +216,7 @@ class Runtime(Operations, ModuleMethods):
     async def drain(self) -> None:
         """Wait until all work submitted so far has settled, cancelled work too. Raises for none."""
         self._engine.check_thread("drain")
-        if self._engine.stopped:
+        if self._engine.state is State.STOPPED:
             raise RuntimeClosed("drain: the runtime is closed. Open a new one.")
         await self._engine.waiters.drain()
 
@@ -227,31 +235,22 @@ class Runtime(Operations, ModuleMethods):
         """Whether the runtime is open and has met no device fault."""
         with contextlib.suppress(RuntimeClosed):
             engine = self._engine
-            return not (engine.closing or engine.fault is not None or engine.frontend.inherited)
+            return engine.state <= State.OPEN and not engine.inherited
         return False
 
     def stats(self, *, reset: bool = False) -> Stats:
         """Counters since opening, or since the last call with `reset`. Any thread may ask."""
-        engine = self._inspectable("stats")
-        memory = engine.device.memory.stats(reset)
-        staging = engine.device.native.pinned_bytes
-        memory = dataclasses.replace(memory, pinned=memory.pinned + staging)
-        return read_stats(engine.frontend, self._options.max_streams, memory, reset)
+        return self._engine.stats(reset)
 
     def pending(self) -> tuple[PendingOperation, ...]:
         """The operations that have not settled, oldest first. Any thread may ask."""
-        return read_pending(self._inspectable("pending").frontend)
+        return self._engine.pending()
 
     def trace(self) -> dict[str, Any]:
         """The latest operations as a timeline. Save it with `json.dump` and open it in Perfetto."""
         if not self._options.trace:
             raise AiogpuError("trace: nothing is recorded. Open the runtime with trace=10_000.")
-        return read_trace(self._inspectable("trace").frontend, self.device)
-
-    def _inspectable(self, operation: str) -> Engine:
-        if self._engine.frontend.inherited:
-            self._engine.check_thread(operation)
-        return self._engine
+        return self._engine.trace()
 
     def __repr__(self) -> str:
         name = self._device_name if self._lifecycle is None else self.device

@@ -8,8 +8,9 @@ from typing import Self
 from aiogpu._errors import AiogpuError, ArgumentError, RuntimeClosed
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._loops.loop import listen, resolve
-from aiogpu._pump import Ticket, Verdict, Work, WorkKind
-from aiogpu._runtime.engine import Admission, Engine, Priority
+from aiogpu._pump import Ticket, Work, WorkKind
+from aiogpu._runtime.admission import Admission, OwnStream, Priority
+from aiogpu._runtime.held import Held
 from aiogpu._runtime.leases import Leases
 from aiogpu._runtime.lifecycle import Lifecycle
 from aiogpu._runtime.operations import After, Operations
@@ -28,13 +29,13 @@ class StreamCounters:
 class _Lease:
     """Holds the stream until it is released and the last of its work has settled."""
 
-    def __init__(self, engine: Engine, ticket: Ticket) -> None:
-        self.ticket = ticket
+    def __init__(self, held: Held) -> None:
+        self.ticket = held.ticket
         self.handle = 0
         self.released = False
         self.unsettled: dict[int, Ticket] = {}
         self.settled: collections.Counter[str] = collections.Counter()
-        self._engine = engine
+        self._held = held
 
     def track(self, ticket: Ticket) -> None:
         self.unsettled[ticket.id] = ticket
@@ -45,7 +46,7 @@ class _Lease:
         if not self.handle:
             self.ticket.cancel()
         elif not self.unsettled:
-            self._engine.frontend.resume(self.ticket, Verdict.PROCEED, 0, ())
+            self._held.proceed()
 
     def _on_settled(self, ticket: Ticket) -> None:
         del self.unsettled[ticket.id]
@@ -54,7 +55,7 @@ class _Lease:
             self.release()
 
 
-class Stream(Operations):
+class Stream(Operations, OwnStream):
     """An ordered sequence of work on one stream. Get it with `async with gpu.stream()`.
 
     Leaving the block waits for the work, and leaving on an error cancels it.
@@ -74,9 +75,10 @@ class Stream(Operations):
             raise AiogpuError("stream: it was entered before. Call gpu.stream() again.")
         self._ended = self._leases.request(self._priority)
         ticket, granted = self._ended._ticket, engine.loop.new_waiter()
-        lease = self._lease = _Lease(engine, ticket)
+        held = engine.held(self._ended)
+        lease = self._lease = _Lease(held)
 
-        def on_grant(_: Ticket, handle: int) -> None:
+        def on_grant(handle: int) -> None:
             lease.handle = handle
             resolve(granted)
 
@@ -85,7 +87,7 @@ class Stream(Operations):
             self._lifecycle.before_closing.discard(lease.release)
             resolve(granted)
 
-        ticket.internal, ticket.on_grant = True, on_grant
+        held.on_grant(on_grant)
         listen(ticket, on_settled)
         self._lifecycle.before_closing.add(lease.release)
         try:
@@ -122,7 +124,7 @@ class Stream(Operations):
         enqueuing something directly that must come after.
         """
         lease = self._held("__cuda_stream__")
-        if self._engine.device.key == "cpu":
+        if not self._engine.device.has_cuda_streams:
             raise AiogpuError("The CPU device has no CUDA streams. Use run() on this stream.")
         return 0, lease.handle
 
@@ -131,8 +133,8 @@ class Stream(Operations):
         admission, work = self._admit("drain", "normal", ()), Work("drain")
         work.kind = WorkKind.BORROW
         future = self._engine.submit(admission, work, ())
-        resume = self._engine.frontend.resume
-        future._ticket.on_grant = lambda ticket, _: resume(ticket, Verdict.PROCEED, 0, ())
+        held = self._engine.held(future)
+        held.on_grant(lambda _: held.proceed())
         return future
 
     def stats(self) -> StreamCounters:

@@ -36,7 +36,7 @@ class GilYield:
 
     def job_started(self) -> None:
         self.jobs += 1
-        if not self._ticking:
+        if not self._ticking and not self._loop.is_closed():
             self._schedule(_BUSY_PERIOD)
 
     def _schedule(self, delay: float) -> None:

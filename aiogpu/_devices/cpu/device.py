@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 import mmap
-import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,7 +14,7 @@ import numpy as np
 
 from aiogpu import _pump
 from aiogpu._devices.cpu.loader import CpuLoader
-from aiogpu._devices.device import Memory, Shape
+from aiogpu._devices.device import Limits, Memory, Shape
 from aiogpu._devices.library import Library
 from aiogpu._stats import MemoryStats
 from aiogpu._work.arrays import Array, External, buffer_owner, describe_host
@@ -49,6 +48,7 @@ class CpuMemory:
     def __init__(self) -> None:
         self._in_use = self._peak = self._pinned = 0
         self._limit: int | None = None
+        self.limits = Limits(self._set_limit)
 
     def allocate_cached(self, shape: Shape, dtype: np.dtype[Any]) -> Any | None:
         if math.prod(shape) * dtype.itemsize <= _INSTANT_BYTES:
@@ -80,7 +80,7 @@ class CpuMemory:
         weakref.finalize(block, self._count, 0, -nbytes).atexit = False
         return np.ndarray(shape, dtype, block)
 
-    def set_limit(self, limit: int | None) -> int | None:
+    def _set_limit(self, limit: int | None) -> int | None:
         before, self._limit = self._limit, limit
         return before
 
@@ -100,11 +100,8 @@ class CpuMemory:
             self._peak = max(self._peak, self._in_use)
 
 
-def _unlock_in_child() -> None:
+def reset_after_fork() -> None:
     CpuMemory._lock = threading.RLock()  # the parent's arrays take it as they are dropped
-
-
-os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 @functools.cache
@@ -114,6 +111,9 @@ def _library() -> Library:
 
 class CpuDevice:
     key = "cpu"
+    cores_to_spin = 3
+    has_cuda_streams = False
+    fault_remedy = "Only a new process recovers a GPU from this."
     default_stream: External = ()
 
     def __init__(self, *, reversed_threads: bool) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import os
 import sys
 import threading
 import weakref
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from aiogpu import _pump
-from aiogpu._devices.cuda import interop
+from aiogpu._devices.cuda import interop, streams
 from aiogpu._devices.cuda.discovery import require_cuda
 from aiogpu._devices.cuda.loader import CudaLoader
 from aiogpu._devices.device import Memory
@@ -35,6 +34,9 @@ class _RawStream:
 
 
 class CudaDevice:
+    cores_to_spin = 2
+    has_cuda_streams = True
+    fault_remedy = "Only a new process recovers."
     native: _pump.Device
     library: Library
     target: Target
@@ -46,7 +48,7 @@ class CudaDevice:
         self._ordinal = ordinal
         self._lock = threading.Lock()
         self._cupy: Any = None  # set last, when the device is open
-        self._cupy_default: object = None
+        self.caller_streams = streams.current_streams(ordinal)
         self._adopted: set[int] = set()
 
     def open(self) -> None:
@@ -68,9 +70,8 @@ class CudaDevice:
             self.target = Target(cupy.ndarray, self._ordinal, limits.max_block, limits.max_grid)
             self._selector = Selector(self._ordinal)
             self.memory = CudaMemory(self._selector)
-            self._current = cupy.cuda.get_current_stream
-            self._cupy_default = default = self._current(self._ordinal)
-            self.default_stream = (interop.stream_entry(default.ptr, None),)
+            default = cupy.cuda.get_current_stream(self._ordinal)
+            self.default_stream = (streams.stream_entry(default.ptr, None),)
             self._cupy = cupy
 
     def _forget_kernels(self) -> None:
@@ -78,39 +79,13 @@ class CudaDevice:
         ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)(argument)
 
     def describe(self, value: object) -> Array | None:
-        array = interop.describe(value, self._ordinal)
-        if self._cupy is None and array is not None and array.on_device:
-            # The caller has started CUDA, so asking for its streams will not.
-            array.external += self._streams_of(sys.modules.get("cupy"))
-        return array
+        return interop.describe(value, self._ordinal)
 
     def is_managed(self, array: Array) -> bool:
         memory = getattr(getattr(array.owner, "data", None), "mem", None)
         # Of other libraries' memory only the driver can tell, and it will refuse if need be.
         kind = getattr(memory, "identity", type(memory).__name__)
         return kind not in ("Memory", "MemoryAsync")
-
-    def caller_streams(self) -> External:
-        if self._cupy is None:
-            return ()
-        # Every launch comes through here, so the usual answer is found first.
-        if "torch" not in sys.modules and self._current(self._ordinal) is self._cupy_default:
-            return self.default_stream
-        return self._streams_of(self._cupy)
-
-    def _streams_of(self, cupy: Any) -> External:
-        streams: External = ()
-        if hasattr(cupy, "ndarray"):
-            stream = cupy.cuda.get_current_stream(self._ordinal)
-            if stream is self._cupy_default:
-                streams = self.default_stream
-            else:
-                streams = (interop.stream_entry(stream.ptr, stream),)
-        if "torch" in sys.modules and (torch := interop.started_torch()) is not None:
-            handle = torch._C._cuda_getCurrentRawStream(self._ordinal)
-            if not streams or handle != streams[0][0]:
-                streams += (interop.stream_entry(handle, None),)  # PyTorch never destroys one
-        return streams
 
     def external(self, value: object) -> External | None:
         return interop.external(value, self._ordinal)
@@ -131,7 +106,7 @@ class CudaDevice:
             # Leaving a `with` block forgets a stream that was made current by `use()`.
             stack.callback(cuda.get_current_stream().use)
             stack.enter_context(cuda.Stream.from_external(_RawStream(stream)))
-            if (torch := interop.imported_torch()) is not None and torch.cuda.is_available():
+            if (torch := streams.imported("torch")) is not None and torch.cuda.is_available():
                 external = torch.cuda.ExternalStream(stream, self._ordinal)
                 stack.enter_context(torch.cuda.stream(external))
             yield
@@ -171,10 +146,7 @@ def cuda_device(ordinal: int) -> CudaDevice:
     return _devices.get(ordinal) or _devices.setdefault(ordinal, CudaDevice(ordinal))
 
 
-def _forget_in_child() -> None:
+def reset_after_fork() -> None:
     # Kept, so that nothing in the child tries to free what belongs to the parent's context.
     _inherited.extend(_devices.values())
     _devices.clear()
-
-
-os.register_at_fork(after_in_child=_forget_in_child)

@@ -9,7 +9,7 @@ import cupy
 import numpy as np
 
 from aiogpu._devices.cuda.selection import Selector
-from aiogpu._devices.device import Shape
+from aiogpu._devices.device import Limits, Shape
 from aiogpu._errors import ArgumentError
 from aiogpu._stats import MemoryStats
 
@@ -39,6 +39,7 @@ class CudaMemory:
         self._may_free = threading.Lock()
         self._pinned: dict[int, int] = {}
         self._peak = 0
+        self.limits = Limits(self._set_limit)
         self.stats(reset=False)  # the first use of a pool sets it up, which asks the driver
 
     def allocate_cached(self, shape: Shape, dtype: np.dtype[Any]) -> Any | None:
@@ -77,7 +78,7 @@ class CudaMemory:
         weakref.finalize(array, self._pinned.pop, id(array)).atexit = False
         return array
 
-    def set_limit(self, limit: int | None) -> int | None:
+    def _set_limit(self, limit: int | None) -> int | None:
         with self._selector.selected():
             before: int = self._pool.get_limit()
             self._pool.set_limit(size=limit or 0)

@@ -91,7 +91,7 @@ void define_frontend(nb::module_& module) {
            })
       .def("allow_spinning", &Frontend::allow_spinning)
       .def("expect_launches", expect_launches)
-      .def("replay", &Frontend::replay, any, any, any)
+      .def("replay", &Frontend::replay, any, any, any, any)
       .def("launch", &Frontend::launch, any, any, any, any, any, any, any)
       .def("submit", &Frontend::submit, any, any, any, any, any, any, any)
       .def("owns",

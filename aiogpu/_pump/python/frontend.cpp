@@ -71,11 +71,14 @@ nb::object Frontend::launch(nb::handle kernel, nb::handle args, nb::handle size,
   return post(*entry, args, found);
 }
 
-nb::object Frontend::replay(const Work& work, nb::handle keep, nb::handle priority) {
+nb::object Frontend::replay(const Work& work, nb::handle keep, nb::handle result,
+                            nb::handle priority) {
   Inbox::Entry* entry = draft_fast_path(priority);
   if (!entry) return nb::none();
   entry->work = work;
-  return post(*entry, keep, {});
+  const nb::object future = post(*entry, keep, {});
+  newest_->result = nb::borrow(result);
+  return future;
 }
 
 nb::object Frontend::submit(Work& work, nb::handle keep, int priority, const nb::list& needs,

@@ -24,7 +24,7 @@ class Frontend {
   // These two return None, having done nothing, unless all is plainly right and there is room.
   nb::object launch(nb::handle kernel, nb::handle args, nb::handle size, nb::handle grid,
                     nb::handle block, nb::handle shared, nb::handle priority);
-  nb::object replay(const Work& work, nb::handle keep, nb::handle priority);
+  nb::object replay(const Work& work, nb::handle keep, nb::handle result, nb::handle priority);
 
   nb::object submit(Work& work, nb::handle keep, int priority, const nb::list& needs,
                     nb::handle external, bool held, const Ticket* lease);

@@ -78,6 +78,7 @@ void define_ticket(nb::module_& module) {
       .def_rw("internal", &Ticket::internal);
   define_optional<&Ticket::keep>(type, "keep");
   define_optional<&Ticket::result>(type, "result");
+  define_optional<&Ticket::error>(type, "error");
   define_optional<&Ticket::on_grant>(type, "on_grant");
   define_optional<&Ticket::listeners>(type, "listeners");
 }

@@ -36,6 +36,7 @@ struct Ticket : ClientRecord {
   nb::object keep;
   nb::object plan;
   nb::object result;
+  nb::object error;
   nb::object on_grant;
   nb::object listeners;
 
