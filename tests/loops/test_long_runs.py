@@ -19,8 +19,8 @@ def anyio_backend(request):
     return request.param
 
 
-@pytest.fixture(autouse=True)
-async def loaded(gpu):
+async def warm_up(gpu):
+    """Only the launches of a loaded kernel resolve earlier futures."""
     await gpu.load(MODULE)
     await gpu.launch(nothing, **ONE_THREAD)
 
@@ -39,6 +39,7 @@ def launch_on_after(gpu, future):
 
 
 async def test_only_futures_that_nobody_waits_for_are_resolved(gpu):
+    await warm_up(gpu)
     x, called = await uploaded(gpu, 0), []
     gpu.launch(put, (x, 7), **ONE_THREAD)
     unwatched, watched = gpu.download(x), gpu.launch(put, (x, 8), **ONE_THREAD)
@@ -51,7 +52,7 @@ async def test_only_futures_that_nobody_waits_for_are_resolved(gpu):
 
 async def test_a_producer_that_waits_for_room_still_yields(device):
     async with aiogpu.Runtime(device, max_pending=300) as gpu:
-        await gpu.launch(nothing, **ONE_THREAD)
+        await warm_up(gpu)
         turns = []
         asyncio.get_running_loop().call_soon(turns.append, "a turn")
         for _ in range(301):
@@ -67,6 +68,7 @@ async def test_no_function_runs_and_no_failure_is_lost_inside_a_launch(gpu):
         calls.append("ran")
         raise KeyError("mine")
 
+    await warm_up(gpu)
     failing = gpu.run_inline(fail)
     launch_on_after(gpu, gpu.launch(nothing, **ONE_THREAD))
     assert calls == []
@@ -85,7 +87,7 @@ async def test_what_only_the_work_kept_alive_is_dropped_off_the_loop(device, clo
 
     async with aiogpu.Runtime(device) as gpu:
         monkeypatch.setattr(gpu._engine.device, "drops_freely", lambda _: False)
-        await gpu.load(MODULE)
+        await warm_up(gpu)
         x, owner, threads, dropped = await uploaded(gpu, 0), Memory(), [], threading.Event()
         weakref.finalize(owner, on_drop)
         address = x.ctypes.data if gpu.device == "cpu" else x.data.ptr

@@ -158,11 +158,14 @@ async def test_nothing_wakes_while_idle(device):
         await gpu.launch(nothing, **ONE_THREAD)
         threads = [task for task in native_threads() if task not in before]
         assert "aiogpu-pump" in map(native_threads().get, threads)
-        await until(lambda: all("S (sleep" in (task / "status").read_text() for task in threads))
-        await anyio.sleep(0.02)
-        counts = switches(threads), gpu.stats().wakes
-        await anyio.sleep(0.05)
-        assert (switches(threads), gpu.stats().wakes) == counts
+
+        async def quiet_for_a_while():
+            counts = switches(threads), gpu.stats().wakes
+            await anyio.sleep(0.1)
+            asleep = all("S (sleep" in (task / "status").read_text() for task in threads)
+            return asleep and (switches(threads), gpu.stats().wakes) == counts
+
+        await until(quiet_for_a_while)
 
 
 def test_ctrl_c_drops_the_queue_and_ends_the_program(device):

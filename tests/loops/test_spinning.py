@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import selectors
 import sys
 
 import pytest
@@ -128,16 +129,21 @@ async def test_a_forgotten_await_is_named_as_such(device):
                 gpu.wait(future)
 
 
-@pytest.mark.asyncio
-async def test_a_long_kernel_wakes_the_loop_ahead_of_its_end_once_at_most(device):
-    launches = 20
-    async with aiogpu.Runtime(device) as gpu:
-        total = await gpu.zeros(1, "i4")
-        await gpu.load(count_slowly.module)
-        before = gpu.stats().wakes
-        for _ in range(launches):
+def test_waiting_for_a_long_kernel_runs_no_python(device):
+    class Selector(selectors.DefaultSelector):
+        def select(self, timeout=None):
+            sleeps.append(timeout != 0)
+            return super().select(timeout)
+
+    async def main():
+        async with aiogpu.Runtime(device) as gpu:
+            total = await gpu.zeros(1, "i4")
             await gpu.launch(count_slowly, (total, 20_000_000), size=1, block=1)
-        wakes = gpu.stats().wakes - before
-    assert wakes <= 2 * launches + 1  # the allocation's may be counted late
-    if device != "cpu":  # which may be too unsteady for an end to be foreseen
-        assert wakes > launches + 1
+            sleeps.clear()
+            for _ in range(launches):
+                await gpu.launch(count_slowly, (total, 20_000_000), size=1, block=1)
+            return sum(sleeps)
+
+    launches, sleeps = 20, []
+    with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(Selector())) as runner:
+        assert 0 < runner.run(main()) <= launches + 2  # wakes from before may come late
