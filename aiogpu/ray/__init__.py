@@ -8,6 +8,6 @@ if _find_spec("ray") is None:
     )
 
 from aiogpu.ray._pool import Pool
-from aiogpu.ray._slot import ActorLost, ActorStatus
+from aiogpu._pool.supervisor import ActorLost, ActorStatus
 
 __all__ = ["ActorLost", "ActorStatus", "Pool"]

@@ -10,10 +10,10 @@ from typing import Any, Self, TypeVar
 import anyio
 
 from aiogpu import AiogpuError, ArgumentError, Runtime, RuntimeClosed
-from aiogpu.ray import _thread
+from aiogpu._loops import threads as _thread
 from aiogpu.ray._connection import split_address
-from aiogpu.ray._router import Router
-from aiogpu.ray._slot import ActorStatus
+from aiogpu._pool.router import Router
+from aiogpu._pool.supervisor import ActorStatus
 
 T = TypeVar("T")
 Setup = Callable[[Runtime], Awaitable[Any] | AbstractAsyncContextManager[Any]]

@@ -31,7 +31,9 @@ from pool.cluster_calls import (
 
 pytest.importorskip("ray")
 
-from aiogpu.ray import ActorLost, Pool, _slot, _thread
+from aiogpu._loops import threads as _thread
+from aiogpu._pool import supervisor as _slot
+from aiogpu.ray import ActorLost, Pool
 
 MAX_PENDING = 24
 

@@ -21,7 +21,8 @@ from pool.cluster_calls import DEADLINE, Gate, alive, held, tripled, until, visi
 
 ray = pytest.importorskip("ray")
 
-from aiogpu.ray import ActorLost, Pool, _actor  # noqa: E402
+from aiogpu._pool import worker as _actor  # noqa: E402
+from aiogpu.ray import ActorLost, Pool  # noqa: E402
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 

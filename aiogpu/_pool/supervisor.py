@@ -13,9 +13,9 @@ from ray.exceptions import RayError, TaskCancelledError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from aiogpu import AiogpuError, DeviceFault, RuntimeClosed
-from aiogpu.ray._actor import Actor, Reply
+from aiogpu._pool.worker import Actor, Reply
 from aiogpu.ray._connection import check_connected
-from aiogpu.ray._parcels import Failure, Parcel
+from aiogpu._pool.pickling import Failure, Parcel
 
 # How long the calls on a faulted actor have to report their own outcomes.
 _FAULT_GRACE = 2.0

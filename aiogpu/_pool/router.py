@@ -9,8 +9,8 @@ import ray
 
 from aiogpu import AiogpuError, ArgumentError, DeviceFault, Overloaded, RuntimeClosed
 from aiogpu.ray._connection import connected
-from aiogpu.ray._parcels import Failure, Parcel, pack, unpack
-from aiogpu.ray._slot import ActorLost, Recipe, Running, Slot
+from aiogpu._pool.pickling import Failure, Parcel, pack, unpack
+from aiogpu._pool.supervisor import ActorLost, Recipe, Running, Slot
 
 # How long actors may take to close, once no call is awaited any more.
 CLOSE_TIMEOUT = 10.0

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import ray
 
 from aiogpu import ArgumentError, DeviceFault, Runtime
-from aiogpu.ray._parcels import Failure, Parcel, pack, unpack
+from aiogpu._pool.pickling import Failure, Parcel, pack, unpack
 
 
 class Reply(NamedTuple):

@@ -1,0 +1,1 @@
+"""Supervised worker processes: what `aiogpu.Pool` and `aiogpu.ray.Pool` share."""
