@@ -12,7 +12,9 @@ from typing import Any, Generic, Self, TypeVar
 import anyio
 
 from aiogpu._errors import AiogpuError, ArgumentError, Overloaded, RuntimeClosed
-from aiogpu._loops.tasks import Failure, Signal, Waiter, check_bound, open_tasks
+from aiogpu._loops import running_loop
+from aiogpu._loops.loop import Waiter
+from aiogpu._loops.tasks import Failure, Signal, check_bound
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -59,7 +61,7 @@ class Batcher(Generic[Item, Result]):
         if self._entered:
             raise AiogpuError("Batcher: it was entered before. Make a new one.")
         self._entered = True
-        self._tasks = await open_tasks()
+        self._tasks = await running_loop().open_tasks()
         self._changed, self._idle = Signal(self._tasks), Signal(self._tasks)
         self._open = True
         self._tasks.start(self._dispatch)

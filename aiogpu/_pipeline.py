@@ -12,7 +12,9 @@ from typing import Any, NoReturn
 import anyio
 
 from aiogpu._errors import ArgumentError, RuntimeClosed
-from aiogpu._loops.tasks import Failure, Signal, Tasks, check_bound, open_tasks
+from aiogpu._loops import running_loop
+from aiogpu._loops.loop import Tasks
+from aiogpu._loops.tasks import Failure, Signal, check_bound
 
 Source = Iterable[Any] | AsyncIterable[Any]
 Stage = Callable[[Any], Any]
@@ -67,7 +69,7 @@ class _Unopened(AbstractAsyncContextManager[AsyncIterator[Any]]):
 async def _running(
     source: Source, stages: tuple[Stage, ...], max_in_flight: int, ordered: bool
 ) -> AsyncIterator[AsyncIterator[Any]]:
-    tasks = await open_tasks()
+    tasks = await running_loop().open_tasks()
     results = _Results(tasks, stages, max_in_flight, ordered)
     try:
         tasks.start(results.feed, source)

@@ -6,7 +6,9 @@ import contextvars
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
-from aiogpu._loops.loop import Waiter, WorkView, wrong_loop
+import anyio
+
+from aiogpu._loops.loop import Job, Tasks, Waiter, WorkView, wrong_loop
 from aiogpu._pump import Ticket
 
 T = TypeVar("T")
@@ -64,6 +66,9 @@ class AsyncioLoop:
         # Not yielding could hold other tasks up, on a loop that does not show if any are ready.
         self.new_spinning_future = _SpinningFuture if hasattr(loop, "_ready") else LaunchFuture
 
+    async def open_tasks(self) -> Tasks:
+        return _AsyncioTasks(self.identity)
+
     def new_waiter(self) -> Waiter:
         return self.identity.create_future()
 
@@ -92,3 +97,24 @@ class AsyncioLoop:
 
     def is_closed(self) -> bool:
         return self.identity.is_closed()
+
+
+class _AsyncioTasks:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self.new_waiter: Callable[[], Waiter] = loop.create_future
+        self.time: Callable[[], float] = loop.time
+        self._context = contextvars.copy_context()
+        self._running: set[asyncio.Task[None]] = set()
+
+    def start(self, job: Job, *args: Any) -> None:
+        task = self._loop.create_task(job(*args), context=self._context.copy())
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+
+    async def stop(self) -> None:
+        for task in self._running:
+            task.cancel()
+        if self._running:
+            with anyio.CancelScope(shield=True):
+                await asyncio.wait(self._running)

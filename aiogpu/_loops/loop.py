@@ -1,21 +1,40 @@
 """The interface to an event loop, and what every loop's `LaunchFuture` has in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, Protocol
 
 from aiogpu._errors import AiogpuError
 from aiogpu._pump import Ticket
 from aiogpu._stats import State, Timing, timing_of
 
+Job = Callable[..., Coroutine[Any, Any, None]]
+
 
 class Waiter(Protocol):
-    """The part of `asyncio.Future` that the runtime uses."""
+    """Part of `asyncio.Future`. It is done from the moment that its awaiting task is cancelled."""
 
     def done(self) -> bool: ...
+    def cancel(self, msg: Any = None) -> bool: ...
     def set_result(self, result: Any, /) -> None: ...
     def set_exception(self, error: BaseException, /) -> None: ...
     def exception(self) -> BaseException | None: ...
     def __await__(self) -> Any: ...
+
+
+class Tasks(Protocol):
+    """Background jobs that see the context variables of their owner, and handle their own errors.
+
+    anyio's task groups would do, but on asyncio they must be left by the task that entered them,
+    which a web framework's start and stop hooks do not promise.
+    """
+
+    new_waiter: Callable[[], Waiter]
+    time: Callable[[], float]
+
+    def start(self, job: Job, *args: Any) -> None: ...
+
+    async def stop(self) -> None:
+        """Cancel the jobs and wait for them to end."""
 
 
 class Loop(Protocol):
@@ -32,6 +51,9 @@ class Loop(Protocol):
     @property
     def new_spinning_future(self) -> Callable[[], object]:
         """For work that is expected to end within microseconds."""
+
+    async def open_tasks(self) -> Tasks:
+        """The caller must `await stop()` on the result."""
 
     def new_waiter(self) -> Waiter: ...
     def watch(self, descriptor: int, callback: Callable[[], None]) -> None: ...

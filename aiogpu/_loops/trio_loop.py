@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import contextvars
 import functools
 import logging
 from collections.abc import Callable, Generator
@@ -10,7 +11,7 @@ from typing import Any, Self
 
 import trio
 
-from aiogpu._loops.loop import Waiter, WorkView, wrong_loop
+from aiogpu._loops.loop import Job, Tasks, Waiter, WorkView, wrong_loop
 from aiogpu._pump import Ticket
 
 _log = logging.getLogger("aiogpu")
@@ -20,14 +21,14 @@ class TrioWaiter:
     """The part of `asyncio.Future` that makes sense on trio, with the same meaning."""
 
     def __init__(self) -> None:
-        self._event = trio.Event()
+        self._awaiting: list[trio.lowlevel.Task] = []
         self._result: Any = None
         self._error: BaseException | None = None
-        self._cancelled = self._unretrieved = False
+        self._done = self._cancelled = self._unretrieved = False
         self._callbacks: list[Callable[[Any], object]] = []
 
     def done(self) -> bool:
-        return self._event.is_set()
+        return self._done
 
     def cancelled(self) -> bool:
         return self._cancelled
@@ -35,7 +36,7 @@ class TrioWaiter:
     def cancel(self, msg: Any = None) -> bool:
         if self.done():
             return False
-        self._cancelled = True
+        self._cancelled, self._result = True, msg
         self._finish()
         return True
 
@@ -45,7 +46,7 @@ class TrioWaiter:
         self._unretrieved = False
         if self._cancelled:
             # Only trio itself may raise trio.Cancelled.
-            raise concurrent.futures.CancelledError("The future was cancelled.")
+            raise concurrent.futures.CancelledError(self._result or "The future was cancelled.")
         return self._error
 
     def result(self) -> Any:
@@ -67,17 +68,27 @@ class TrioWaiter:
             self._finish()
 
     def _finish(self) -> None:
-        self._event.set()
+        self._done = True
+        while self._awaiting:
+            trio.lowlevel.reschedule(self._awaiting.pop())
         callbacks, self._callbacks = self._callbacks, []
         for callback in callbacks:
             trio.lowlevel.current_trio_token().run_sync_soon(_guarded, callback, self)
 
     async def _wait(self) -> Any:
-        try:
-            await self._event.wait()
-        except BaseException:
+        if self._done:
+            await trio.lowlevel.checkpoint()
+            return self.result()
+
+        def abort(_: object) -> trio.lowlevel.Abort:
+            self._awaiting.remove(task)
             self.cancel()
-            raise
+            return trio.lowlevel.Abort.SUCCEEDED
+
+        self._awaiting.append(task := trio.lowlevel.current_task())
+        await trio.lowlevel.wait_task_rescheduled(abort)
+        if self._cancelled:  # perhaps through another task, by a scope that this one is in too
+            await trio.lowlevel.checkpoint_if_cancelled()
         return self.result()
 
     def __await__(self) -> Generator[Any, None, Any]:
@@ -131,6 +142,10 @@ class TrioLoop:
         self._watching = trio.CancelScope()
         self._ending = False  # trio cancels system tasks first, and finalizes generators later
 
+    async def open_tasks(self) -> Tasks:
+        manager = trio.open_nursery()
+        return _TrioTasks(manager, await manager.__aenter__())
+
     def new_waiter(self) -> Waiter:
         return TrioWaiter()
 
@@ -180,6 +195,26 @@ class TrioLoop:
         except trio.RunFinishedError:
             return True
         return False
+
+
+class _TrioTasks:
+    def __init__(
+        self, manager: contextlib.AbstractAsyncContextManager[trio.Nursery], nursery: trio.Nursery
+    ) -> None:
+        self._manager, self._nursery = manager, nursery
+        self.new_waiter: Callable[[], Waiter] = TrioWaiter
+        self.time: Callable[[], float] = trio.current_time
+        self._context = contextvars.copy_context()
+
+    def start(self, job: Job, *args: Any) -> None:
+        self._context.copy().run(lambda: self._nursery.start_soon(job, *args))
+
+    async def stop(self) -> None:
+        # The nursery is not told of the owner's error, which it would wrap in a group. The shield
+        # keeps an outer cancel from replacing that error.
+        self._nursery.cancel_scope.shield = True
+        self._nursery.cancel_scope.cancel()
+        await self._manager.__aexit__(None, None, None)
 
 
 def running_token() -> object:
