@@ -11,9 +11,11 @@ from aiogpu._errors import (
     LaunchError,
     Overloaded,
     RuntimeClosed,
+    WorkerLost,
 )
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._pipeline import pipeline
+from aiogpu._pool.local.pool import Pool, WorkerStatus
 from aiogpu._program.arguments import Arg, Pointer
 from aiogpu._program.module import BoundKernel, Kernel, Module
 from aiogpu._runtime.default import current_runtime, launch
@@ -42,10 +44,13 @@ __all__ = [
     "Module",
     "Overloaded",
     "Pointer",
+    "Pool",
     "Runtime",
     "RuntimeClosed",
     "Stats",
     "Stream",
+    "WorkerLost",
+    "WorkerStatus",
     "current_runtime",
     "launch",
     "pipeline",

@@ -39,3 +39,7 @@ class DeviceFault(AiogpuError):
 
 class RuntimeClosed(AiogpuError):
     """The runtime is not open in this process."""
+
+
+class WorkerLost(AiogpuError):
+    """A pool's worker died with the call, which may have run, or there was none to take it."""

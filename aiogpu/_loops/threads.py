@@ -1,66 +1,50 @@
-"""The one thread that calls Ray, so that no caller's loop waits on it.
-
-It never ends: Linux kills the processes of a local Ray when the thread that started them exits.
-"""
+"""Awaiting asyncio code that runs on another thread, from asyncio or trio."""
 
 import asyncio
 import concurrent.futures
-import contextlib
-import os
 import threading
-from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from typing import NoReturn, TypeVar
 
-import anyio
+from aiogpu._loops import running_loop
+from aiogpu._loops.loop import resolve
 
 T = TypeVar("T")
 
 _lock = threading.Lock()
-_loop: asyncio.AbstractEventLoop | None = None
+_background: asyncio.AbstractEventLoop | None = None
 
 
-def submit(coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-    """Run a coroutine on the thread. Cancelling the future cancels it."""
-    global _loop
+def background_loop() -> asyncio.AbstractEventLoop:
+    """An asyncio loop on a thread of aiogpu's.
+
+    It never ends: Linux kills the processes of a local Ray when the thread that started them exits.
+    """
+    global _background
     with _lock:
-        if _loop is None:
-            _loop = asyncio.SelectorEventLoop()
-            threading.Thread(target=_loop.run_forever, name="aiogpu-ray", daemon=True).start()
-        return asyncio.run_coroutine_threadsafe(coroutine, _loop)
+        if _background is None:
+            _background = asyncio.SelectorEventLoop()
+            name = "aiogpu-background"
+            threading.Thread(target=_background.run_forever, name=name, daemon=True).start()
+        return _background
 
 
 async def wait(future: concurrent.futures.Future[T]) -> T:
-    """Await the future from asyncio or trio. A cancel leaves it running."""
-    done = anyio.Event()
-    call_soon: Callable[[Callable[[], None]], object]
-    try:
-        call_soon = asyncio.get_running_loop().call_soon_threadsafe
-    except RuntimeError:
-        import trio
-
-        call_soon = trio.lowlevel.current_trio_token().run_sync_soon
-
-    def wake(_: object) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has ended
-            call_soon(done.set)
-
-    future.add_done_callback(wake)
-    await done.wait()
+    """A cancel leaves the future running."""
+    loop = running_loop()
+    waiter = loop.new_waiter()
+    future.add_done_callback(lambda _: loop.call_from_thread(lambda: resolve(waiter)))
+    await waiter
     return future.result()
 
 
-def cancelled_error(message: str) -> BaseException:
-    """What awaiting a cancelled future raises on the caller's loop."""
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return concurrent.futures.CancelledError(message)  # only trio may raise trio.Cancelled
-    return asyncio.CancelledError(message)
+async def raise_cancelled(message: str) -> NoReturn:
+    """Raise what awaiting a cancelled future raises on the running loop."""
+    waiter = running_loop().new_waiter()
+    waiter.cancel(message)
+    await waiter
+    raise AssertionError("A cancelled waiter gave a result.")
 
 
-def _forget_in_child() -> None:
-    global _lock, _loop
-    _lock, _loop = threading.Lock(), None
-
-
-os.register_at_fork(after_in_child=_forget_in_child)
+def reset_after_fork() -> None:
+    global _lock, _background
+    _lock, _background = threading.Lock(), None

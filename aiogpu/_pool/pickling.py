@@ -1,74 +1,107 @@
 """Values and errors on their way between processes.
 
-Ray's own pickling would deliver arrays that are read-only views of its store, errors wrapped in
-its own classes, and a new copy of a module with every call, to be loaded again each time.
+Plain pickling would copy each array twice more, lose errors that have their own `__init__`, and
+deliver a new copy of a module with every call, to be loaded again each time.
 """
 
 import contextlib
 import functools
 import io
 import pickle
+import sys
 import traceback
 import uuid
 import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
-from ray.cloudpickle import CloudPickler
 
-from aiogpu import AiogpuError, Module
+from aiogpu._errors import AiogpuError
+from aiogpu._program.module import Module
 
+Bytes = np.ndarray[Any, np.dtype[np.uint8]]
+
+# A smaller array costs less to copy into the pickle than to carry beside it.
+_LEAST_BUFFER_BYTES = 32 << 10
 _KEPT_MODULES = 256
+_DLPACK_DEVICES = (2, 13)  # CUDA, and CUDA managed memory
 
-_names: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
-_arrived: weakref.WeakValueDictionary[tuple[str, str], Module] = weakref.WeakValueDictionary()
-
-
-class Parcel(NamedTuple):
-    pickled: bytes
-    buffers: list[np.ndarray[Any, Any]]
-    """The contents of arrays, kept apart because Ray and NumPy copy them without the GIL."""
+_identities: weakref.WeakKeyDictionary[Module, str] = weakref.WeakKeyDictionary()
+_arrived: weakref.WeakValueDictionary[str, Module] = weakref.WeakValueDictionary()
+_arrived_source: weakref.WeakKeyDictionary[Module, object] = weakref.WeakKeyDictionary()
 
 
-def pack(value: object) -> Parcel:
-    file = io.BytesIO()
-    buffers: list[pickle.PickleBuffer] = []
-    _Pickler(file, 5, buffers.append).dump(value)  # type: ignore[no-untyped-call]
-    return Parcel(file.getvalue(), [np.frombuffer(each.raw(), np.uint8) for each in buffers])
+class Pickled(NamedTuple):
+    data: bytes | memoryview
+    buffers: list[Bytes]
+    """The contents of large arrays. These are views, until `snapshot`."""
+
+    def snapshot(self) -> "Pickled":
+        return Pickled(self.data, [each.copy() for each in self.buffers]) if self.buffers else self
 
 
-def unpack(parcel: Parcel) -> Any:
-    return pickle.loads(parcel.pickled, buffers=[each.copy() for each in parcel.buffers])
+def unpack(pickled: Pickled) -> Any:
+    # Ray delivers views of its store, which are read-only.
+    buffers = [each if each.flags.writeable else each.copy() for each in pickled.buffers]
+    return pickle.loads(pickled.data, buffers=buffers)
 
 
 class Failure(NamedTuple):
-    parcel: Parcel | None
+    """An error that a worker raised."""
+
+    pickled: Pickled | None
     summary: str
     traceback: str
 
-    @classmethod
-    def of(cls, error: BaseException) -> "Failure":
+    def error(self, worker: str) -> Exception:
+        error: Exception = AiogpuError(
+            f"{worker.capitalize()} raised an error that cannot be raised here: {self.summary}"
+        )
+        if self.pickled is not None:
+            with contextlib.suppress(Exception):
+                error = unpack(self.pickled)
+        error.add_note(f"Raised in {worker}:\n{self.traceback}")
+        return error
+
+
+class Packer:
+    """Pickles with `base`, which is cloudpickle's `Pickler` or Ray's copy of it."""
+
+    def __init__(self, base: type[pickle.Pickler], *, device_arrays: bool) -> None:
+        class Pickler(base):  # type: ignore[valid-type,misc]
+            def reducer_override(self, value: Any) -> Any:
+                if isinstance(value, Module):
+                    return _reduce_module(value)
+                if not device_arrays and _is_on_a_gpu(value):
+                    raise TypeError(f"it holds a device array ({type(value).__name__})")
+                return _reduce_tensor(value) or super().reducer_override(value)
+
+        self._pickler = Pickler
+
+    def pack(self, value: object) -> Pickled:
+        file, buffers = io.BytesIO(), []
+
+        def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+            if (raw := buffer.raw()).nbytes < _LEAST_BUFFER_BYTES:
+                return True
+            buffers.append(np.frombuffer(raw, np.uint8))
+            return False
+
+        self._pickler(file, 5, stays_in_pickle).dump(value)
+        return Pickled(file.getvalue(), buffers)
+
+    def failure(self, error: BaseException) -> Failure:
         summary = "".join(traceback.format_exception_only(error)).strip()
         text = "".join(traceback.format_exception(error)).rstrip()
-        # An exit or an interrupt is the actor's own, and must not end the caller.
-        for form in (error, _WithoutInit(error)) if isinstance(error, Exception) else ():
-            with contextlib.suppress(Exception):
-                if unpack(parcel := pack(form)).args == error.args:
-                    return cls(parcel, summary, text)
-        with contextlib.suppress(Exception):  # arguments need not compare equal to their copies
-            if isinstance(error, Exception):
-                return cls(pack(error), summary, text)
-        return cls(None, summary, text)
-
-    def error(self, actor: str) -> Exception:
-        error: Exception = AiogpuError(
-            f"The actor raised an error that cannot be raised here: {self.summary}"
-        )
-        if self.parcel is not None:
-            with contextlib.suppress(Exception):
-                error = unpack(self.parcel)
-        error.add_note(f"Raised in {actor}:\n{self.traceback}")
-        return error
+        # An exit or an interrupt is the worker's own, and must not end the caller.
+        if isinstance(error, Exception):
+            for form in (error, _WithoutInit(error)):
+                with contextlib.suppress(Exception):
+                    if unpack(pickled := self.pack(form)).args == error.args:
+                        return Failure(pickled, summary, text)
+            with contextlib.suppress(Exception):  # arguments need not compare equal to their copies
+                return Failure(self.pack(error), summary, text)
+        return Failure(None, summary, text)
 
 
 class _WithoutInit:
@@ -85,22 +118,36 @@ def _new_error(kind: type[Exception], args: tuple[object, ...]) -> Exception:
     return kind.__new__(kind, *args)
 
 
-class _Pickler(CloudPickler):
-    def reducer_override(self, value: object) -> Any:
-        if not isinstance(value, Module):
-            return super().reducer_override(value)  # type: ignore[no-untyped-call]
-        # A reload replaces the source, and so makes it a new module to the actors.
-        return _same_module, ((_name(value), _name(value._source)), pickle.dumps(value))
+def _is_on_a_gpu(value: Any) -> bool:
+    locate = getattr(type(value), "__dlpack_device__", None)
+    return locate is not None and locate(value)[0] in _DLPACK_DEVICES
 
 
-def _name(thing: object) -> str:
-    return _names.get(thing) or _names.setdefault(thing, uuid.uuid4().hex)
+def _reduce_tensor(value: Any) -> tuple[Any, ...] | None:
+    """PyTorch's own pickling copies a tensor's whole storage into the pickle."""
+    torch = sys.modules.get("torch")
+    if torch is not None and type(value) is getattr(torch, "Tensor", None):
+        with contextlib.suppress(TypeError, RuntimeError):  # NumPy has no view of this one
+            return _tensor_of, (value.numpy(),)
+    return None
 
 
-def _same_module(key: tuple[str, str], pickled: bytes) -> Module:
-    module = _arrived.get(key)
-    if module is None:
-        module = _arrived[key] = pickle.loads(pickled)
+def _tensor_of(array: Any) -> Any:
+    return __import__("torch").from_numpy(array)
+
+
+def _reduce_module(module: Module) -> tuple[Any, ...]:
+    identity = _identities.get(module) or _identities.setdefault(module, uuid.uuid4().hex)
+    return _same_module, (identity, module.__getstate__())
+
+
+def _same_module(identity: str, state: dict[str, Any]) -> Module:
+    """The one that arrived before, unless the sender has reloaded it since."""
+    module = _arrived.get(identity)
+    if module is None or _arrived_source[module] != state["source"]:
+        module = _arrived[identity] = Module.__new__(Module)
+        module.__setstate__(state)
+        _arrived_source[module] = state["source"]
     return _keep_loaded(module)
 
 

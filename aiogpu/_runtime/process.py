@@ -9,6 +9,7 @@ import weakref
 
 from aiogpu._devices.cpu import device as cpu_device
 from aiogpu._devices.cuda import device as cuda_device
+from aiogpu._loops import threads
 from aiogpu._runtime import registry
 
 # A child has one thread. It replaces the locks that others held, and forgets the parent's devices.
@@ -16,6 +17,7 @@ _AFTER_FORK = (
     cpu_device.reset_after_fork,
     cuda_device.reset_after_fork,
     registry.reset_after_fork,
+    threads.reset_after_fork,
 )
 
 

@@ -8,7 +8,15 @@ import traceback
 from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 
-from aiogpu import ArgumentError, DeviceFault, Module, Overloaded, Runtime, RuntimeClosed
+from aiogpu import (
+    ArgumentError,
+    DeviceFault,
+    Module,
+    Overloaded,
+    Runtime,
+    RuntimeClosed,
+    WorkerLost,
+)
 from aiogpu.asgi._lifespan import Lifespan
 from aiogpu.asgi._request import CLIENT_LEFT, TIMED_OUT, Request
 from aiogpu.asgi._types import App, Receive, Scope, Send
@@ -25,7 +33,7 @@ _DETAILS = {
 
 
 def status_for(error: BaseException) -> int | None:
-    """504 for a timeout, 503 for a runtime that is full, faulted or closed, and otherwise None.
+    """504 for a timeout, 503 for a full, faulted or closed runtime or a lost worker, else None.
 
     A group of exceptions has a status if all of its members have one.
     """
@@ -34,7 +42,7 @@ def status_for(error: BaseException) -> int | None:
         return statuses[0] if all(statuses) else None
     if isinstance(error, TimeoutError):
         return TIMED_OUT
-    return 503 if isinstance(error, Overloaded | DeviceFault | RuntimeClosed) else None
+    return 503 if isinstance(error, Overloaded | DeviceFault | RuntimeClosed | WorkerLost) else None
 
 
 class GpuMiddleware:

@@ -7,7 +7,7 @@ if _find_spec("ray") is None:
         'aiogpu.ray needs Ray. Install it with: pip install "aiogpu[ray]"', name="ray"
     )
 
-from aiogpu.ray._pool import Pool
-from aiogpu._pool.supervisor import ActorLost, ActorStatus
+from aiogpu.ray._actor import ActorLost
+from aiogpu.ray._pool import ActorStatus, Pool
 
 __all__ = ["ActorLost", "ActorStatus", "Pool"]

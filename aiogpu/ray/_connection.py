@@ -4,19 +4,14 @@ import contextlib
 import os
 import socket
 from collections.abc import Iterator
-from unittest import mock
 
 import ray
-from ray._private import node, ray_constants
 
 from aiogpu import AiogpuError, ArgumentError
+from aiogpu.ray._private_names import NO_IDLE_WORKERS, loopback_only, without_crash_reporter
 
 _LOOPBACK_HOSTS = ("127.0.0.1", "localhost", "::1")
 _REACH_TIMEOUT = 10.0
-
-# The first is how Ray keeps to loopback on laptops. Without it, Ray swaps even an explicit
-# 127.0.0.1 for the machine's outward address, which it finds by routing towards a public server.
-_LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 
 _users = 0
 _opened: str | None = None
@@ -45,8 +40,7 @@ def connected(address: str | None) -> Iterator[None]:
     global _users, _opened
     if not ray.is_initialized():
         address = address or os.environ.get("RAY_ADDRESS") or "local"
-        # Ray's crash reporter takes SIGTERM too, and aborts a server 3 s into its draining.
-        with mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True):
+        with without_crash_reporter():
             _connect(address)
         _opened = address
     elif address not in (None, "auto", _opened, current := ray.get_runtime_context().gcs_address):
@@ -73,11 +67,7 @@ def _connect(address: str) -> None:
                     "local",
                     include_dashboard=False,
                     resources={"TPU": 0},  # detecting them can ask a cloud metadata server
-                    # Ray would hold the GIL until it had started an idle worker for each core.
-                    _system_config={
-                        "enable_worker_prestart": False,
-                        "prestart_worker_first_driver": False,
-                    },
+                    **NO_IDLE_WORKERS,
                 )
             return
         if host is not None:
@@ -85,6 +75,8 @@ def _connect(address: str) -> None:
             socket.create_connection((host, port), _REACH_TIMEOUT).close()
         with loopback_only() if host in _LOOPBACK_HOSTS else contextlib.nullcontext():
             ray.init(address)
+    except AiogpuError:
+        raise
     except Exception as error:
         ray.shutdown(wait_for_processes=True)
         if address == "local":
@@ -93,27 +85,3 @@ def _connect(address: str) -> None:
             f"Pool: cannot join Ray at {address}: {error}. Check the address, and that this "
             "machine is one of the cluster's nodes."
         ) from error
-
-
-@contextlib.contextmanager
-def loopback_only() -> Iterator[None]:
-    """Ray nodes that start within this listen on loopback and contact nothing else.
-
-    Ray has no setting for either patch. If a release renames one, this fails before Ray starts.
-    """
-    before = {name: os.environ.get(name) for name in _LOOPBACK_ONLY}
-    os.environ.update(_LOOPBACK_ONLY)
-    try:
-        # With the dashboard and usage reports both off, the API server's one remaining act is to
-        # ask cloud metadata servers where it is.
-        with (
-            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-            mock.patch.object(node.Node, "start_api_server"),
-        ):
-            yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value

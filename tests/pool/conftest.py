@@ -1,4 +1,7 @@
-"""A Ray cluster of two nodes on loopback. Its GPUs are only counts: the actors use the CPU."""
+"""`make_pool` runs a test on every kind of pool.
+
+Ray's is on a cluster of two nodes on loopback, whose GPUs are only counts: the actors use the CPU.
+"""
 
 import contextlib
 import secrets
@@ -8,7 +11,28 @@ from pathlib import Path
 
 import pytest
 
+import aiogpu
+from pool.calls import Gate
+
 TESTS = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu), "ray"])
+def make_pool(request):
+    """Local pools get no spares, so that they behave as Ray's does."""
+    if request.param != "ray":
+        return lambda workers, **more: aiogpu.Pool(request.param, workers=workers, spares=0, **more)
+    address = request.getfixturevalue("cluster").address
+    from aiogpu.ray import Pool
+
+    return lambda workers, **more: Pool(address, device="cpu", actors=workers, **more)
+
+
+@pytest.fixture
+def gate(tmp_path):
+    gate = Gate(tmp_path)
+    yield gate
+    gate.open()
 
 
 @pytest.fixture(scope="package")
@@ -38,7 +62,7 @@ def head(ray_environment):
     from ray._private import auto_init_hook
     from ray.cluster_utils import Cluster
 
-    from aiogpu.ray._connection import loopback_only
+    from aiogpu.ray._private_names import loopback_only
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(loopback_only())

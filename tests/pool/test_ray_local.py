@@ -6,9 +6,11 @@ import subprocess
 import sys
 
 import pytest
+from support.polling import until
 
-from pool.cluster_calls import alive, until
+from pool.calls import alive
 
+pytestmark = pytest.mark.slow
 pytest.importorskip("ray")
 
 PROGRAM = """

@@ -6,10 +6,11 @@ import threading
 
 import numpy as np
 import pytest
+from support.polling import DEADLINE
 
 import aiogpu
 from aiogpu.testing import Latch
-from pool.cluster_calls import DEADLINE, module
+from pool.calls import module
 
 
 async def scaled(gpu, factor):

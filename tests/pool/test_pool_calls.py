@@ -1,8 +1,9 @@
-"""Calls through a pool on two nodes, and what becomes of them when an actor dies or faults."""
+"""Calls through each kind of pool, and what becomes of them when a worker dies or faults."""
 
 import asyncio
 import concurrent.futures
 import os
+import re
 import signal
 import sys
 import threading
@@ -11,46 +12,36 @@ import anyio
 import anyio.from_thread
 import numpy as np
 import pytest
+from support.polling import until
 
 import aiogpu
+from aiogpu._pool import supervisor
 from aiogpu.testing import Latch
-from pool.cluster_calls import (
+from pool.calls import (
     SOURCE,
-    Gate,
     QuotaError,
     alive,
     held,
+    is_idle,
     module,
+    statuses,
     throw,
     trap,
     tripled,
-    until,
     visit,
     warm_up,
 )
 
-pytest.importorskip("ray")
-
-from aiogpu._loops import threads as _thread
-from aiogpu._pool import supervisor as _slot
-from aiogpu.ray import ActorLost, Pool
-
 MAX_PENDING = 24
 
-# Actors are slow to start, and nothing on their side depends on the caller's loop.
+# Workers are slow to start, and nothing on their side depends on the caller's loop.
 on_asyncio = pytest.mark.parametrize("anyio_backend", ["asyncio"])
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")
-def shared_pool(cluster):
-    pool = Pool(
-        cluster.address,
-        device="cpu",
-        setup=warm_up,
-        max_pending=MAX_PENDING,
-        runtime_options={"max_streams": 1},
-    )
+def shared_pool(make_pool):
+    pool = make_pool(2, setup=warm_up, max_pending=MAX_PENDING, runtime_options={"max_streams": 1})
     with (
         anyio.from_thread.start_blocking_portal() as portal,
         portal.wrap_async_context_manager(pool),
@@ -60,19 +51,12 @@ def shared_pool(cluster):
 
 @pytest.fixture
 async def pool(shared_pool):
-    await until(lambda: all(each.ready and not each.calls for each in shared_pool.actors()))
+    await until(lambda: is_idle(shared_pool))
     return shared_pool
 
 
-@pytest.fixture
-def gate(tmp_path):
-    gate = Gate(tmp_path)
-    yield gate
-    gate.open()
-
-
 async def test_a_kernel_runs_on_a_copy_of_the_arguments(pool):
-    for size in (4, 1 << 18):  # in the message, and through the object store
+    for size in (4, 1 << 18):  # in the message, and beside it
         x = np.arange(size, dtype="f4")
         result = await pool.call(tripled, x)
         np.testing.assert_array_equal(x, np.arange(size))
@@ -80,17 +64,41 @@ async def test_a_kernel_runs_on_a_copy_of_the_arguments(pool):
         assert result.flags.writeable
 
 
-async def test_each_node_has_an_actor_that_keeps_its_own_state(pool):
-    first, second = pool.actors()
-    assert first.node != second.node
-    assert (first.device, second.device, pool.healthy) == ("cpu", "cpu", True)
+@on_asyncio
+async def test_arrays_of_every_layout_travel_side_by_side(pool):
+    async def echo(gpu, state, value):
+        return value
+
+    generator = np.random.default_rng(0)
+    square = generator.random((700, 700))
+    arrays = [square, square.T, square[::2, 1:], square.astype(">f2"), square[:0], square > 0.5]
+    arrays += [generator.integers(0, 256, (1 << 19) + extra, "u1") for extra in (-1, 0, 1)]
+    values = [*arrays, {"all": arrays, "bytes": square.tobytes()}]
+    results = await asyncio.gather(*(pool.call(echo, each) for each in values))
+    np.testing.assert_equal(results, values)
+
+
+@on_asyncio
+async def test_a_result_is_what_it_was_when_fn_returned(pool):
+    async def reuse_a_buffer(gpu, state, value):
+        buffer = state.setdefault("buffer", np.empty(1 << 20, "i4"))
+        buffer[:] = value
+        return buffer
+
+    results = await asyncio.gather(*(pool.call(reuse_a_buffer, value) for value in range(6)))
+    assert [(each.min(), each.max()) for each in results] == [(value, value) for value in range(6)]
+
+
+async def test_each_worker_keeps_its_own_state(pool):
+    first, second = statuses(pool)
+    assert (first.pid != second.pid, pool.healthy) == (True, True)
     visits = [await pool.call(visit) for _ in range(4)]
-    for actor in (first, second):
-        (_, maker, count), later = [each for each in visits if each[0] == actor.pid]
-        assert (maker, later) == (actor.pid, (actor.pid, actor.pid, count + 1))
+    for worker in (first, second):
+        (_, maker, count), later = [each for each in visits if each[0] == worker.pid]
+        assert (maker, later) == (worker.pid, (worker.pid, worker.pid, count + 1))
 
 
-async def test_calls_go_to_the_least_loaded_actor(pool, gate):
+async def test_calls_go_to_the_least_loaded_worker(pool, gate):
     async with anyio.create_task_group() as group:
         group.start_soon(pool.call, held, gate)
         (busy,) = await gate.reached()
@@ -98,7 +106,7 @@ async def test_calls_go_to_the_least_loaded_actor(pool, gate):
         for _ in range(5):
             group.start_soon(pool.call, held, gate)
         assert (await gate.reached(count=6)).count(busy) == 3
-        assert [actor.calls for actor in pool.actors()] == [3, 3]
+        assert [worker.calls for worker in statuses(pool)] == [3, 3]
         gate.open()
 
 
@@ -111,6 +119,8 @@ async def test_a_module_that_travels_with_calls_is_loaded_once(pool):
 
     travelling = aiogpu.Module(SOURCE)
     assert [await pool.call(count, travelling["count"]) for _ in range(4)] == [1, 1, 2, 2]
+    travelling["scale"]  # naming another kernel does not make it another module
+    assert await pool.call(count, travelling["count"]) == 3
     async with aiogpu.Runtime("cpu") as gpu:
         await gpu.reload(travelling, SOURCE.replace("++launches", "-1"))
     assert await pool.call(count, travelling["count"]) == -1
@@ -130,7 +140,7 @@ async def test_a_module_that_travels_with_calls_is_loaded_once(pool):
     ],
 )
 async def test_an_error_keeps_its_class_and_its_details(pool, kind, args):
-    before = pool.actors()
+    before = statuses(pool)
     with pytest.raises(kind) as caught:
         await pool.call(throw, kind, *args, retries=1)
     (note,) = vars(caught.value).pop("__notes__")
@@ -138,7 +148,7 @@ async def test_an_error_keeps_its_class_and_its_details(pool, kind, args):
     expected = kind(*args)
     assert type(caught.value) is kind
     assert (str(caught.value), vars(caught.value)) == (str(expected), vars(expected))
-    assert pool.actors() == before
+    assert statuses(pool) == before
 
 
 async def test_a_bad_kernel_argument_is_an_argument_error(pool):
@@ -147,7 +157,7 @@ async def test_a_bad_kernel_argument_is_an_argument_error(pool):
 
 
 @on_asyncio
-async def test_what_cannot_travel_is_a_clear_error_and_harms_no_actor(pool):
+async def test_what_cannot_travel_is_a_clear_error_and_harms_no_worker(pool):
     async def lock(gpu, state):
         return threading.Lock()
 
@@ -161,7 +171,7 @@ async def test_what_cannot_travel_is_a_clear_error_and_harms_no_actor(pool):
     async def absent(gpu, state):
         return Absent()
 
-    before = pool.actors()
+    before = statuses(pool)
     for kind, message, call in [
         (aiogpu.ArgumentError, "cannot be pickled", (tripled, threading.Lock())),
         (aiogpu.ArgumentError, "cannot unpickle the call.*not_installed", (tripled, Absent())),
@@ -176,7 +186,7 @@ async def test_what_cannot_travel_is_a_clear_error_and_harms_no_actor(pool):
             await pool.call(*call)
     with pytest.raises(aiogpu.ArgumentError, match="retries is True"):
         await pool.call(visit, retries=True)
-    assert pool.actors() == before
+    assert statuses(pool) == before
 
 
 async def test_a_cancel_returns_at_once_and_drops_the_queued_kernel(pool, gate):
@@ -197,7 +207,7 @@ async def test_a_cancel_returns_at_once_and_drops_the_queued_kernel(pool, gate):
         await gate.reached()
         group.cancel_scope.cancel()
     await gate.reached("dropped")
-    assert sum(actor.calls for actor in pool.actors()) == 1  # it is still cleaning up
+    assert sum(worker.calls for worker in statuses(pool)) == 1  # it is still cleaning up
 
 
 @on_asyncio
@@ -205,20 +215,20 @@ async def test_a_cancel_at_any_moment_leaves_nothing_running(pool, gate):
     for moment in range(40):
         with anyio.move_on_after(moment * 0.0002):
             await pool.call(held, gate, np.zeros(moment % 2 << 15))  # large ones travel apart
-        await until(lambda: not any(actor.calls for actor in pool.actors()))
+        await until(lambda: not any(worker.calls for worker in statuses(pool)))
     await pool.call(visit)
-    await until(lambda: not any(actor.calls for actor in pool.actors()))
+    await until(lambda: not any(worker.calls for worker in statuses(pool)))
     assert len(gate.pids("cancelled")) == len(gate.pids("entered")) > 0
 
 
-async def test_a_cancel_in_the_actor_reaches_the_caller(pool, anyio_backend_name):
+async def test_a_cancel_in_the_worker_reaches_the_caller(pool, anyio_backend_name):
     async def await_cancelled(gpu, state):
         future = gpu.zeros(4)
         future.cancel()
         await future
 
     kind = concurrent.futures.CancelledError if anyio_backend_name == "trio" else None
-    with pytest.raises(kind or asyncio.CancelledError, match="in its actor"):
+    with pytest.raises(kind or asyncio.CancelledError, match="cancelled in its"):
         await pool.call(await_cancelled, retries=1)
 
 
@@ -235,7 +245,7 @@ async def test_pending_calls_are_bounded(pool, gate):
 
 
 async def load(pool, gate):
-    """Eight held calls on each actor, of which four may be retried."""
+    """Eight held calls on each worker, of which four may be retried."""
     calls = []
     for retries in (0, 1):
         calls += [
@@ -247,7 +257,7 @@ async def load(pool, gate):
 
 
 async def check_recovery(pool, gate, calls, before, victim, kind):
-    await gate.reached(count=20)  # the victim's four retries have reached an actor
+    await gate.reached(count=20)  # the victim's four retries have reached a worker
     gate.open()
     outcomes = await asyncio.gather(*calls, return_exceptions=True)
     assert [type(each) for each in outcomes[:8]].count(kind) == 4
@@ -255,53 +265,53 @@ async def check_recovery(pool, gate, calls, before, victim, kind):
     assert outcomes[8:] == [3.0 * value for value in range(8, 16)]
     assert len(gate.pids()) == 20
 
-    while not all(actor.ready for actor in pool.actors()):  # service goes on meanwhile
+    while not all(worker.ready for worker in statuses(pool)):  # service goes on meanwhile
         assert (await pool.call(visit))[0] != victim
         await anyio.sleep(0.05)
     await until(lambda: not alive(victim))
-    after = pool.actors()
+    after = statuses(pool)
     for old, new in zip(before, after, strict=True):
         replaced = old.pid == victim
         assert (new.pid != old.pid, new.restarts - old.restarts) == (replaced, replaced)
     visits = {(await pool.call(visit))[:2] for _ in after}
-    assert visits == {(actor.pid, actor.pid) for actor in after}
+    assert visits == {(worker.pid, worker.pid) for worker in after}
 
 
 @on_asyncio
-async def test_an_actor_that_is_killed_under_load_is_replaced(pool, gate, caplog):
-    calls, before = await load(pool, gate), pool.actors()
+async def test_a_worker_that_is_killed_under_load_is_replaced(pool, gate, caplog):
+    calls, before = await load(pool, gate), statuses(pool)
     os.kill(victim := before[1].pid, signal.SIGKILL)
-    await check_recovery(pool, gate, calls, before, victim, ActorLost)
-    assert f"Replacing actor {victim}" in caplog.text
+    await check_recovery(pool, gate, calls, before, victim, aiogpu.WorkerLost)
+    assert re.search(rf"Replacing \w+ {victim}", caplog.text)
 
 
 @on_asyncio
 async def test_no_thread_can_see_a_successor_with_its_predecessors_count(pool, caplog):
-    old, seen = pool.actors()[0], set()
+    old, seen = statuses(pool)[0], set()
 
     def look(frame, event, arg):
-        """Looks between any two lines of the slot, as another thread might."""
-        if frame.f_code.co_filename != _slot.__file__:
+        """Looks between any two lines of the supervisor, as another thread might."""
+        if frame.f_code.co_filename != supervisor.__file__:
             return None
-        actor = pool.actors()[0]
-        seen.add((actor.pid == old.pid, actor.restarts - old.restarts))
+        worker = statuses(pool)[0]
+        seen.add((worker.pid == old.pid, worker.restarts - old.restarts))
         return look
 
     async def trace(function):
         sys.settrace(function)
 
-    await _thread.wait(_thread.submit(trace(look)))
+    pool._start(trace(look)).result()
     try:
         os.kill(old.pid, signal.SIGKILL)
-        await until(lambda: pool.actors()[0].pid != old.pid)
+        await until(lambda: statuses(pool)[0].pid != old.pid)
     finally:
-        await _thread.wait(_thread.submit(trace(None)))
+        pool._start(trace(None)).result()
     assert seen == {(True, 0), (False, 1)}
 
 
 @on_asyncio
-async def test_an_actor_that_faults_under_load_is_replaced(pool, gate, caplog):
-    calls, before = await load(pool, gate), pool.actors()
+async def test_a_worker_that_faults_under_load_is_replaced(pool, gate, caplog):
+    calls, before = await load(pool, gate), statuses(pool)
     with pytest.raises(aiogpu.DeviceFault, match="trap"):
         await pool.call(trap, gate)
     (victim,) = gate.pids("trapped")
@@ -310,7 +320,7 @@ async def test_an_actor_that_faults_under_load_is_replaced(pool, gate, caplog):
 
 
 @on_asyncio
-async def test_retries_end_and_calls_then_wait_for_a_new_actor(pool, gate, caplog):
+async def test_retries_end_and_calls_then_wait_for_a_new_worker(pool, gate, caplog):
     async def trap_in_a_group(gpu, state):
         async with asyncio.TaskGroup() as group:
             group.create_task(trap(gpu, state, gate))
@@ -318,7 +328,7 @@ async def test_retries_end_and_calls_then_wait_for_a_new_actor(pool, gate, caplo
     with pytest.raises(ExceptionGroup) as caught:
         await pool.call(trap_in_a_group, retries=1)
     assert caught.group_contains(aiogpu.DeviceFault)
-    assert sorted(gate.pids("trapped")) == sorted(actor.pid for actor in pool.actors())
+    assert sorted(gate.pids("trapped")) == sorted(worker.pid for worker in statuses(pool))
     assert not pool.healthy
     assert (await pool.call(visit))[0] not in gate.pids("trapped")
     assert pool.healthy
@@ -337,4 +347,4 @@ async def test_a_fault_with_no_call_in_flight_is_noticed(pool, gate, caplog):
     victim = await pool.call(trap_later)
     gate.open()
     await until(lambda: not alive(victim))
-    assert f"Replacing actor {victim}" in caplog.text
+    assert re.search(rf"Replacing \w+ {victim}", caplog.text)

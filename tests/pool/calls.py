@@ -1,16 +1,15 @@
-"""What the tests send to actors, and the files through which both sides keep in step."""
+"""What the tests send to workers, and the files through which both sides keep in step."""
 
 import asyncio
 import contextlib
 import os
 from pathlib import Path
 
-import anyio
 import numpy as np
+from support.polling import until
 
 import aiogpu
-
-DEADLINE = 60
+from aiogpu.testing import Latch
 
 SOURCE = """
 __device__ int launches;
@@ -20,14 +19,17 @@ extern "C" __global__ void scale(float* x, float factor, int n) {
 }
 extern "C" __global__ void count(int* out) { *out = ++launches; }
 extern "C" __global__ void trap() { __trap(); }
+extern "C" __global__ void write_to(long long address) { *(volatile int*)address = 1; }
 """
 module = aiogpu.Module(SOURCE)
 
 
-async def until(condition):
-    with anyio.fail_after(DEADLINE):
-        while not condition():
-            await anyio.sleep(0.01)
+def statuses(pool):
+    return pool.workers() if isinstance(pool, aiogpu.Pool) else pool.actors()
+
+
+def is_idle(pool):
+    return all(each.ready and not each.calls for each in statuses(pool))
 
 
 def alive(pid):
@@ -69,7 +71,8 @@ class Gate:
 
 async def warm_up(gpu):
     await gpu.load(module)
-    return {"made in": os.getpid(), "calls": 0, "factor": 3.0}
+    latch = await Latch(gpu).__aenter__()  # never released, so a hold lasts until its deadline
+    return {"made in": os.getpid(), "calls": 0, "factor": 3.0, "latch": latch}
 
 
 async def tripled(gpu, state, x):
@@ -90,6 +93,14 @@ async def held(gpu, state, gate, value=1.0):
 async def trap(gpu, state, gate):
     gate.note("trapped")
     await gpu.launch(module["trap"], grid=1, block=1)
+
+
+async def endless(gpu, state, gate):
+    """A kernel that takes no cancel token."""
+    future = state["latch"].hold()
+    await state["latch"].entered()
+    gate.note("spinning")
+    await future
 
 
 async def throw(gpu, state, kind, *args):

@@ -1,4 +1,4 @@
-"""Opening and closing pools, the GPUs that they reserve, and the Ray Serve example."""
+"""What is particular to Ray: joining it, the GPUs and nodes of actors, and the Serve example."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,6 @@ import http.client
 import os
 import re
 import runpy
-import signal
 import socket
 import sys
 import threading
@@ -15,16 +14,20 @@ from pathlib import Path
 import anyio
 import numpy as np
 import pytest
+from support.polling import DEADLINE, until
 
 import aiogpu
-from pool.cluster_calls import DEADLINE, Gate, alive, held, tripled, until, visit, warm_up
+from pool.calls import Gate, held, tripled, visit, warm_up
 
 ray = pytest.importorskip("ray")
 
-from aiogpu._pool import worker as _actor  # noqa: E402
-from aiogpu.ray import ActorLost, Pool  # noqa: E402
+from aiogpu.ray import ActorLost, Pool, _actor  # noqa: E402
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
+pytestmark = [
+    pytest.mark.anyio,
+    pytest.mark.slow,
+    pytest.mark.parametrize("anyio_backend", ["asyncio"]),
+]
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples/ray_serve/brighten.py"
@@ -61,12 +64,6 @@ def free_port():
         ({"address": 6379}, "HOST:PORT"),
         ({"device": "cuda:1"}, "Ray chooses"),
         ({"actors": 0}, "actors is 0"),
-        ({"max_pending": 1.5}, "max_pending is 1.5"),
-        ({"start_timeout": None}, "start_timeout is None"),
-        ({"setup": "warm"}, "setup is 'warm'"),
-        ({"runtime_options": {"streams": 1}}, "runtime_options"),
-        ({"runtime_options": {"on_fault": print}}, "runtime_options"),
-        ({"runtime_options": {"max_streams": 0}}, "max_streams is 0"),
     ],
 )
 async def test_bad_settings_are_refused_before_ray_is_touched(settings, message):
@@ -80,7 +77,7 @@ async def test_an_actor_finds_the_gpu_that_ray_gave_it(monkeypatch, visible, ord
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert _actor.Actor("auto")._device == f"cuda:{ordinal}"
+    assert _actor.own_device("auto") == f"cuda:{ordinal}"
 
 
 async def test_an_address_where_nothing_listens_is_a_clear_error():
@@ -88,10 +85,26 @@ async def test_an_address_where_nothing_listens_is_a_clear_error():
         await Pool(f"127.0.0.1:{free_port()}").__aenter__()
 
 
-async def test_joining_never_uses_the_loop_and_leaving_waits_for_calls(
-    cluster, tmp_path, monkeypatch
-):
-    gate, threads = Gate(tmp_path), {}
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ray_constants.ENABLE_RAY_CLUSTER",
+        "ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER",
+        "node.Node.start_api_server",
+    ],
+)
+async def test_ray_does_not_start_if_a_private_name_has_gone(monkeypatch, name):
+    started = []
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setattr(ray, "init", lambda *args, **kwargs: started.append(args))
+    monkeypatch.delattr(f"ray._private.{name}")
+    with pytest.raises(aiogpu.AiogpuError, match=f"has no ray._private.{name}"):
+        await Pool("local").__aenter__()
+    assert not started
+
+
+async def test_joining_never_uses_the_loop_and_each_node_gets_an_actor(cluster, monkeypatch):
+    threads = {}
 
     def spy(owner, name):
         def call(*args, **kwargs):
@@ -106,99 +119,18 @@ async def test_joining_never_uses_the_loop_and_leaving_waits_for_calls(
         spy(ray, name)
     spy(ray.actor.ActorHandle, "_actor_method_call")
 
-    @contextlib.asynccontextmanager
-    async def setup(gpu):
-        async with anyio.create_task_group():  # which must be left in the task that entered it
-            yield await warm_up(gpu)
-        gate.note(f"left with a healthy runtime: {gpu.healthy}")
-
-    async def open_once_closing():
-        await until(lambda: not pool.healthy)
-        with pytest.raises(aiogpu.RuntimeClosed, match="not open"):
-            await pool.call(visit)
-        gate.open()
-
-    async with Pool(cluster.address, device="cpu", actors=1, setup=setup) as pool:
-        abandoned, call = [asyncio.create_task(pool.call(held, gate)) for _ in range(2)]
-        (pid, _) = await gate.reached(count=2)
-        abandoned.cancel()
-        await gate.reached("cancelled")
-        opener = asyncio.create_task(open_once_closing())
-    assert await call == 3.0
-    await opener
-    assert gate.pids("left with a healthy runtime: True") == [pid]
-    await until(lambda: not alive(pid))
+    async with Pool(cluster.address, device="cpu", setup=warm_up) as pool:
+        first, second = pool.actors()
+        assert (first.node != second.node, first.device, second.device) == (True, "cpu", "cpu")
+        assert (await pool.call(visit))[0] in (first.pid, second.pid)
     assert not ray.is_initialized()
     assert threads.keys() == {*names, "_actor_method_call"}
     assert threading.get_ident() not in set().union(*threads.values())
-    with pytest.raises(aiogpu.AiogpuError, match="only once"):
-        await pool.__aenter__()
-
-
-async def test_leaving_on_an_error_stops_the_calls(connection, tmp_path):
-    gate = Gate(tmp_path)
-    with contextlib.suppress(ZeroDivisionError):
-        async with Pool(device="cpu", actors=1, setup=warm_up) as pool:
-            call = asyncio.create_task(pool.call(held, gate, retries=3))
-            (pid,) = await gate.reached()
-            raise ZeroDivisionError
-    with pytest.raises(aiogpu.RuntimeClosed, match="pool closed"):
-        await call
-    assert gate.pids("cancelled") == [pid]
-    await until(lambda: not alive(pid))
-    assert ray.is_initialized()
 
 
 async def test_another_address_than_the_open_connection_is_refused(connection):
     with pytest.raises(aiogpu.ArgumentError, match="already connected"):
         await Pool("local").__aenter__()
-
-
-async def test_a_failing_setup_raises_its_own_error_and_leaves_no_actor(connection, tmp_path):
-    gate = Gate(tmp_path)
-
-    async def setup(gpu):
-        gate.note("entered")
-        if (await gate.reached(count=2))[0] == os.getpid():
-            await gpu.load(aiogpu.Module("__global__ void broken() { undeclared(); }"))
-
-    with pytest.raises(aiogpu.CompileError, match="undeclared"):
-        await Pool(device="cpu", setup=setup).__aenter__()
-    await until(lambda: not any(map(alive, gate.pids())))
-
-
-async def test_cancelling_the_opening_leaves_no_actor(connection, tmp_path):
-    gate = Gate(tmp_path)
-    async with anyio.create_task_group() as group:
-        group.start_soon(Pool(device="cpu", actors=1, setup=lambda gpu: gate.hold()).__aenter__)
-        (pid,) = await gate.reached()
-        group.cancel_scope.cancel()
-    await until(lambda: not alive(pid))
-    assert not gate.pids("open")
-
-
-async def test_a_replacement_whose_setup_fails_is_tried_again(connection, tmp_path, caplog):
-    gate = Gate(tmp_path)
-
-    async def setup(gpu):
-        gate.note("entered")
-        if len(gate.pids()) > 1 and not gate.pids("open"):
-            raise OSError("the weights are missing")
-        return await warm_up(gpu)
-
-    async with Pool(device="cpu", actors=1, setup=setup, max_pending=1) as pool:
-        os.kill(pool.actors()[0].pid, signal.SIGKILL)
-        await until(lambda: "weights are missing" in caplog.text)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(pool._router, "_start_timeout", 0.05)  # too short to start an actor in
-            with pytest.raises(ActorLost, match=r"no actor was ready.*weights are missing"):
-                await pool.call(visit)
-        waiting, refused = [asyncio.create_task(pool.call(visit)) for _ in range(2)]
-        with pytest.raises(aiogpu.Overloaded):
-            await refused
-        gate.open()
-        assert (await waiting)[0] == gate.pids()[-1]
-    await until(lambda: not any(map(alive, gate.pids())))
 
 
 async def test_each_gpu_gets_one_actor_and_a_successor_gets_the_same_gpu(connection, caplog):
@@ -223,6 +155,7 @@ async def test_each_gpu_gets_one_actor_and_a_successor_gets_the_same_gpu(connect
             await pool.call(trap)
         await until(lambda: all(actor.ready for actor in pool.actors()))
         assert {await pool.call(where) for _ in gpus} == gpus
+    assert ray.is_initialized()
     await until(lambda: ray.available_resources().get("GPU") == 3)
 
 

@@ -1,0 +1,1 @@
+"""Workers that are child processes of this one."""
