@@ -9,16 +9,16 @@ class cancel_token {
   // use this to leave a block that still has a barrier ahead: see block_cancelled().
   __device__ bool cancelled() const {
 #ifdef __CUDA_ARCH__
-    // A whole GPU reading one address is slow, so each thread looks about every 100 us at most.
+    // A whole GPU reading one address is slow, so each thread checks about every 100 us at most.
     unsigned cycles;
     asm volatile("mov.u32 %0, %%clock;" : "=r"(cycles));
-    if (looked_ && cycles - looked_at_ < 200000u) return false;
-    if (look()) {
-      looked_ = 0;
+    if (checked_ && cycles - checked_at_ < 200000u) return false;
+    if (check()) {
+      checked_ = 0;
       return true;
     }
-    looked_ = 1;
-    looked_at_ = cycles;
+    checked_ = 1;
+    checked_at_ = cycles;
     return false;
 #else
     return __atomic_load_n(flag_, __ATOMIC_RELAXED) == stop_value_;
@@ -33,31 +33,38 @@ class cancel_token {
 
  private:
 #ifdef __CUDA_ARCH__
-  // Reading the host's flag crosses the bus. So one thread does it for all, and leaves the answer
-  // and the time in device memory. Blocks' first threads take turns; others stand in if none does.
-  __device__ bool look() const {
-    unsigned long long answer, asked_at, now;
+  // Reading the host's flag crosses the bus, so one thread at a time does it for all. In device
+  // memory, relay_[0] is the stop value once that was seen, and relay_[1] while a thread reads.
+  __device__ bool check() const {
+    unsigned long long seen, reading;
     asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];"
-                 : "=l"(answer), "=l"(asked_at)
+                 : "=l"(seen), "=l"(reading)
                  : "l"(relay_));
-    if (answer == stop_value_) return true;
+    if (seen == stop_value_) return true;
+    if (reading == stop_value_ || !may_read()) return false;
+    if (atomicExch(relay_ + 1, stop_value_) == stop_value_) return false;
+    const bool stop = *flag_ == stop_value_;
+    if (stop) atomicExch(relay_, stop_value_);
+    atomicExch(relay_ + 1, 0ull);
+    return stop;
+  }
+
+  // One thread of a warp may. A large grid of short threads would still queue at the atomic, so
+  // there a thread's first check reads only in every 32nd block.
+  __device__ bool may_read() const {
     unsigned lower_lanes;
     asm("mov.u32 %0, %%lanemask_lt;" : "=r"(lower_lanes));
     if (__activemask() & lower_lanes) return false;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-    const bool first = (threadIdx.x | threadIdx.y | threadIdx.z) == 0;
-    if (now - asked_at < (first ? 50000u : 300000u)) return false;
-    if (atomicCAS(relay_ + 1, asked_at, now) != asked_at || *flag_ != stop_value_) return false;
-    atomicExch(relay_, stop_value_);
-    return true;
+    const bool small_grid = 1ull * gridDim.x * gridDim.y * gridDim.z <= 256;
+    return checked_ || small_grid || (blockIdx.x + blockIdx.y + blockIdx.z) % 32 == 0;
   }
 #endif
 
   const volatile unsigned long long* flag_;
   unsigned long long* relay_;
   unsigned long long stop_value_;
-  mutable unsigned looked_;
-  mutable unsigned looked_at_;
+  mutable unsigned checked_;
+  mutable unsigned checked_at_;
 };
 
 }  // namespace aiogpu
