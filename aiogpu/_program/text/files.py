@@ -1,22 +1,19 @@
 """Reading and writing files: size limits, text encodings and atomic replacement."""
 
-import codecs
+import math
 import os
 import stat
 from collections.abc import Callable
 from pathlib import Path
+
+import charset_normalizer
 
 from aiogpu._errors import CompileError
 
 MAX_SOURCE_BYTES = 32 << 20
 MAX_BINARY_BYTES = 1 << 30
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "latin_1"]
 
 
 def check_size(name: str, size: int, limit: int) -> None:
@@ -45,20 +42,9 @@ def read_file(path: str, limit_for: Callable[[bytes], int]) -> bytes:
 
 
 def decode_text(data: bytes) -> str:
-    """Text in any encoding that editors save."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None:
-        start = data[:512].rstrip(b"\0")
-        if start[1::2].count(0) > len(start) // 4:
-            encoding = "utf-16-le"
-        elif start[::2].count(0) > len(start) // 4:
-            encoding = "utf-16-be"
-    if encoding is not None:
-        return clean_text(data.decode(encoding, errors="replace"))
-    try:
-        return clean_text(data.decode())
-    except UnicodeDecodeError:
-        return clean_text(data.removeprefix(codecs.BOM_UTF8).decode("latin-1"))
+    """With no threshold, since code looks like noise beside prose. Latin-1 then always fits."""
+    matches = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
+    return clean_text(str(matches[0]))
 
 
 def clean_text(text: str) -> str:
