@@ -1,20 +1,25 @@
 """The exceptions aiogpu raises. Each message names the operation, the cause and the remedy."""
 
+import re
+
+_LOG_LINES, _LOG_COLUMNS = 30, 300
+
 
 class AiogpuError(Exception):
     """Base of every aiogpu error."""
 
 
 class CompileError(AiogpuError):
-    """A module could not be read, compiled or loaded. `log` holds the compiler's own output."""
+    """A module could not be read, compiled or loaded. `log` holds the compiler's whole output."""
 
-    def __init__(self, message: str, log: str = "") -> None:
+    def __init__(self, message: str, log: str = "", *, show_log: bool = True) -> None:
         super().__init__(message, log)
         self.log = log
+        self._show_log = show_log
 
     def __str__(self) -> str:
         message: str = self.args[0]
-        return f"{message}\n{self.log}" if self.log else message
+        return f"{message}\n{_excerpt(self.log)}" if self.log and self._show_log else message
 
 
 class ArgumentError(AiogpuError):
@@ -43,3 +48,12 @@ class RuntimeClosed(AiogpuError):
 
 class WorkerLost(AiogpuError):
     """A pool's worker died with the call, which may have run, or there was none to take it."""
+
+
+def _excerpt(log: str) -> str:
+    """A short log whole. Of a long one, the part from its first error, which warnings may bury."""
+    lines = log.split("\n")
+    errors = (index for index, line in enumerate(lines) if re.search(r"\berror\b ?[:#]", line))
+    start = max(0, min(next(errors, 0), len(lines) - _LOG_LINES))
+    shown = "\n".join(line[:_LOG_COLUMNS] for line in lines[start : start + _LOG_LINES])
+    return log if shown == log else f"{shown}\n[Cut. The error's `log` has all {len(lines)} lines.]"

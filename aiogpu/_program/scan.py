@@ -65,6 +65,11 @@ def strip_comments(text: str) -> str:
     )
 
 
+def blank_comments_and_literals(text: str) -> str:
+    """Leave the code alone, each part on the line where it was."""
+    return _COMMENT_OR_LITERAL.sub(lambda match: " " + "\n" * match[0].count("\n"), text)
+
+
 def split_list(tokens: Sequence[str]) -> list[list[str]]:
     """Split at the commas that are outside all brackets."""
     pieces: list[list[str]] = [[]]

@@ -5,7 +5,6 @@ import re
 
 import pytest
 
-from aiogpu._errors import CompileError
 from aiogpu._program.module import Module
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -110,11 +109,10 @@ def test_an_absolute_include_outlives_the_working_directory(cpu_rig, tmp_path, m
     assert cpu_rig.answer(module["get"]) == 2
 
 
-def test_nvrtc_refuses_a_folder_whose_name_is_not_utf8(tmp_path, cupy):
+def test_nvrtc_takes_a_folder_whose_name_is_not_utf8(tmp_path, cupy):
     folder = tmp_path / os.fsdecode(b"caf\xe9")
-    write(folder, {"k.cu": f'#include "value.h"{GET}', "value.h": "#define VALUE 1"})
-    with pytest.raises(CompileError, match="only UTF-8 paths"):
-        Module.from_file(folder / "k.cu").ptx()
+    write(folder, {"k.cu": f'#include "value.h"{GET}', "value.h": "#define VALUE 4711"})
+    assert "4711" in Module.from_file(folder / "k.cu").ptx()
 
 
 def test_text_keeps_the_working_directory_of_its_declaration(cpu_rig, tmp_path, monkeypatch):

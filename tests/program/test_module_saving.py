@@ -216,6 +216,12 @@ PCI_GPU = {"sys/bus/pci/devices/0/vendor": "0x10de\n", "sys/bus/pci/devices/0/cl
         ({"dev/nvidia3": ""}, "-1", False),
         (PCI_GPU, None, True),
         (PCI_GPU | {".dockerenv": ""}, None, False),
+        (
+            {"dev/dxg": "", "usr/lib/wsl/drivers/nv.inf/libcuda.so.1.1": "", ".dockerenv": ""},
+            None,
+            True,
+        ),
+        ({"dev/dxg": "", "usr/lib/wsl/drivers/other.inf/other.so": ""}, None, False),
     ],
 )
 def test_gpu_presence(tmp_path, monkeypatch, files, visible, present):

@@ -6,7 +6,6 @@ import functools
 import hashlib
 import json
 import platform
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +15,10 @@ from aiogpu._devices.cpu.options import translate
 from aiogpu._devices.cpu.rewrite import rewrite
 from aiogpu._devices.cpu.toolchain import Compiler
 from aiogpu._errors import CompileError
-from aiogpu._program.compiling import probe
+from aiogpu._program.compiling import diagnosis, probe
 from aiogpu._program.compiling.cache import cached
+from aiogpu._program.compiling.scratch import temporary_directory
+from aiogpu._program.compiling.toolkit import C_HEADERS
 from aiogpu._program.source import Source, line_marker
 
 _HERE = Path(__file__).parent
@@ -63,7 +64,11 @@ def build_module(compiler: Compiler, source: Source, names: Sequence[str]) -> Bu
     epilogue = probe.epilogue(names) + _entry_points(names)
     key = ("cpu module", compiler, _own_digest(), probe.prelude(), source.digest, epilogue)
     build = functools.partial(_compile, compiler, source, names)
-    content = build() if source.computed_includes else cached(key, build)
+    try:
+        content = build() if source.computed_includes else cached(key, build)
+    except CompileError as error:
+        diagnosis.refuse_host_code(source, error.log)
+        raise
     header, _, library = content.partition(b"\n")
     kernels, variables = json.loads(header)
     return Build(library, [Kernel(*kernel) for kernel in kernels], variables)
@@ -85,8 +90,8 @@ def build_executor(compiler: Compiler) -> bytes:
 @contextlib.contextmanager
 def scratch_directory() -> Iterator[Path]:
     try:
-        with tempfile.TemporaryDirectory(prefix="aiogpu-") as directory:
-            yield Path(directory)
+        with temporary_directory() as directory:
+            yield directory
     except OSError as error:
         raise CompileError(
             f"The CPU device cannot write or load a module: {error}. Set TMPDIR to a directory "
@@ -108,7 +113,7 @@ def _compile(compiler: Compiler, source: Source, names: Sequence[str]) -> bytes:
         # Our <cuda_fp16.h> must win over a toolkit's, but not over a "file.h" of the user's.
         own, search = source.write_headers(scratch)
         paths = [word for path in search for word in ("-iquote", path)]
-        paths += [f"-I{path}" for path in (_INCLUDE, *search)]
+        paths += [f"-I{path}" for path in (_INCLUDE, *search, C_HEADERS)]
         paths += ["-nostdinc", "-include", str(_INCLUDE / "aiogpu_cpu_prelude.h")]
         expanded = compiler.run([*flags, *paths, "-E", "-xc++", "-"], text, own, source.name)
 
@@ -152,7 +157,7 @@ def _entry_points(names: Sequence[str]) -> str:
 def _own_digest() -> str:
     """Covers this package's headers, flags and rewriting, for cache keys."""
     digest = hashlib.sha256()
-    for path in sorted(_HERE.rglob("*")):
+    for path in sorted([*_HERE.rglob("*"), *C_HEADERS.iterdir()]):
         if path.is_file() and "__pycache__" not in path.parts:
             digest.update(path.name.encode() + b"\0" + path.read_bytes())
     return digest.hexdigest()

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from aiogpu._errors import CompileError
+from aiogpu._program.compiling import diagnosis
 
 # These would add headers that the cache knows nothing of.
 _SEARCH_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH")
 _REMEDY = "Install GCC or Clang (on Debian, `apt install g++`), or name one in $CXX."
-_MISSING_HEADER = re.compile(r"fatal error: (?:(.+): No such file|'(.+)' file not found)")
 _GPU_HEADER = re.compile(
     r"(?:cub|thrust|cuda|cupy|cutlass|cute|cooperative_groups|nv)/|mma\.h|cuda\w*\.h|curand|cublas"
 )
@@ -22,7 +22,6 @@ _GPU_NAME = re.compile(
     r"error: .*?'((?:tex|surf)(?:[123]D|Cubemap)\w*|cuda(?:Texture|Surface)Object_t|nvcuda|wmma"
     r"|__pipeline_\w+|__cluster\w+|__cvta\w+|__v[a-z]+[24]|__\w+_r[zud]|[jy][01n]f|r?normf?|erfcxf?)'"
 )
-_STANDARD_HEADER = re.compile(r"[a-z_]+|(?:std\w+|math|float|limits|assert|string|inttypes)\.h")
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,15 +83,10 @@ def _execute(
 
 
 def _hint(log: str) -> str:
-    if missing := _MISSING_HEADER.search(log):
-        header = missing[1] or missing[2]
+    if header := diagnosis.missing_header(log):
         if _GPU_HEADER.match(header):
             return f" The CPU device cannot run code that needs <{header}>: use a GPU."
-        if _STANDARD_HEADER.fullmatch(header):
-            return (
-                f" Kernels have no <{header}>, here or under NVRTC. Remove the #include: math,"
-                " printf and assert are built in, and <cuda/std/cstdint> has the integer types."
-            )
+        return f" {diagnosis.header_advice(header)}"
     if name := _GPU_NAME.search(log):
         return f" The CPU device cannot run code that needs {name[1]}: use a GPU."
     return ""

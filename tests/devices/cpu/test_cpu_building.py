@@ -148,7 +148,6 @@ def test_a_missing_kernel_is_blamed():
         ("__global__ void k() { k<<<1, 1>>>(); }", "cannot run a launch from a kernel"),
         ("#include <cub/cub.cuh>", "cannot run code that needs <cub/cub.cuh>"),
         ("#include <mma.h>", "cannot run code that needs <mma.h>"),
-        ("#include <stdio.h>", "no <stdio.h>, here or under NVRTC"),
         ("__global__ void k(cudaTextureObject_t t) {}", "needs cudaTextureObject_t"),
         ("__device__ int absent(); __global__ void k() { absent(); }", "absent"),
         ("__global__ void k() { __shared__ volatile int s[12289]; s[0] = 1; }", "49156 bytes"),

@@ -1,0 +1,1 @@
+// Thrust declares the << and >> of <thrust/complex.h> here, for host streams that NVRTC lacks.
