@@ -18,6 +18,7 @@ from aiogpu._pipeline import pipeline
 from aiogpu._pool.local.pool import Pool, WorkerStatus
 from aiogpu._program.arguments import Arg, Pointer
 from aiogpu._program.module import BoundKernel, Kernel, Module
+from aiogpu._providers.registry import as_kernel
 from aiogpu._runtime.default import current_runtime, launch
 from aiogpu._runtime.graph import Copy, Graph
 from aiogpu._runtime.module_methods import KernelInfo
@@ -51,6 +52,7 @@ __all__ = [
     "Stream",
     "WorkerLost",
     "WorkerStatus",
+    "as_kernel",
     "current_runtime",
     "launch",
     "pipeline",

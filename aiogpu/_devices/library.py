@@ -152,7 +152,7 @@ class Library:
     def _add(self, module: Module, source: Source, loaded: _Loaded, name: str) -> _Loaded:
         """Load a kernel that was named after its module was loaded, or say why it cannot be."""
         # A second copy of the code would have globals of its own, so compile all of it again.
-        whole = bool(source.outline.variables) and source.foreign is None
+        whole = bool(source.outline.variables)
         wanted = [*loaded.functions, name] if whole else [name]
         try:
             names.resolve(source, name)

@@ -4,7 +4,7 @@ import contextlib
 import operator
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -16,13 +16,16 @@ from aiogpu._program.compiling.ahead_of_time import Arch, build_images
 from aiogpu._program.compiling.toolkit import MissingPackage
 from aiogpu._program.copying import PASSED_AS_IS, copy_arguments, copy_value
 from aiogpu._program.plans import PlanCache
-from aiogpu._program.source import Source
+from aiogpu._program.source import ProvidedSource, Source
 from aiogpu._program.text import reading
 from aiogpu._program.text.files import MAX_BINARY_BYTES, read_file, write_output
 from aiogpu._program.text.reading import StrPath
+from aiogpu._program.variants import Variant
 from aiogpu._pump import bind_as_is
 
 Dimensions = int | Sequence[int] | None
+GridFunction = Callable[[dict[str, Any]], Dimensions]
+"""For a Triton kernel: gives the grid from the arguments, by name."""
 Arguments = Sequence[Any] | Mapping[str, Any]
 
 
@@ -189,8 +192,8 @@ class Module:
     def _read_again(self, content: str | bytes | None) -> Source:
         """A new snapshot with the same settings, of `content` or else of what is on disk."""
         current = self._source
-        if current.foreign is not None:
-            raise ArgumentError("CuPy owns this module's code. Use an aiogpu.Module to reload.")
+        if isinstance(current, ProvidedSource):
+            raise ArgumentError("Another library owns this code. Use an aiogpu.Module to reload.")
         if content is None and self._path is not None:
             return reading.read_path(self._settings, self._path)
         if content is None and current.text is None:
@@ -218,7 +221,7 @@ class Module:
     def _compiled(self, arch: Arch) -> Source:
         source = self._source
         if source.text is None and not source.images:
-            raise ArgumentError(f"CuPy holds the code. Use Module.from_file({source.name!r}).")
+            raise ArgumentError(f"Another library holds {source.name}. Use Module.from_file.")
         if source.text is None and arch:
             raise ArgumentError(f"{source.name} is already compiled. Leave out the architecture.")
         wanted = list(self)
@@ -231,12 +234,15 @@ class Module:
 class Kernel:
     """One kernel of a module. Get it with `module[name]`."""
 
-    __slots__ = ("__weakref__", "_plans", "module", "name")
+    __slots__ = ("__weakref__", "_plans", "_variant", "_variants", "module", "name")
 
     def __init__(self, module: Module, name: str) -> None:
         self.module = module
         self.name = name
         self._plans = PlanCache(module._source)
+        self._variant = Variant()
+        # Each variant is a kernel with plans of its own, so a plain launch pays nothing for them.
+        self._variants: dict[Variant, Kernel] = {}
 
     def bind(
         self,
@@ -246,8 +252,13 @@ class Kernel:
         grid: Dimensions = None,
         block: Dimensions = None,
         shared_mem: int = 0,
+        cooperative: bool = False,
+        cluster: Dimensions = None,
     ) -> "BoundKernel":
         """Describe one launch for `launch_batch`, which is what checks it. Values are copied."""
+        if cooperative is not False or cluster is not None:
+            kernel = self._with_attributes(cooperative, cluster)
+            return kernel.bind(args, size=size, grid=grid, block=block, shared_mem=shared_mem)
         bound = bind_as_is(BoundKernel, PASSED_AS_IS, self, args, size, grid, block, shared_mem)
         if bound is not None:
             return bound
@@ -258,9 +269,30 @@ class Kernel:
         return f"<aiogpu.Kernel {self.name}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, (self.module, self.name)
+        if self._variant == Variant():
+            return operator.getitem, (self.module, self.name)
+        return Kernel._as_variant, (self.module._kernel(self.name), tuple(self._variant))
+
+    def _with_attributes(self, cooperative: bool, cluster: Dimensions) -> "Kernel":
+        return self._as_variant(self._variant.with_attributes(self.name, cooperative, cluster))
+
+    def _with_signature(self, signature: str) -> "Kernel":
+        return self._as_variant(self._variant.with_signature(self.name, signature))
+
+    def _as_variant(self, fields: tuple[Any, ...]) -> "Kernel":
+        plain, variant = self.module._kernel(self.name), Variant(*fields)
+        if variant == plain._variant:
+            return plain
+        if variant not in plain._variants:
+            kernel = Kernel(self.module, self.name)
+            kernel._variant = variant
+            plain._variants.setdefault(variant, kernel)
+            kernel._drop_plans()  # in case another thread has reloaded the module meanwhile
+        return plain._variants[variant]
 
     def _drop_plans(self) -> None:
+        for kernel in tuple(self._variants.values()):
+            kernel._drop_plans()
         self._plans = PlanCache(self.module._source)
         if self._plans.source is not self.module._source:  # another thread has just reloaded
             self._drop_plans()
@@ -270,11 +302,11 @@ class BoundKernel(NamedTuple):
     """A kernel with its arguments and geometry. Native code reads the fields by position."""
 
     kernel: Kernel
-    args: Arguments
-    size: Dimensions
-    grid: Dimensions
-    block: Dimensions
-    shared_mem: int
+    args: Arguments = ()
+    size: Dimensions = None
+    grid: Dimensions | GridFunction = None
+    block: Dimensions = None
+    shared_mem: int = 0
 
 
 def _absolute(path: StrPath) -> str:

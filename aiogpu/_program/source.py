@@ -1,9 +1,10 @@
 """An immutable snapshot of everything that a module is built from."""
 
+import abc
 import contextlib
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
@@ -36,17 +37,6 @@ class Image:
     """By kernel name. Empty where only the driver can list them."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Foreign:
-    """The `cupy.RawKernel` or `cupy.RawModule` whose own loaded code must be used."""
-
-    raw: Any
-    kernel: str | None
-    """The name of the one kernel that a RawKernel stands for."""
-    instances: tuple[str, ...] = ()
-    """A RawModule's name expressions."""
-
-
 @dataclass(frozen=True, eq=False)
 class Source:
     name: str
@@ -70,7 +60,6 @@ class Source:
     images: tuple[Image, ...] = ()
     declared: Mapping[str, str] = field(default_factory=dict)
     """The parameter lists that the user gave for kernels that have no source."""
-    foreign: Foreign | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Pickles by aiogpu 0.1.0 hold this class, along with values that it had cached."""
@@ -84,13 +73,10 @@ class Source:
     @cached_property
     def kernel_names(self) -> tuple[str, ...]:
         """The kernels that are known without compiling or being named."""
-        if self.foreign is not None and self.foreign.kernel is not None:
-            return (self.foreign.kernel,)
         if self.images:
             first, *others = (image.entries for image in self.images)
             return tuple(name for name in first if all(name in other for other in others))
-        plain = [name for name, kernel in self.outline.kernels.items() if not kernel.template]
-        return tuple(dict.fromkeys([*plain, *(self.foreign.instances if self.foreign else ())]))
+        return tuple(name for name, kernel in self.outline.kernels.items() if not kernel.template)
 
     @cached_property
     def digest(self) -> str:
@@ -113,6 +99,14 @@ class Source:
         on_disk = (self.directory, *self.include_dirs, *map(os.path.dirname, self.headers))
         fallback = dict.fromkeys(filter(None, on_disk)) if self.computed_includes else {}
         return own, [*map(str, copies), *fallback]
+
+
+class ProvidedSource(Source, abc.ABC):
+    """Code that another library builds. The CPU device compiles its `text`, if it has any."""
+
+    @abc.abstractmethod
+    def load(self, loader: Any, names: Sequence[str]) -> Any:
+        """`Loader.load` for a GPU, whose context is current. `aiogpu._providers` has the types."""
 
 
 # Python 3.11 shares a lock between all instances, which a forked child could inherit held.

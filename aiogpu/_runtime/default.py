@@ -6,7 +6,7 @@ from typing import Any
 
 from aiogpu._loops import running_identity
 from aiogpu._loops.asyncio_loop import LaunchFuture
-from aiogpu._program.module import Arguments, Dimensions
+from aiogpu._program.module import Arguments, Dimensions, GridFunction
 from aiogpu._runtime import registry
 from aiogpu._runtime.admission import Priority
 from aiogpu._runtime.lifecycle import ABORT_TIMEOUT
@@ -19,9 +19,11 @@ def launch(
     args: Arguments = (),
     *,
     size: Dimensions = None,
-    grid: Dimensions = None,
+    grid: Dimensions | GridFunction = None,
     block: Dimensions = None,
     shared_mem: int = 0,
+    cooperative: bool = False,
+    cluster: Dimensions = None,
     priority: Priority = "normal",
     after: After = (),
 ) -> LaunchFuture[None]:
@@ -33,6 +35,8 @@ def launch(
         grid=grid,
         block=block,
         shared_mem=shared_mem,
+        cooperative=cooperative,
+        cluster=cluster,
         priority=priority,
         after=after,
     )

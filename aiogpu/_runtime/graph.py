@@ -105,7 +105,7 @@ async def record(
         f"record: step {index}: ": (
             step
             if isinstance(step, Copy)
-            else detached(normalized(f"record: step {index}: ", step))
+            else detached(normalized(f"record: step {index}: ", step, device))
         )
         for index, step in enumerate(steps)
     }

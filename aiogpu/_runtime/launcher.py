@@ -4,24 +4,28 @@ Such a launch is queued at once as a placeholder that counts every array as writ
 its turn. When its code arrives it is bound, and the order is worked out again.
 """
 
+import contextlib
 import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from aiogpu._devices.device import Device
 from aiogpu._errors import ArgumentError
 from aiogpu._loops.asyncio_loop import LaunchFuture
-from aiogpu._program.foreign import as_kernel
-from aiogpu._program.module import BoundKernel, Kernel
-from aiogpu._pump import Plan, Work
+from aiogpu._program.module import BoundKernel, Dimensions, Kernel
+from aiogpu._providers.provider import Untuned
+from aiogpu._providers.registry import translate
+from aiogpu._pump import Mode, Plan, Work
 from aiogpu._runtime.admission import Admission
 from aiogpu._runtime.allocation import supply_scratch
 from aiogpu._runtime.engine import Engine, State
 from aiogpu._runtime.held import Held
 from aiogpu._runtime.outcomes import duplicate
+from aiogpu._runtime.tuning import Tuning
 from aiogpu._work.binding import Uses, bind_launches, guess_uses
 from aiogpu._work.plan import make_plan
+from aiogpu._work.values import Mismatch
 
 BATCH = "launch_batch"
 # Launches bound between two turns of the loop.
@@ -44,28 +48,34 @@ def load_plans(device: Device, caches: Mapping[Kernel, dict[str, Any]]) -> dict[
     plans = {}
     for kernel, cache in caches.items():
         if device.key not in cache:
-            plan = make_plan(kernel, device.library.function(kernel), device.target)
-            cache.setdefault(device.key, plan)
+            function = kernel._variant.apply(device.library.function(kernel))
+            cache.setdefault(device.key, make_plan(kernel, function, device.target))
         plans[kernel] = cache[device.key]
     return plans
 
 
-def normalized(prefix: str, launch: object) -> BoundKernel:
+def normalized(prefix: str, launch: object, device: Device) -> BoundKernel:
     """With a `Kernel`, and with its arguments in a tuple or a dict."""
     if not isinstance(launch, BoundKernel):
         raise ArgumentError(
             f"{prefix}expected kernel.bind(args, size=...), but got a {type(launch).__name__}."
         )
     try:
-        kernel, args = as_kernel(launch.kernel), launch.args
+        launch = translate(launch, device)
     except ArgumentError as error:
         raise ArgumentError(f"{prefix}{error}") from None
+    if isinstance(launch, Untuned):
+        raise ArgumentError(
+            f"{prefix}{launch.name} has not been tuned for these arguments. Await one launch of "
+            "it first."
+        )
+    kernel, args = launch.kernel, launch.args
     if not isinstance(args, tuple | list | Mapping):
         raise ArgumentError(
             f"{prefix}{kernel.name}: args has type {type(args).__name__}. Pass a tuple, as in "
             "(x,), or a dict by parameter name."
         )
-    if kernel is launch.kernel and type(args) is tuple:
+    if type(args) is tuple:
         return launch
     return BoundKernel(
         kernel, dict(args) if isinstance(args, Mapping) else tuple(args), *launch[2:]
@@ -75,6 +85,7 @@ def normalized(prefix: str, launch: object) -> BoundKernel:
 def detached(launch: BoundKernel) -> BoundKernel:
     """With values that the caller cannot change any more, for a launch that is packed later."""
     kernel, args, size, grid, block, shared_mem = launch
+    grid = cast(Dimensions, grid)  # a function is left for the binder to refuse
     return kernel.bind(args, size=size, grid=grid, block=block, shared_mem=shared_mem)
 
 
@@ -83,8 +94,11 @@ class Launcher:
         self._engine = engine
         self._loading: dict[tuple[int, ...], list[_Cold]] = {}
 
-    def launch(self, admission: Admission, launch: BoundKernel) -> LaunchFuture[None]:
-        launch = normalized("", launch)
+    def launch(self, admission: Admission, launch: BoundKernel | Untuned) -> LaunchFuture[None]:
+        """`launch` has been through `translate`."""
+        if isinstance(launch, Untuned):
+            return self._submit_untuned(admission, launch)
+        launch = normalized("", launch, self._engine.device)
         return self._submit(admission, launch.kernel.name, (launch,), is_batch=False, ordered=True)
 
     def launch_batch(
@@ -111,7 +125,8 @@ class Launcher:
             uses = Uses(engine.device, [launches, used])
         else:
             launches = tuple(
-                normalized(_prefix(is_batch, index), each) for index, each in enumerate(launches)
+                normalized(_prefix(is_batch, index), each, engine.device)
+                for index, each in enumerate(launches)
             )
             kernels = dict.fromkeys(each.kernel for each in launches)
             plans = {each: each._plans[key] for each in kernels if key in each._plans}
@@ -157,6 +172,29 @@ class Launcher:
         engine, launches = self._engine, tuple(map(detached, launches))
         work, uses = self._guess(label, launches, plans)
         future = engine.submit(admission, work, [launches, uses.keep], uses.external, held=True)
+        self._load(_Cold(engine.held(future), admission, is_batch, ordered, plans), launches)
+        return future
+
+    def _submit_untuned(self, admission: Admission, untuned: Untuned) -> LaunchFuture[None]:
+        engine, uses = self._engine, Uses(self._engine.device)
+        for value in untuned.arguments:
+            with contextlib.suppress(Mismatch):  # binding reports it, with the parameter's name
+                uses.add_any(value, Mode.UPDATE)
+        tuning = Tuning(engine, admission, untuned, uses)
+        work, launches = Work(untuned.name), list[BoundKernel]()
+        uses.flush(work)
+        future = engine.submit(admission, work, [launches, uses.keep], uses.external, held=True)
+        cold = _Cold(engine.held(future), admission, is_batch=False, ordered=True, plans={})
+
+        def load(launch: BoundKernel) -> None:
+            launches.append(launch)
+            self._load(cold, launches)
+
+        tuning.deliver_to(cold.held, load)
+        return future
+
+    def _load(self, cold: _Cold, launches: Iterable[BoundKernel]) -> None:
+        engine, plans = self._engine, cold.plans
         caches = {each.kernel: each.kernel._plans for each in launches if each.kernel not in plans}
         # By cache rather than by kernel, so that a launch after a reload gets the new code.
         key = tuple(map(id, caches.values()))
@@ -166,8 +204,7 @@ class Launcher:
                 functools.partial(load_plans, engine.device, caches),
                 functools.partial(self._loaded, key, caches),
             )
-        self._loading[key].append(_Cold(engine.held(future), admission, is_batch, ordered, plans))
-        return future
+        self._loading[key].append(cold)
 
     def _loaded(
         self,

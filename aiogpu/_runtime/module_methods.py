@@ -11,15 +11,15 @@ from numpy.typing import DTypeLike
 
 from aiogpu._devices.loader import DeviceProperties
 from aiogpu._errors import AiogpuError, ArgumentError, CompileError
-from aiogpu._program.foreign import as_kernel, as_module
 from aiogpu._program.module import Dimensions, Kernel, Module
 from aiogpu._program.signature import Signature
 from aiogpu._program.source import Source
+from aiogpu._providers.registry import as_kernel, as_module
 from aiogpu._pump import Mode, Plan, Work
 from aiogpu._runtime.engine import Engine
 from aiogpu._runtime.launcher import load_plans
 from aiogpu._work.arrays import Array
-from aiogpu._work.geometry import Triple, resolve_geometry
+from aiogpu._work.geometry import Triple, resident_blocks, resolve_geometry
 from aiogpu._work.plan import Target
 from aiogpu._work.transfers import add_copy, device_dtype, require_array
 
@@ -45,6 +45,10 @@ class KernelInfo:
     def geometry(self, size: Dimensions) -> tuple[Triple, Triple]:
         """The grid and the block that `size=` would choose."""
         return resolve_geometry(self._plan, self._target, size, None, None, 0)[:2]
+
+    def resident_blocks(self, block: Dimensions, shared_mem: int = 0) -> int:
+        """How many such blocks the device holds at once, which is the largest cooperative grid."""
+        return resident_blocks(self._plan, self._target, block, shared_mem)
 
 
 class ModuleMethods:
@@ -145,6 +149,7 @@ class ModuleMethods:
         kernel = as_kernel(kernel)
         plan = (await self._engine.loaders.call(lambda: self._warm([kernel])))[kernel]
         function = plan.function
+        await self._engine.loaders.call(function.residency)
         return KernelInfo(
             function.signature,
             function.registers,

@@ -9,7 +9,8 @@ from numpy.typing import DTypeLike
 
 from aiogpu._errors import ArgumentError
 from aiogpu._loops.asyncio_loop import LaunchFuture
-from aiogpu._program.module import Arguments, BoundKernel, Dimensions
+from aiogpu._program.module import Arguments, BoundKernel, Dimensions, GridFunction
+from aiogpu._providers.registry import as_kernel, translate
 from aiogpu._pump import Mode, Work
 from aiogpu._runtime.admission import Admission, Priority
 from aiogpu._runtime.allocation import produce
@@ -44,9 +45,11 @@ class Operations(abc.ABC):
         args: Arguments = (),
         *,
         size: Dimensions = None,
-        grid: Dimensions = None,
+        grid: Dimensions | GridFunction = None,
         block: Dimensions = None,
         shared_mem: int = 0,
+        cooperative: bool = False,
+        cluster: Dimensions = None,
         priority: Priority = "normal",
         after: After = (),
     ) -> LaunchFuture[None]:
@@ -54,11 +57,15 @@ class Operations(abc.ABC):
 
         Host arrays are copied to the device, and back unless the parameter is const. A bad
         argument raises here if the kernel is loaded, and through the future if it is not yet.
+
+        A `cooperative` launch has all its blocks resident at once. `cluster` groups the blocks.
+        A Triton kernel takes `grid` alone, which may be a function, as in Triton.
         """
         admission = self._admit("launch", priority, after)
-        return self._launcher.launch(
-            admission, BoundKernel(kernel, args, size, grid, block, shared_mem)
-        )
+        if cooperative is not False or cluster is not None:
+            kernel = as_kernel(kernel)._with_attributes(cooperative, cluster)
+        launch = BoundKernel(kernel, args, size, grid, block, shared_mem)
+        return self._launcher.launch(admission, translate(launch, self._engine.device))
 
     def launch_batch(
         self,

@@ -13,7 +13,8 @@ from aiogpu._devices.choice import check_name, choose_device
 from aiogpu._errors import AiogpuError, ArgumentError, DeviceFault, RuntimeClosed
 from aiogpu._loops import running_loop
 from aiogpu._loops.asyncio_loop import LaunchFuture
-from aiogpu._program.module import Arguments, BoundKernel, Dimensions
+from aiogpu._program.module import Arguments, BoundKernel, Dimensions, GridFunction
+from aiogpu._providers.registry import as_kernel, translate
 from aiogpu._pump import Work
 from aiogpu._runtime import graph, process, registry
 from aiogpu._runtime.admission import Admission, Priority
@@ -141,20 +142,27 @@ class Runtime(Operations, ModuleMethods):
         args: Arguments = (),
         *,
         size: Dimensions = None,
-        grid: Dimensions = None,
+        grid: Dimensions | GridFunction = None,
         block: Dimensions = None,
         shared_mem: int = 0,
+        cooperative: bool = False,
+        cluster: Dimensions = None,
         priority: Priority = "normal",
         after: After = NOTHING,
     ) -> LaunchFuture[None]:
+        if cooperative is not False or cluster is not None:
+            kernel = as_kernel(kernel)._with_attributes(cooperative, cluster)
         if after is NOTHING:
             future = self._fast_launch(kernel, args, size, grid, block, shared_mem, priority)
             if future is not None:
                 return future
-        admission = self._admit("launch", priority, after)
-        return self._launcher.launch(
-            admission, BoundKernel(kernel, args, size, grid, block, shared_mem)
-        )
+        given = BoundKernel(kernel, args, size, grid, block, shared_mem)
+        launch = translate(given, self._engine.device)
+        if after is NOTHING and launch is not given and isinstance(launch, BoundKernel):
+            future = self._fast_launch(*launch, priority)
+            if future is not None:
+                return future
+        return self._launcher.launch(self._admit("launch", priority, after), launch)
 
     launch.__doc__ = Operations.launch.__doc__
 

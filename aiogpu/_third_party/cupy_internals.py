@@ -32,3 +32,18 @@ def take_module(raw_module: Any) -> int:
     handle: int = loaded.ptr
     loaded.ptr = 0
     return handle
+
+
+def raw_settings(raw: Any) -> tuple[Any, ...]:
+    """The arguments of the `RawModule` that a `RawKernel` or a `RawModule` gets its code from.
+
+    They are in the order of its constructor. Some can be read only from what is pickled.
+    """
+    if hasattr(raw, "get_function"):
+        _, _, _, _, jitify, _, expressions, _, translate = raw.__reduce__()[2]  # sorted by name
+    else:
+        state = raw.__getstate__()
+        jitify, translate = state["jitify"], state["translate_cucomplex"]
+        expressions = state["name_expressions"]
+    code = (raw.code, raw.file_path, raw.options, raw.backend)
+    return *code, translate, raw.enable_cooperative_groups, expressions, jitify or None

@@ -5,10 +5,10 @@ import operator
 from typing import Any
 
 from aiogpu._errors import ArgumentError
+from aiogpu._program.function import Function
+from aiogpu._program.function import Triple as Triple
 from aiogpu._pump import Plan
 from aiogpu._work.plan import Target
-
-Triple = tuple[int, int, int]
 
 
 def resolve_geometry(
@@ -20,6 +20,8 @@ def resolve_geometry(
     """
     function = plan.function
     name = function.signature.name
+    if function.compiled_shape is not None:
+        block, shared_mem = function.compiled_shape
     if (size is None) == (grid is None) or (grid is not None and block is None):
         raise ArgumentError(
             f"{name}: give either size= (the number of threads, with block= if you like), "
@@ -57,7 +59,38 @@ def resolve_geometry(
             f"{name}: {asked} over the device's limit of {target.max_grid}. "
             "Put the long axis first, or loop inside the kernel."
         )
-    return *chosen, shared, 0 if size is None else math.prod(size)
+    grid, block = chosen
+    if function.cluster is not None:
+        grid = _in_whole_clusters(name, grid, function.cluster, may_grow=size is not None)
+    if function.cooperative:
+        _check_resident(function, math.prod(grid), math.prod(block), shared)
+    return grid, block, shared, 0 if size is None else math.prod(size)
+
+
+def resident_blocks(plan: Plan, target: Target, block: Any, shared_mem: Any) -> int:
+    """The function's residency must have been measured."""
+    _, block, shared, _ = resolve_geometry(plan, target, None, 0, block, shared_mem)
+    count: int = plan.function.residency().blocks(math.prod(block), shared)
+    return count
+
+
+def _in_whole_clusters(name: str, grid: Triple, cluster: Triple, *, may_grow: bool) -> Triple:
+    x, y, z = (blocks + -blocks % step for blocks, step in zip(grid, cluster, strict=True))
+    if (x, y, z) != grid and not may_grow:
+        raise ArgumentError(
+            f"{name}: grid {grid} is not a whole number of clusters of {cluster}. "
+            f"Round it up to {x, y, z}."
+        )
+    return x, y, z
+
+
+def _check_resident(function: Function, blocks: int, threads: int, shared: int) -> None:
+    if blocks > (limit := function.residency().blocks(threads, shared)):
+        raise ArgumentError(
+            f"{function.signature.name}: this cooperative launch has {blocks} blocks, but only "
+            f"{limit} of {threads} threads can be resident at once on this device. Launch fewer, "
+            "and loop inside the kernel."
+        )
 
 
 def _triple(name: str, label: str, value: Any) -> Triple:

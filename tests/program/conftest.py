@@ -11,7 +11,7 @@ from aiogpu._devices.cpu.loader import CpuLoader
 from aiogpu._devices.cuda import driver
 from aiogpu._devices.cuda.loader import CudaLoader
 from aiogpu._devices.library import Library
-from aiogpu._program.foreign import as_kernel
+from aiogpu._providers.registry import as_kernel
 from aiogpu._work.values import pack_value
 
 

@@ -11,8 +11,8 @@ import pytest
 from aiogpu._devices.cuda import discovery, loader
 from aiogpu._errors import AiogpuError, ArgumentError, CompileError
 from aiogpu._program.compiling import nvrtc
-from aiogpu._program.foreign import as_kernel, as_module
 from aiogpu._program.module import Module
+from aiogpu._providers.registry import as_kernel, as_module
 
 pytestmark = pytest.mark.gpu
 

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from aiogpu._errors import AiogpuError, ArgumentError, CompileError
-from aiogpu._program.foreign import as_kernel, as_module
 from aiogpu._program.module import BoundKernel, Module
+from aiogpu._providers.registry import as_kernel, as_module
 
 SOURCE = """// café
 extern "C" __global__ void saxpy(float a, const float* x, float* y, int n) {}

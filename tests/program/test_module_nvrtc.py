@@ -1,17 +1,14 @@
 """Real compiles with NVRTC, which need CuPy but no GPU."""
 
-import gc
-import weakref
-
 import pytest
 
 from aiogpu._errors import ArgumentError, CompileError
 from aiogpu._program.binary import declared, images
 from aiogpu._program.compiling import nvrtc, toolkit
 from aiogpu._program.compiling.arch import runs_on
-from aiogpu._program.foreign import as_kernel, as_module
 from aiogpu._program.module import Module
 from aiogpu._program.source import Image
+from aiogpu._providers.registry import as_module
 
 pytestmark = pytest.mark.usefixtures("cupy")
 
@@ -177,23 +174,7 @@ def test_which_chips_an_image_runs_on(kind, arch, chips):
     assert [c for c in (80, 86, 89, 90, 100) if runs_on(Image(kind, b"", arch), c)] == chips
 
 
-def test_a_raw_kernel_is_adopted_once_and_not_kept(cupy, cpu_rig):
+def test_the_cpu_device_compiles_raw_code_with_its_options(cupy, cpu_rig):
     code = 'extern "C" __global__ void get(int* out) { *out = N; }'
-    raw = cupy.RawKernel(code, "get", options=("-DN=6",))
-    assert as_kernel(raw) is as_kernel(raw)
-    assert cpu_rig.answer(raw) == 6
-    adopted = weakref.ref(as_kernel(raw))
-    kept = cupy.RawModule(code=code, options=("-DN=7",))
-    module = as_module(kept)
-    assert adopted() is as_kernel(raw)
-    del raw
-    as_kernel(cupy.RawKernel(code, "get"))
-    gc.collect()
-    assert adopted() is None
-    assert as_module(kept) is module
-    assert cpu_rig.answer(module["get"]) == 7
-
-
-def test_a_cooperative_kernel_is_refused(cupy):
-    with pytest.raises(ArgumentError, match="cooperative launch"):
-        as_kernel(cupy.RawKernel("", "k", enable_cooperative_groups=True))
+    assert cpu_rig.answer(cupy.RawKernel(code, "get", options=("-DN=6",))) == 6
+    assert cpu_rig.answer(as_module(cupy.RawModule(code=code, options=("-DN=7",)))["get"]) == 7

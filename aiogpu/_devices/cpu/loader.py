@@ -12,7 +12,7 @@ from aiogpu._devices.loader import DeviceProperties
 from aiogpu._devices.unloader import unload_when_dropped
 from aiogpu._errors import CompileError
 from aiogpu._program.compiling import probe
-from aiogpu._program.function import Function
+from aiogpu._program.function import WARP, Function, Residency
 from aiogpu._program.source import Source, variable_symbol
 
 # An H100's limits, so that what is refused there is refused here.
@@ -20,6 +20,8 @@ _MAX_THREADS = 1024
 _MAX_STATIC_SHARED = 48 << 10
 _MAX_SHARED = 227 << 10
 _BEST_BLOCK = 256
+# A launch's blocks run one after another.
+_ONE_BLOCK = Residency(1, (1,) * (_MAX_THREADS // WARP), (_MAX_SHARED,))
 
 _executor: ctypes.CDLL | None = None
 _executor_lock = threading.Lock()
@@ -91,6 +93,7 @@ def _function(source: Source, name: str, kernel: Kernel, library: ctypes.CDLL) -
         max_dynamic_shared=_MAX_SHARED - kernel.static_shared,
         local_bytes=0,
         owner=library,
+        residency=lambda: _ONE_BLOCK,
     )
 
 

@@ -9,26 +9,25 @@ CuPy loads on one thread, which gets that over with when the loader is made.
 import contextlib
 import functools
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 from aiogpu._devices.cuda import discovery, driver, symbols
+from aiogpu._devices.cuda.functions import describe_function
 from aiogpu._devices.cuda.refusals import explain_refusal
 from aiogpu._devices.job_thread import JobThread
 from aiogpu._devices.unloader import unload_when_dropped
 from aiogpu._errors import CompileError
 from aiogpu._program.binary import declared, images
+from aiogpu._program.binary.grid_sync import grid_synchronizing_symbols
 from aiogpu._program.compiling import nvrtc
 from aiogpu._program.compiling.arch import arch_number, runs_on, split_arch_option
 from aiogpu._program.function import Function
-from aiogpu._program.names import build_with_valid_names, canonical, unknown_kernel
+from aiogpu._program.names import unknown_kernel
 from aiogpu._program.signature import Signature
-from aiogpu._program.source import Entry, Foreign, Image, Source, variable_symbol
+from aiogpu._program.source import Entry, Image, ProvidedSource, Source, variable_symbol
 from aiogpu._third_party import cupy_internals
-
-# In order of preference. 256 suits most kernels, so another must give more occupancy to win.
-_BLOCK_SIZES = (256, 128, 512, 1024, 64, 32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,37 +65,76 @@ class CudaLoader:
         self.key = f"cuda:{ordinal}"
         try:
             self.properties = discovery.read_properties(ordinal)
-            self._context = driver.primary_context(ordinal)
-            self._threads_per_multiprocessor = driver.device_attribute(
-                ordinal, "MAX_THREADS_PER_MULTIPROCESSOR"
-            )
+            self.context = driver.primary_context(ordinal)
         except driver.DriverError as error:
             raise explain_refusal(self.key, error) from error
         major, minor = self.properties.compute_capability
-        self._chip = 10 * major + minor
+        self.chip = 10 * major + minor
         self._cupy_thread = JobThread("aiogpu-loader")
-        with contextlib.suppress(*_driver_errors()):  # a broken device fails its first load
-            self._in_cupy(cupy_internals.prepare_thread)
+        with contextlib.suppress(*cupy_driver_errors()):  # a broken device fails its first load
+            self.in_cupy(cupy_internals.prepare_thread)
 
     def load(self, source: Source, names: Sequence[str]) -> CudaProgram:
         try:
-            with driver.current(self._context):
-                if source.foreign is not None:
-                    return self._adopt(source, source.foreign, names)
+            with driver.current(self.context):
+                if isinstance(source, ProvidedSource):
+                    return cast(CudaProgram, source.load(self, names))
                 if source.text is None:
-                    return self._load_image(source, source.images[0], names)
+                    return self.load_image(source, source.images[0], names)
                 for image in self._best_first(source.images):
                     if all(name in image.entries for name in names):
                         # If this driver refuses what was saved, the source is still there.
                         with contextlib.suppress(CompileError):
-                            return self._load_image(source, image, names)
-                return self._load_image(source, self._compile(source, names), names)
+                            return self.load_image(source, image, names)
+                ptx, cubin = compiled = self.compile(source, names)
+                image = cubin if arch_number(cubin.arch or "0") == self.chip else ptx
+                return self.load_image(replace(source, images=compiled), image, names)
         except driver.DriverError as error:
             raise explain_refusal(source.name, error) from error
 
-    def _in_cupy(self, load: Callable[[], Any]) -> Any:
+    # These four are also for providers. The device's context must be current.
+
+    def compile(self, source: Source, names: Sequence[str]) -> tuple[Image, ...]:
+        """The PTX and the cubin."""
+        # For a chip that NVRTC does not know, this gives code for the nearest older one.
+        nearest = max(number for number in nvrtc.supported_archs() if number <= self.chip)
+        arch = split_arch_option(source.options)[0] or f"sm_{nearest}"
+        return nvrtc.compile_images(source, names, arch)
+
+    def load_image(self, source: Source, image: Image, names: Sequence[str]) -> CudaProgram:
+        with tempfile.NamedTemporaryFile(prefix="aiogpu-", suffix=f".{image.kind}") as file:
+            file.write(image.data)
+            file.flush()
+            try:
+                code = _Code(self.context, self._load_file(file.name))
+            except cupy_driver_errors() as error:
+                refusal = driver.DriverError(error.status)
+                raise explain_refusal(source.name, refusal, image, self.chip) from None
+        self._unload_when_dropped(code, functools.partial(_unload, code.context, code.handle))
+        ptx = next((each.data for each in source.images if each.kind == "ptx"), b"")
+        entries = image.entries or _list_entries(code, names)
+        return self._program(source, code, entries, grid_synchronizing_symbols(ptx))
+
+    def borrow(
+        self,
+        source: Source,
+        module: int,
+        owner: object,
+        entries: Mapping[str, Entry],
+        cooperative: Collection[str] = (),
+    ) -> CudaProgram:
+        """Use a `CUmodule` that another library has loaded, so that both see the same globals.
+
+        It stays loaded while `owner` lives. The symbols in `cooperative` need such a launch.
+        """
+        code = _Code(self.context, module)
+        # The library unloads on the thread that drops the last reference.
+        self._unload_when_dropped(code, [owner].clear)
+        return self._program(source, code, entries, cooperative)
+
+    def in_cupy(self, load: Callable[[], Any]) -> Any:
         def run() -> Any:
-            with driver.current(self._context):
+            with driver.current(self.context):
                 return load()
 
         return self._cupy_thread.call(run)
@@ -104,56 +142,13 @@ class CudaLoader:
     def _load_file(self, path: str) -> int:
         import cupy
 
-        return int(self._in_cupy(lambda: cupy_internals.take_module(cupy.RawModule(path=path))))
+        return int(self.in_cupy(lambda: cupy_internals.take_module(cupy.RawModule(path=path))))
 
     def _best_first(self, candidates: Sequence[Image]) -> list[Image]:
         return sorted(
-            (image for image in candidates if runs_on(image, self._chip)),
+            (image for image in candidates if runs_on(image, self.chip)),
             key=lambda image: (image.kind == "ptx", -arch_number(image.arch or "0")),
         )
-
-    def _compile(self, source: Source, names: Sequence[str]) -> Image:
-        # For a chip that NVRTC does not know, this gives code for the nearest older one.
-        nearest = max(number for number in nvrtc.supported_archs() if number <= self._chip)
-        arch = split_arch_option(source.options)[0] or f"sm_{nearest}"
-        ptx, cubin = nvrtc.compile_images(source, names, arch)
-        return cubin if arch_number(arch) == self._chip else ptx
-
-    def _load_image(self, source: Source, image: Image, names: Sequence[str]) -> CudaProgram:
-        with tempfile.NamedTemporaryFile(prefix="aiogpu-", suffix=f".{image.kind}") as file:
-            file.write(image.data)
-            file.flush()
-            try:
-                code = _Code(self._context, self._load_file(file.name))
-            except _driver_errors() as error:
-                refusal = driver.DriverError(error.status)
-                raise explain_refusal(source.name, refusal, image, self._chip) from None
-            self._unload_when_dropped(code, functools.partial(_unload, code.context, code.handle))
-            return self._program(source, code, image.entries or _list_entries(code, names))
-
-    def _adopt(self, source: Source, foreign: Foreign, names: Sequence[str]) -> CudaProgram:
-        """Use the code that CuPy loaded, so that both launch it with the same globals."""
-        with _cupy_errors(source.name):
-            raw = foreign.raw
-            loaded = self._in_cupy(lambda: (raw if foreign.kernel is None else raw.kernel).module)
-        code = _Code(self._context, loaded.ptr)
-        # CuPy unloads on the thread that drops the last reference.
-        self._unload_when_dropped(code, [loaded].clear)
-        mangled = {canonical(name): symbol for name, symbol in (loaded.mapping or {}).items()}
-        if foreign.kernel is not None:
-            mangled[foreign.kernel] = foreign.raw.name
-        probed: Mapping[str, Entry] = {}
-        if source.text is not None:
-            # What only nvcc or Jitify can compile is left with parameter sizes alone.
-            with contextlib.suppress(CompileError):
-                probed = build_with_valid_names(names, lambda n: self._compile(source, n)).entries
-        if source.text is None and foreign.kernel is None:
-            return self._program(source, code, _list_entries(code, names))
-        entries = {}
-        for name in names:
-            entry = probed.get(name, Entry(name, None))
-            entries[name] = Entry(mangled.get(name, entry.symbol), entry.signature)
-        return self._program(source, code, entries)
 
     def _unload_when_dropped(self, code: _Code, unload: Callable[[], None]) -> None:
         def forget_and_unload() -> None:
@@ -162,7 +157,13 @@ class CudaLoader:
 
         unload_when_dropped(code, forget_and_unload)
 
-    def _program(self, source: Source, code: _Code, entries: Mapping[str, Entry]) -> CudaProgram:
+    def _program(
+        self,
+        source: Source,
+        code: _Code,
+        entries: Mapping[str, Entry],
+        cooperative: Collection[str],
+    ) -> CudaProgram:
         mangled = {entry.symbol for entry in entries.values()}
         for name in source.declared:
             if name not in entries and name not in mangled:
@@ -171,39 +172,9 @@ class CudaLoader:
         for name, entry in entries.items():
             if handle := symbols.find_function(code.handle, entry.symbol):
                 signature = _signature(source, name, entry, handle)
-                functions[name] = self._function(handle, signature, code)
+                function = describe_function(handle, signature, code, self.context, self.properties)
+                functions[name] = replace(function, cooperative=entry.symbol in cooperative)
         return CudaProgram(source.name, code, functions)
-
-    def _function(self, handle: int, signature: Signature, code: _Code) -> Function:
-        attribute = functools.partial(driver.function_attribute, handle)
-
-        def resident_threads(block: int) -> int:
-            name = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
-            return block * int(driver.call(name, handle, block, 0))
-
-        max_threads = attribute("MAX_THREADS_PER_BLOCK")
-        static_shared = attribute("SHARED_SIZE_BYTES")
-        dynamic_shared = self.properties.max_shared_per_block - static_shared
-        # If the driver refuses, the attribute that is read back below is still the true limit.
-        with contextlib.suppress(driver.DriverError):
-            limit = (
-                driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            )
-            driver.call("cuFuncSetAttribute", handle, limit, dynamic_shared)
-        blocks = [block for block in _BLOCK_SIZES if block <= max_threads] or [max_threads]
-        best_block = max(blocks, key=resident_threads)
-        return Function(
-            handle=handle,
-            signature=signature,
-            max_threads=max_threads,
-            best_block=best_block,
-            occupancy=resident_threads(best_block) / self._threads_per_multiprocessor,
-            registers=attribute("NUM_REGS"),
-            static_shared=static_shared,
-            max_dynamic_shared=attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES"),
-            local_bytes=attribute("LOCAL_SIZE_BYTES"),
-            owner=code,
-        )
 
 
 def _list_entries(code: _Code, names: Sequence[str]) -> dict[str, Entry]:
@@ -232,18 +203,8 @@ def _unload(context: int, handle: int) -> None:
         driver.call("cuModuleUnload", handle)
 
 
-def _driver_errors() -> tuple[Any, ...]:
+def cupy_driver_errors() -> tuple[Any, ...]:
     import cupy
 
     # Both have a `status`, and the two sets of codes agree on the ones that a load can meet.
     return cupy.cuda.driver.CUDADriverError, cupy.cuda.runtime.CUDARuntimeError
-
-
-@contextlib.contextmanager
-def _cupy_errors(name: str) -> Iterator[None]:
-    try:
-        yield
-    except _driver_errors() as error:
-        raise explain_refusal(name, driver.DriverError(error.status)) from None
-    except Exception as error:  # NVRTC, nvcc and Jitify each have their own
-        raise CompileError(f"CuPy cannot compile {name}.", str(error).strip()) from error

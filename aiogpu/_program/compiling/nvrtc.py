@@ -43,6 +43,10 @@ def compile_images(source: Source, names: Sequence[str], arch: str) -> tuple[Ima
     return saved.decode(source.name, content).images
 
 
+def needs_linking(option: str) -> bool:
+    return _NEEDS_LINKING.fullmatch(option) is not None
+
+
 def version() -> tuple[int, int]:
     """Raises `MissingPackage` unless everything that a compile needs is installed."""
     toolkit.cupy_directory()  # for its headers
@@ -74,8 +78,7 @@ def _call(function: str, *arguments: object) -> Any:
 
 def _options(source: Source, arch: str) -> list[str]:
     options = split_arch_option(source.options)[1]
-    linking = [option for option in options if _NEEDS_LINKING.fullmatch(option)]
-    if linking and source.foreign is None:
+    if linking := list(filter(needs_linking, options)):
         raise CompileError(
             f"Cannot compile {source.name} with {linking[0]}, whose output needs linking. "
             "Drop the option, or pass a cupy.RawModule or a linked cubin."
@@ -84,7 +87,7 @@ def _options(source: Source, arch: str) -> list[str]:
         options.append("--std=c++17")
     if not {"-default-device", "--device-as-default-execution-space"} & set(options):
         options.append("-default-device")  # as under CuPy, so that the same sources compile
-    return [f"-arch={arch}", *(option for option in options if option not in linking)]
+    return [f"-arch={arch}", *options]
 
 
 def _compile(

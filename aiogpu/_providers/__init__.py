@@ -1,0 +1,1 @@
+"""Lets other libraries' kernels be launched as our own. Nothing here imports them first."""

@@ -1,0 +1,1 @@
+"""Triton kernels. Triton compiles them; aiogpu specializes, loads, tunes and launches them."""
