@@ -85,7 +85,7 @@ class CudaDevice final : public Device {
     return launch_graphs_.launch_with_flag(stream, call);
   }
 
-  Status query_idle(Stream stream) override { return driver_.query_stream(stream); }
+  Status query_idle(Stream stream) override { return launch_graphs_.query_flagged(stream); }
 
   void forget_kernels() override {
     enter_thread();

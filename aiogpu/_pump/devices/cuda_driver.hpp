@@ -104,6 +104,8 @@ class CudaDriver {
   Status (*create_graph)(Handle*, unsigned) = find("cuGraphCreate");
   Status (*add_kernel_node)(Handle*, Handle, const Handle*, std::size_t,
                             const KernelNode*) = find("cuGraphAddKernelNode_v2");
+  Status (*add_event_node)(Handle*, Handle, const Handle*, std::size_t,
+                           Event) = find("cuGraphAddEventRecordNode");
   Status (*instantiate)(Handle*, Handle, unsigned long long) = find("cuGraphInstantiateWithFlags");
   Status (*set_kernel_node)(Handle, Handle,
                             const KernelNode*) = find("cuGraphExecKernelNodeSetParams_v2");

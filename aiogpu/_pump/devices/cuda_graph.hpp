@@ -25,13 +25,18 @@ class CudaGraph {
   }
 
   // Deals the calls out to `chains` branches. Now and then this waits for every running kernel.
-  Status build(const std::vector<KernelCall>& calls, std::size_t chains) {
+  // Each replay records `after_first`, if there is one, as soon as the first call has ended.
+  Status build(const std::vector<KernelCall>& calls, std::size_t chains,
+               Event after_first = nullptr) {
     nodes_.resize(calls.size());
     Status status = driver_.create_graph(&graph_, 0);
     for (std::size_t i = 0; i < calls.size() && status == kOk; ++i) {
       const auto node = node_for(calls[i]);
       const Handle* previous = i >= chains ? &nodes_[i - chains] : nullptr;
       status = driver_.add_kernel_node(&nodes_[i], graph_, previous, previous ? 1 : 0, &node);
+      if (Handle recording; i == 0 && after_first && status == kOk) {
+        status = driver_.add_event_node(&recording, graph_, nodes_.data(), 1, after_first);
+      }
     }
     return status == kOk ? driver_.instantiate(&instance_, graph_, 0) : status;
   }
