@@ -4,6 +4,7 @@ import contextlib
 import gc
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,7 +14,9 @@ from support.polling import DEADLINE
 
 from aiogpu._devices.cpu import device
 from aiogpu._devices.cpu.loader import CpuLoader
+from aiogpu._devices.cpu.toolchain import Compiler
 from aiogpu._program import source
+from aiogpu._program.compiling import toolkit
 from aiogpu._program.module import Module
 
 
@@ -76,3 +79,20 @@ def test_a_fork_during_an_allocation():
     arrays = [allocate()]
     with paused_in(device.CpuMemory, "_count", allocate):
         assert in_child(drop_the_parents) == 0
+
+
+@pytest.mark.parametrize("compiler", ["cpu", "nvrtc"])
+def test_a_child_that_exits_leaves_the_parents_compile_alone(
+    compiler, cpu_rig, tmp_path, empty_cache, request
+):
+    (tmp_path / "seven.h").write_text("#define SEVEN 7")
+    text = '#include "seven.h"\n__global__ void get(int* out) { *out = SEVEN; }'
+    module = Module(text, include_dirs=[tmp_path])
+    if compiler == "cpu":
+        pause = paused_in(Compiler, "run", lambda: cpu_rig.answer(module["get"]))
+    else:
+        request.getfixturevalue("cupy")
+        toolkit.fingerprint()  # cached now, so the next call of include_dirs is in mid-compile
+        pause = paused_in(toolkit, "include_dirs", lambda: module.ptx("sm_80"))
+    with pause:
+        assert in_child(weakref.finalize._exitfunc) == 0  # which a normal exit calls

@@ -3,21 +3,22 @@
 import functools
 import os
 import re
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from aiogpu._errors import CompileError
 from aiogpu._program.binary import saved
-from aiogpu._program.compiling import cache, probe, toolkit
+from aiogpu._program.compiling import cache, diagnosis, probe, toolkit
 from aiogpu._program.compiling.arch import arch_number, split_arch_option
+from aiogpu._program.compiling.scratch import temporary_directory
 from aiogpu._program.source import Entry, Image, Source
 from aiogpu._program.text.headers import split_forced_includes
 
 _NEEDS_LINKING = re.compile(
     r"-dc|--device-c|-dlto|--dlink-time-opt|(-rdc|--relocatable-device-code)=true"
 )
+_CUDA_HEADER = re.compile(r"crt/.+|mma\.h|cuda\w*\.h|cooperative_groups.*|math_constants\.h")
+_HOST_ONLY_CCCL = re.compile(r"/_cccl/(?:thrust|cub/cub/device)/.*: (?:catastrophic )?error")
 
 
 class _Refused(Exception):
@@ -93,8 +94,8 @@ def _options(source: Source, arch: str) -> list[str]:
 def _compile(
     source: Source, names: Sequence[str], arch: str, options: list[str]
 ) -> tuple[Image, ...]:
-    with tempfile.TemporaryDirectory(prefix="aiogpu-") as scratch:
-        own, search = source.write_headers(Path(scratch))
+    with temporary_directory() as scratch:
+        own, search = source.write_headers(scratch)
         # NVRTC searches beside the program, where it must find nothing that the cache key lacks.
         label = str(own / "aiogpu-module.cu")
         directives = ""
@@ -114,7 +115,8 @@ def _compile(
             return _images(program, source, names, arch)
         except _Refused as error:
             log = _output(program, "ProgramLog").decode(errors="replace").strip("\0\n")
-            log = log.replace(label, source.name).replace(os.path.join(scratch, "headers"), "")
+            log = log.replace(label, source.name).replace(str(scratch / "headers"), "")
+            diagnosis.refuse_host_code(source, log)
             raise CompileError(
                 f"Cannot compile {source.name}.{_advice(log)}", log or str(error)
             ) from None
@@ -141,9 +143,13 @@ def _output(program: object, kind: str) -> bytes:
 
 
 def _advice(log: str) -> str:
-    if not re.search(r"(cannot|could not) open source file", log):
-        return ""
-    if toolkit.cuda_headers() is None:
-        package = f"cuda-toolkit[cudart]=={version()[0]}.*"
+    header, major = diagnosis.missing_header(log), version()[0]
+    if _HOST_ONLY_CCCL.search(log) and (header or "in JIT mode" in log):
+        return (
+            " NVRTC cannot compile Thrust's algorithms and containers, such as <thrust/sort.h>, or "
+            "<cub/device/...>. Use cub::Block... and cub::Warp... from <cub/cub.cuh>."
+        )
+    if header and _CUDA_HEADER.fullmatch(header):
+        package = f"cuda-toolkit[{toolkit.extras(major)}]=={major}.*"
         return f' For CUDA\'s own headers, pip install "{package}". For yours, pass include_dirs=.'
-    return " Pass your headers' directory in include_dirs=. NVRTC has no host headers."
+    return f" {diagnosis.header_advice(header)}" if header else ""
