@@ -100,10 +100,8 @@ class Plan:
     ) -> tuple[_Triple, _Triple] | None: ...
 
 class Work:
-    borrows_stream: bool
     kind: WorkKind
     batching: Batching
-    whole: bool
     def __init__(self, label: str, /) -> None: ...
     @property
     def scratch_to_allocate(self) -> int: ...

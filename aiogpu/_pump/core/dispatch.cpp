@@ -9,10 +9,12 @@ namespace {
 // Work queued behind a long kernel blocks one of the GPU's eight hardware queues for every stream
 // that shares it. Past this many deep lanes, the next link of a chain waits on the host instead.
 constexpr int kMaxBlockedQueues = 4;
-// Bounds the staging memory at this many slots a lane.
+// Bounds the staging memory at this many blocks a lane.
 constexpr std::size_t kMaxStagingDepth = 4;
 // A flag saves the pump's time at the device's expense, so it is for when the pump is behind.
 constexpr std::size_t kBacklogForFlags = 4;
+// The most that making a graph may make other launches wait.
+constexpr Nanoseconds kQuiet = 10 * kMillisecond;
 
 Operation* pop(std::deque<Ref>& queue) {
   const Ref ref = queue.front();
@@ -25,9 +27,11 @@ Operation* pop(std::deque<Ref>& queue) {
 
 bool Scheduler::can_issue() {
   if (halted_) return false;
-  return fences_.any_due() || !placed_.empty() || !stackable_.empty() ||
+  if (behind() || fences_.any_due()) return true;
+  if (running_alone_) return running_alone_->enqueued;
+  return !placed_.empty() || !stackable_.empty() ||
          (lanes_.available(false) && ready_.size() > 0) ||
-         (lanes_.available(true) && (ready_.front(ReadyQueue::kParkedHigh) || ready_.front(kHigh)));
+         (lanes_.available(true) && (ready_.front(kHigh) || leases_.front(kHigh)));
 }
 
 Operation* Scheduler::next() {
@@ -35,12 +39,28 @@ Operation* Scheduler::next() {
   if (operation) {
     operation->enqueued = false;
     operation->claimed = true;
+    // A fence that was added with its grant has failed.
+    if (operation->failure) operation->run.failure = operation->failure;
+    operation->run.may_build_graph = operation->work.commands.size() > 1 && device_is_quiet();
   }
   return operation;
 }
 
+// Making a graph now and then waits for every running kernel, and holds up all launches meanwhile.
+bool Scheduler::device_is_quiet() {
+  const Nanoseconds time = now();
+  const auto unknown = [](const Operation* each) { return each->work.borrows_stream(); };
+  return std::all_of(lanes().begin(), lanes().end(), [&](const Lane& lane) {
+    if (lane.in_flight.empty()) return true;
+    const Nanoseconds expected = lane.expected();
+    return expected < kQuiet && time - lane.head_since < 2 * expected + kLongWork &&
+           std::none_of(lane.in_flight.begin(), lane.in_flight.end(), unknown);
+  });
+}
+
 Operation* Scheduler::pick() {
   if (fences_.any_due()) return &fences_.take_due();
+  if (running_alone_) return running_alone_->enqueued ? running_alone_ : nullptr;
 
   const auto start_afresh = [this](Operation& operation, bool reserved, Priority priority) {
     Lane& lane = lanes_.take(reserved);
@@ -50,17 +70,10 @@ Operation* Scheduler::pick() {
     operation.run.wants_flag = priority != kHigh && keeping_up && ready_.size() >= kBacklogForFlags;
     return start(operation, lane);
   };
-  if (lanes_.available(true)) {
-    for (const int queue : {ReadyQueue::kParkedHigh, int{kHigh}}) {
-      if (Operation* operation = ready_.pop(queue)) return start_afresh(*operation, true, kHigh);
-    }
-  }
+  if (Operation* operation = pick_for_reserved_lane()) return start_afresh(*operation, true, kHigh);
   while (!placed_.empty()) {
     if (Operation* operation = pop(placed_)) {
-      if (!operation->lane) return start(*operation, *operation->leased_lane);
-      // A fence that was added with its grant has failed.
-      if (operation->failure) operation->run.failure = operation->failure;
-      return operation;
+      return operation->lane ? operation : start(*operation, *operation->leased_lane);
     }
   }
   while (!stackable_.empty()) {
@@ -70,21 +83,23 @@ Operation* Scheduler::pick() {
     }
   }
   if (!lanes_.available(false)) return nullptr;
-  const auto [operation, overdue] = ready_.choose();
+  const auto [operation, overdue] = ready_.take();
   if (!operation) return nullptr;
-  if (operation->work.kind == WorkKind::kLease && !lanes_.can_lease_from_pool()) {
-    ready_.park(*operation);
-    return pick();
-  }
   // On a low stream, work that has waited this long would go on starving on the device.
   const Priority priority = overdue ? kNormal : operation->priority;
   return start_afresh(*operation, false, priority);
 }
 
+Operation* Scheduler::pick_for_reserved_lane() {
+  if (!lanes_.available(true)) return nullptr;
+  const Operation *other = ready_.front(kHigh), *lease = leases_.front(kHigh);
+  return (lease && (!other || lease->id < other->id) ? leases_ : ready_).pop(kHigh);
+}
+
 Lane* Scheduler::lane_behind_predecessors(Operation& operation) {
   const Work& work = operation.work;
   if (operation.lane || operation.held || operation.enqueued || operation.unissued > 0 ||
-      work.needs_grant() || !work.fits_staging()) {
+      work.needs_grant() || !work.fits_staging() || !dependencies_.predecessors_known()) {
     return nullptr;
   }
   auto& earlier = operation.predecessors;
@@ -108,18 +123,27 @@ Lane* Scheduler::lane_behind_predecessors(Operation& operation) {
   if (lane->holds > 0) return nullptr;
   if (work.kind == WorkKind::kSignal)
     return lane;  // it puts nothing there that could be in anyone's way
-  if (tail->priority != operation.priority) return nullptr;
-  // A chain must not keep its lane for ever while others wait for one.
-  if (!lane->reserved && !lanes_.available(false) && ready_.has_rival(operation)) return nullptr;
-  if (lane->reserved && ready_.front(ReadyQueue::kParkedHigh)) return nullptr;
-  if (tail->run.expected > kLongWork && lane->in_flight.size() == 1) {
-    const auto deep = [](const Lane& other) { return other.in_flight.size() > 1; };
-    if (std::count_if(lanes().begin(), lanes().end(), deep) >= kMaxBlockedQueues) return nullptr;
+  return may_queue_behind(*lane, operation) ? lane : nullptr;
+}
+
+// Whether the next link of a chain can go on its lane now without being in others' way.
+bool Scheduler::may_queue_behind(const Lane& lane, const Operation& operation) {
+  const Operation& tail = *lane.in_flight.back();
+  if (tail.priority != operation.priority) return false;
+  if (lane.reserved && leases_.front(kHigh)) return false;
+  if (!lane.reserved && !lanes_.available(false)) {
+    // A chain must not keep its lane for ever while others wait for one.
+    if (ready_.has_rival(operation)) return false;
+    // Nor could another tag's work, should it come, pass what is on the device.
+    if (has_tags_ && lane.expected() > kLongWork) return false;
   }
-  return lane;
+  if (tail.run.expected <= kLongWork || lane.in_flight.size() > 1) return true;
+  const auto deep = [](const Lane& other) { return other.in_flight.size() > 1; };
+  return std::count_if(lanes().begin(), lanes().end(), deep) < kMaxBlockedQueues;
 }
 
 Operation* Scheduler::start(Operation& operation, Lane& lane) {
+  if (serial_ && operation.work.kind != WorkKind::kLease) running_alone_ = &operation;
   ++lane.holds;
   ++lane.operations;
   operation.lane = &lane;
@@ -198,11 +222,9 @@ void Scheduler::completed(Operation& operation, Nanoseconds time) {
 }
 
 void Scheduler::conclude(Operation& operation, Nanoseconds time) {
+  if (running_alone_ == &operation) running_alone_ = nullptr;
   if (operation.fence) fences_.passed(operation);
-  if (operation.work.kind == WorkKind::kLease && operation.lane) {
-    operation.lane->leased = false;
-    ready_.unpark();
-  }
+  if (operation.work.kind == WorkKind::kLease) operation.lane->leased = false;
   if (operation.lane) lanes_.give_if_idle(*operation.lane, time);
   operation.incomplete = operation.cancelled && operation.work.interruptible();
   if (operation.failure || operation.run.failure) {

@@ -19,7 +19,7 @@ class Fences {
     static const Label kLabel{"the caller's stream or event", 0};
     Source& source = sources_[external.handle];
     if (!source.unplaced) {
-      source.unplaced = &dependencies.create();
+      source.unplaced = &dependencies.add();
       source.unplaced->fence = external;
       source.unplaced->work.label = &kLabel;
       if (source.placed < kMaxDepth) due_.push_back(source.unplaced);

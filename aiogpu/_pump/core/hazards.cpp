@@ -5,180 +5,151 @@
 namespace aiogpu {
 namespace {
 
-// Up to this many edges or segments are cheaper than a junction, behind which nothing can stack.
+// Order is exact up to this many segments under one access. So many edges are also cheaper than a
+// junction, behind which nothing can be queued on a stream.
 constexpr std::size_t kMany = 16;
-// Every access is compared with each shortcut.
-constexpr std::size_t kMaxShortcuts = 8;
+// Bounds the edges that a segment can give its next writer at once.
+constexpr std::size_t kMaxPeers = 256;
+// Dead segments up to this number are kept, since most accesses are to buffers seen before.
+constexpr std::size_t kWorkingSet = 4096;
 
 bool commute(Mode a, Mode b) { return a == b && (a == Mode::kRead || a == Mode::kAtomic); }
 
 bool exclusive(Mode mode) { return !commute(mode, mode); }
 
-bool matters(Ref ref) {
-  const Operation* operation = ref.get();
-  return operation && (!operation->retired || operation->spoils_readers());
-}
+bool live(Ref ref) { return ref.get() && !ref.operation->retired; }
 
 void prune(std::vector<Ref>& refs) {
-  refs.erase(std::remove_if(refs.begin(), refs.end(), [](Ref ref) { return !matters(ref); }),
-             refs.end());
-}
-
-inline void append(std::vector<Ref>& refs, Ref ref) {
-  if (refs.size() == refs.capacity()) {
-    prune(refs);
-    refs.reserve(2 * refs.size());  // so that pruning stays amortized
-  }
-  refs.push_back(ref);
+  refs.erase(std::remove_if(refs.begin(), refs.end(), std::not_fn(live)), refs.end());
 }
 
 }  // namespace
 
-void Hazards::record(Ref operation, const Access& access, std::vector<Edge>& earlier) {
+bool Hazards::Segment::dead() const {
+  return !live(gate) && std::none_of(peers.rbegin(), peers.rend(), live);
+}
+
+void Hazards::Segment::list_latest(std::vector<Ref>& latest) const {
+  const std::size_t known = latest.size();
+  std::copy_if(peers.begin(), peers.end(), std::back_inserter(latest), live);
+  if (latest.size() == known && live(gate)) latest.push_back(gate);
+}
+
+Address Hazards::record(Ref operation, const Access& access, std::vector<Ref>& earlier) {
   current_ = operation;
-  if (!shortcuts_.empty() && take_shortcut(access, earlier)) return;
-  const std::size_t known = earlier.size();
-  const std::size_t visited = cover(operation, access, earlier);
-  if (std::max(visited, earlier.size() - known) <= kMany || exclusive(access.mode)) return;
-  if (shortcuts_.size() == kMaxShortcuts) close_shortcut(0);
-  shortcuts_.push_back({access, join_({earlier.begin() + known, earlier.end()}), {operation}});
-}
-
-bool Hazards::take_shortcut(const Access& access, std::vector<Edge>& earlier) {
-  for (std::size_t i = shortcuts_.size(); i-- > 0;) {
-    auto& [repeated, gate, operations] = shortcuts_[i];
-    if (access.end <= repeated.begin || repeated.end <= access.begin) continue;
-    if (!commute(access.mode, repeated.mode)) {
-      close_shortcut(i);
-    } else if (access.begin == repeated.begin && access.end == repeated.end) {
-      if (operations.back().id == current_.id) return true;
-      earlier.push_back({gate, Link::kReadsOutput});
-      append(operations, current_);
-      return true;
-    }
-  }
-  return false;
-}
-
-void Hazards::close_shortcut(std::size_t index) {
-  Shortcut shortcut = std::move(shortcuts_[index]);
-  shortcuts_.erase(shortcuts_.begin() + index);
-  condense(shortcut.operations, shortcut.access.mode);
-  std::vector<Edge> implied_by_gate;
-  for (Ref ref : shortcut.operations) cover(ref, shortcut.access, implied_by_gate);
-}
-
-// Replaces a crowd of operations by a junction that follows them.
-void Hazards::condense(std::vector<Ref>& operations, Mode mode) {
-  prune(operations);
-  if (operations.size() <= kMany) return;
-  std::vector<Edge> edges;
-  for (Ref ref : operations) {
-    if (ref.id == current_.id) continue;
-    edges.push_back({ref, mode == Mode::kRead ? Link::kOrder : Link::kReadsOutput});
-  }
-  const bool has_current = edges.size() < operations.size();
-  operations = {join_(edges)};
-  if (has_current) operations.push_back(current_);
-}
-
-std::size_t Hazards::cover(Ref operation, const Access& access, std::vector<Edge>& earlier) {
-  // Nearly every access is to a whole buffer that has been seen before.
   auto it = segments_.find(access.begin);
   if (it != segments_.end() && it->second.end == access.end) {
-    visit(it->second, operation, access.mode, earlier);
-    return 1;
+    visit(it->second, access.mode, earlier);
+    return access.end;
   }
 
-  if (segments_.size() >= sweep_at_) sweep();
-  split_at(access.end);
-  const auto first = split_at(access.begin);
+  if (segments_.size() > kWorkingSet) segments_.sweep(std::mem_fn(&Segment::dead));
   // Drop what is left of buffers that once lived here, so that the range is one segment again.
-  for (it = first; it != segments_.end() && it->first < access.end;) {
-    const auto& [end, latest, previous, hidden] = it->second;
-    const bool dead = std::none_of(latest.operations.rbegin(), latest.operations.rend(), matters) &&
-                      std::none_of(previous.operations.begin(), previous.operations.end(), matters);
-    it = dead ? segments_.erase(it) : std::next(it);
+  Access part = access;
+  std::size_t seen = 0, alive = 0;
+  for (it = segments_.at_or_after(part.begin); it != segments_.end() && it->first < part.end;) {
+    if (++seen > kMaxStep) {
+      part.end = it->first;
+    } else if (it->second.dead()) {
+      it = segments_.erase(it);
+    } else {
+      ++alive, ++it;
+    }
   }
+  if (alive > 0) split_at(part.begin), split_at(part.end);
+  exclusive(part.mode) || alive > kMany ? merge(part, earlier) : visit_each(part, earlier);
+  return part.end;
+}
 
-  std::size_t visited = 0;
-  it = segments_.lower_bound(access.begin);
+void Hazards::visit(Segment& segment, Mode mode, std::vector<Ref>& earlier) {
+  if (commute(segment.mode, mode)) {
+    if (live(segment.gate)) earlier.push_back(segment.gate);
+  } else {
+    const std::size_t known = earlier.size();
+    segment.list_latest(earlier);
+    segment.gate = exclusive(mode) ? current_ : gate_after(earlier, known);
+    segment.mode = mode;
+    segment.peers.clear();
+  }
+  if (!exclusive(mode)) add_peer(segment.peers);
+}
+
+void Hazards::visit_each(const Access& access, std::vector<Ref>& earlier) {
+  auto it = segments_.lower_bound(access.begin);
   for (Address at = access.begin; at < access.end; at = (it++)->second.end) {
     if (it == segments_.end() || it->first > at) {
       const Address end = it == segments_.end() ? access.end : std::min(it->first, access.end);
-      it = segments_.emplace_hint(it, at, Segment{end, {}, {}, {}});
+      it = segments_.emplace_hint(it, at, Segment{end, access.mode, {}, {}});
     }
-    visit(it->second, operation, access.mode, earlier);
-    ++visited;
+    visit(it->second, access.mode, earlier);
   }
-  // A lone writer leaves the same history everywhere.
-  if (exclusive(access.mode)) {
-    const auto whole = segments_.find(access.begin);
-    whole->second.end = access.end;
-    segments_.erase(std::next(whole), it);
-  }
-  return visited;
 }
 
-void Hazards::visit(Segment& segment, Ref operation, Mode mode, std::vector<Edge>& earlier) {
-  const auto follow = [&](Group& group) {
-    const bool reads_output = mode != Mode::kOverwrite && group.mode != Mode::kRead;
-    prune(group.operations);
-    for (Ref ref : group.operations) {
-      earlier.push_back({ref, reads_output ? Link::kReadsOutput : Link::kOrder});
+void Hazards::merge(const Access& access, std::vector<Ref>& earlier) {
+  const std::size_t known = earlier.size();
+  Segment merged{access.end, access.mode, {}, current_};
+  auto it = segments_.lower_bound(access.begin);
+  for (; it != segments_.end() && it->first < access.end; it = segments_.erase(it)) {
+    const Segment& segment = it->second;
+    if (commute(segment.mode, access.mode)) {
+      if (live(segment.gate)) earlier.push_back(segment.gate);
+      merged.peers.insert(merged.peers.end(), segment.peers.begin(), segment.peers.end());
+    } else {
+      segment.list_latest(earlier);
     }
-  };
-
-  auto& peers = segment.latest.operations;
-  if (commute(segment.latest.mode, mode)) {
-    follow(segment.previous);
-    if (mode == Mode::kAtomic) follow(segment.hidden);
-  } else {
-    // Readers in between order this access after the last writer, but do not pass on its failure.
-    if (segment.latest.mode == Mode::kRead) follow(segment.previous);
-    follow(segment.latest);
-    segment.hidden.operations.clear();
-    if (mode == Mode::kAtomic && segment.latest.mode == Mode::kRead) {
-      std::swap(segment.hidden, segment.previous);
-    }
-    std::swap(segment.previous, segment.latest);
-    segment.latest.mode = mode;
-    peers.clear();
-    if (exclusive(mode)) segment.previous.operations.clear();
   }
-  append(peers, operation);
+  if (!exclusive(access.mode)) {
+    merged.gate = gate_after(earlier, known);
+    condense(merged.peers, kMany);
+    add_peer(merged.peers);
+  }
+  segments_.emplace_hint(it, access.begin, std::move(merged));
 }
 
-// Returns the first segment that starts at or after the address.
-Hazards::Segments::iterator Hazards::split_at(Address address) {
-  const auto after = segments_.lower_bound(address);
-  if (after == segments_.begin()) return after;
-  Segment& before = std::prev(after)->second;
-  if (before.end <= address) return after;
-  for (Group* group : {&before.latest, &before.previous, &before.hidden}) {
-    condense(group->operations, group->mode);
-  }
-  const auto upper = segments_.emplace_hint(after, address, before);
-  before.end = address;
-  return upper;
+void Hazards::split_at(Address address) {
+  const auto it = segments_.at_or_after(address);
+  if (it == segments_.end() || it->first >= address) return;
+  condense(it->second.peers, kMany);  // since both halves get a copy
+  segments_.split_at(address);
 }
 
-void Hazards::sweep() {
-  for (auto it = segments_.begin(); it != segments_.end();) {
-    auto& [end, latest, previous, hidden] = it->second;
-    prune(latest.operations);
-    prune(previous.operations);
-    const bool dead = latest.operations.empty() && previous.operations.empty();
-    it = dead ? segments_.erase(it) : std::next(it);
+void Hazards::add_peer(std::vector<Ref>& peers) {
+  if (!peers.empty() && peers.back().id == current_.id) return;
+  if (peers.size() == peers.capacity()) {
+    condense(peers, kMaxPeers / 2);
+    peers.reserve(2 * peers.size());  // so that this stays amortized
   }
-  constexpr std::size_t kWorkingSet = 4096;
-  sweep_at_ = 2 * segments_.size() + kWorkingSet;
+  peers.push_back(current_);
 }
 
-void Hazards::clear() {
-  segments_.clear();
-  shortcuts_.clear();
-  sweep_at_ = 0;
+// If there are more than `limit`, replaces them by a junction that follows them.
+void Hazards::condense(std::vector<Ref>& peers, std::size_t limit) {
+  prune(peers);
+  if (peers.size() <= limit) return;
+  const auto is_current = [this](Ref ref) { return ref.id == current_.id; };
+  const auto others_end = std::remove_if(peers.begin(), peers.end(), is_current);
+  const bool had_current = others_end != peers.end();
+  peers.erase(others_end, peers.end());
+  peers = std::vector<Ref>{join_(peers)};
+  if (had_current) peers.push_back(current_);
+}
+
+// One operation that stands for all of `earlier` from `first` on, which the current one follows.
+Ref Hazards::gate_after(const std::vector<Ref>& earlier, std::size_t first) {
+  if (first == earlier.size()) return {};
+  bool all_alike = true;
+  for (std::size_t i = first; i < earlier.size(); ++i) {
+    if (earlier[i].id == current_.id) return current_;
+    all_alike &= earlier[i].id == earlier[first].id;
+  }
+  return all_alike ? earlier[first] : join_({earlier.begin() + first, earlier.end()});
+}
+
+bool Hazards::shrink() {
+  if (segments_.empty()) return false;
+  const std::size_t count = std::min(segments_.size(), kMaxStep);
+  segments_.erase(segments_.begin(), std::next(segments_.begin(), count));
+  return true;
 }
 
 bool merge_if_independent(Work& work) {

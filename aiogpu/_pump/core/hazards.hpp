@@ -1,64 +1,57 @@
 // Which earlier operations an access to a range of memory must follow.
+//
+// Memory is cut into segments, each with one history. An access adds at most two cuts, and one that
+// spans many segments merges them, so it takes O(log n) time and O(1) memory, amortized. A merged
+// segment has the history of all its parts: it orders more than it must, but never less.
 #pragma once
 
 #include <functional>
-#include <map>
 #include <vector>
 
 #include "operation.hpp"
+#include "range_map.hpp"
 
 namespace aiogpu {
 
 class Hazards {
  public:
-  // Makes a junction: an operation that only waits. With one between them, many operations can
-  // follow many others without an edge for every pair.
-  using Join = std::function<Ref(const std::vector<Edge>&)>;
+  // Makes a junction: an empty operation that follows all of these. With one between two groups,
+  // N operations can follow M others with N + M edges.
+  using Join = std::function<Ref(const std::vector<Ref>&)>;
+
+  // One call of `record` or `shrink` handles at most this many segments.
+  static constexpr std::size_t kMaxStep = 256;
 
   explicit Hazards(Join join) : join_(std::move(join)) {}
 
-  // Records the access, and appends an edge to each operation that it must follow.
-  void record(Ref operation, const Access& access, std::vector<Edge>& earlier);
-  void clear();
+  // Records the access, or only its start if it spans very many segments, and appends the
+  // operations that it must follow. Returns the address up to which it has been recorded.
+  Address record(Ref operation, const Access& access, std::vector<Ref>& earlier);
+  // Forgets some of the history. Returns false if there was none.
+  bool shrink();
 
  private:
-  // Operations that may run beside each other: readers, atomic updates, or a single writer.
-  struct Group {
-    Mode mode = Mode::kRead;
-    std::vector<Ref> operations;
-  };
-
   struct Segment {
     Address end;
-    Group latest;
-    Group previous;
-    Group hidden;  // where atomic updates follow readers, the writers before those readers
+    Mode mode = Mode::kRead;  // of the latest access
+    std::vector<Ref> peers;   // the latest readers or atomic updates, which may run side by side
+    Ref gate;                 // what those follow; without any, the latest writer
+
+    bool dead() const;
+    void list_latest(std::vector<Ref>& latest) const;
   };
 
-  // A read or atomic update that was dear to record. Repeats of it are collected here, and enter
-  // the segments together when something conflicts with them.
-  struct Shortcut {
-    Access access;
-    Ref gate;  // follows all that the first one follows
-    std::vector<Ref> operations;
-  };
+  void visit(Segment& segment, Mode mode, std::vector<Ref>& earlier);
+  void visit_each(const Access& access, std::vector<Ref>& earlier);
+  void merge(const Access& access, std::vector<Ref>& earlier);
+  void split_at(Address address);
+  void add_peer(std::vector<Ref>& peers);
+  void condense(std::vector<Ref>& peers, std::size_t limit);
+  Ref gate_after(const std::vector<Ref>& earlier, std::size_t first);
 
-  using Segments = std::map<Address, Segment>;
-
-  bool take_shortcut(const Access& access, std::vector<Edge>& earlier);
-  void close_shortcut(std::size_t index);
-  // Returns the number of segments visited.
-  std::size_t cover(Ref operation, const Access& access, std::vector<Edge>& earlier);
-  void condense(std::vector<Ref>& operations, Mode mode);
-  Segments::iterator split_at(Address address);
-  void visit(Segment& segment, Ref operation, Mode mode, std::vector<Edge>& earlier);
-  void sweep();
-
-  const Join join_;
-  Ref current_;  // being recorded, so no junction that it may have to follow can wait for it
-  std::vector<Shortcut> shortcuts_;
-  Segments segments_;  // disjoint, by first address
-  std::size_t sweep_at_ = 0;
+  Join join_;
+  Ref current_;  // being recorded. No junction may wait for it, since it may follow that junction
+  RangeMap<Segment> segments_;
 };
 
 // If no two launches of a batch must be ordered, merges their accesses into a few wide ones, which

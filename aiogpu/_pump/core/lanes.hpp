@@ -1,5 +1,5 @@
-// The pool of streams. A lane is one place in the pool; it runs one chain of work at a time, on
-// the stream that has the chain's priority.
+// The pool of streams. A lane runs one chain of work at a time. It has a stream for each priority,
+// and uses the one with the chain's.
 #pragma once
 
 #include <algorithm>
@@ -20,7 +20,7 @@ struct LaneCounters {
 
 struct Lane {
   int index;
-  bool reserved;                     // reserved for high priority
+  bool reserved;                     // for high priority
   Stream streams[kPriorities] = {};  // filled in by the thread that first issues on them
   std::deque<Operation*> in_flight;  // on the device, oldest first
   int holds = 0;                     // operations that have more to put on the stream
@@ -33,23 +33,33 @@ struct Lane {
 
   Lane(int index, bool reserved) : index(index), reserved(reserved) {}
   bool idle() const { return holds == 0 && in_flight.empty(); }
+
+  // For the work that is on the device.
+  Nanoseconds expected() const {
+    Nanoseconds sum = 0;
+    for (const Operation* each : in_flight) sum += each->run.expected;
+    return sum;
+  }
 };
 
 class Lanes {
  public:
   explicit Lanes(std::size_t max_streams)
-      : leasable_(std::max<std::size_t>(max_streams - 1, 1)),
+      : max_streams_(max_streams),
         room_{max_streams - 1, std::min(max_streams, kMaxReservedLanes)} {
     idle_[false].push_back(&lanes_.emplace_back(0, false));
   }
 
   bool available(bool reserved) const { return !idle_[reserved].empty() || room_[reserved] > 0; }
 
-  // One lane of the pool is never leased, since those who hold the rest may wait for it.
-  bool can_lease_from_pool() const {
+  bool pool_has_one_lane() const { return max_streams_ == 1; }
+
+  // How many more lanes of the pool may be leased. One is always left, since those who hold the
+  // rest may wait for other work.
+  std::size_t leasable() const {
     const auto leased = [](const Lane& lane) { return lane.leased && !lane.reserved; };
-    return static_cast<std::size_t>(std::count_if(lanes_.begin(), lanes_.end(), leased)) <
-           leasable_;
+    return std::max<std::size_t>(max_streams_ - 1, 1) -
+           std::count_if(lanes_.begin(), lanes_.end(), leased);
   }
 
   Lane& take(bool reserved) {
@@ -74,9 +84,9 @@ class Lanes {
 
  private:
   std::deque<Lane> lanes_;
-  std::vector<Lane*> idle_[2];
-  const std::size_t leasable_;
-  std::size_t room_[2];
+  std::vector<Lane*> idle_[2];  // the pool's, and the reserved ones
+  const std::size_t max_streams_;
+  std::size_t room_[2];  // for lanes that have not been needed yet
 };
 
 }  // namespace aiogpu

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <atomic>
+#include <memory>
 #include <optional>
 #include <thread>
 #include <vector>
@@ -16,6 +17,7 @@ namespace aiogpu {
 struct CachedGraph;
 struct Lane;
 struct Operation;
+struct SpoiledOutput;
 
 // Operations are recycled but never freed, so a stale reference can be told by its id.
 struct Ref {
@@ -45,13 +47,16 @@ struct Failure {
   explicit operator bool() const { return cause != Cause::kNone; }
 };
 
-// Each kind implies those before it.
-enum class Link : std::uint8_t { kOrder, kReadsOutput, kNeeds };
+// Each kind implies the one before it.
+enum class Link : std::uint8_t { kOrder, kNeeds };
 
 struct Edge {
   Ref to;
   Link link;
+  std::uint32_t generation;  // see Dependencies::Phase
 };
+
+using Epoch = std::uint64_t;  // see spoiled_memory.hpp
 
 // Somebody else's stream or event.
 struct External {
@@ -72,6 +77,7 @@ struct Run {
   Event event = nullptr;
   Event start_event = nullptr;
   bool wants_flag = false;
+  bool may_build_graph = false;
   const CompletionFlag* flag = nullptr;
   StagingBlock staging;
   Address scratch = 0;
@@ -94,6 +100,7 @@ struct OperationFields {
   std::uint64_t id = 0;
   void* client = nullptr;
   Priority priority = kNormal;
+  const std::string* tag = nullptr;
   State state = State::kQueued;
   Failure failure;
   std::optional<External> fence;
@@ -101,10 +108,15 @@ struct OperationFields {
   std::uint32_t waiting = 0;   // predecessors that have not retired
   std::uint32_t unissued = 0;  // those of them that are not open
   std::uint32_t members_left = 0;
+  std::uint32_t generation = 0;  // of a junction
   Ref group;
+  Ref relay;  // the junction that takes its further successors
+  Epoch epoch = 0;
+  std::shared_ptr<SpoiledOutput> spoiled_output;
   Operation* older = nullptr;
   Operation* newer = nullptr;
 
+  bool ordered = false;     // it has its edges from all the earlier operations
   bool held = false;        // by the client, until it amends or resumes the operation
   bool enqueued = false;    // in a queue for a stream
   bool claimed = false;     // in hand or on the device
@@ -129,7 +141,7 @@ struct Operation : OperationFields {
   std::vector<Edge> successors;
   std::vector<Ref> predecessors;
   std::vector<Ref> needs;
-  std::vector<Ref> members;  // reaped with it: a batch's launches, and junctions that it failed
+  std::vector<Ref> members;  // the launches of a batch that is spread
   std::vector<CachedGraph*> graphs;
 
   std::atomic<bool> cancelled{false};
@@ -138,18 +150,22 @@ struct Operation : OperationFields {
 
   Ref ref() { return {this, id}; }
   bool settled() const { return state > State::kRunning; }
-  bool spoils_readers() const {
-    return state == State::kFailed && failure.cause != Cause::kDependencyDropped && !reaped;
+  bool sound() const { return state == State::kFinished && !incomplete; }
+  // Whether it is a batch with launches that are still to become members.
+  bool spreading() const {
+    return work.batching == Batching::kSpread && members.size() < work.commands.size() &&
+           !settled() && !failure && !run.cut_short;
   }
 
-  // Ids are unique in the process, so no value left in a reused slot can stop a later kernel.
+  // Ids are unique in the process, so no value left in a reused staging block can stop a later
+  // kernel.
   std::uint64_t stop_value() const { return id ^ 0xa109'9c0d'e5f1'a600; }
 
   void raise_token() {
     if (auto* flag = token_flag.load()) __atomic_store_n(flag, stop_value(), __ATOMIC_RELAXED);
   }
 
-  // Once this returns, write_host does nothing. It waits for at most one chunk's copy.
+  // Once this returns, write_host does nothing. It waits for the piece that is being written.
   void interrupt() {
     cancelled = true;
     raise_token();
@@ -157,9 +173,13 @@ struct Operation : OperationFields {
   }
 
   void write_host(const HostView& view, std::size_t offset, std::size_t count, std::byte* packed) {
-    ++host_writers;
-    if (!cancelled) view.scatter(offset, count, packed);
-    --host_writers;
+    // Small, since a cancel waits for a piece and its page faults, which may read a disk.
+    constexpr std::size_t kPiece = 16 * 1024;
+    for (std::size_t done = 0; done < count && !cancelled; done += kPiece) {
+      ++host_writers;
+      if (!cancelled) view.scatter(offset + done, std::min(kPiece, count - done), packed + done);
+      --host_writers;
+    }
   }
 };
 

@@ -1,6 +1,8 @@
 // The pump's dealings with its client: work in, messages out, starting and stopping.
 #include "pump.hpp"
 
+#include "memory_reserve.hpp"
+
 namespace aiogpu {
 
 void Pump::start(std::shared_ptr<StreamStock> streams) {
@@ -22,11 +24,13 @@ void Pump::start(std::shared_ptr<StreamStock> streams) {
 }
 
 Inbox::Entry& Pump::draft() {
+  MemoryReserve::require();
   if (!inbox_.draft()) flush();
   Inbox::Entry& entry = *inbox_.draft();
   entry.work.clear();
   entry.priority = kNormal;
   entry.held = false;
+  entry.tag = nullptr;
   entry.lease = {};
   entry.failure = {};
   entry.needs.clear();
@@ -51,11 +55,20 @@ bool Pump::post() {
 }
 
 void Pump::keep_awake(Nanoseconds duration) {
-  Lock lock = acquired(mutex_);
+  Lock lock = lock_for_client();
   if (scheduler_.halted()) admit(true);
   lead_awake_until_ = std::max(lead_awake_until_, now() + duration);
   scheduler_.needs_polling = true;
   announce(lock);
+}
+
+Lock Pump::lock_for_client() {
+  Lock lock(mutex_, std::try_to_lock);
+  if (lock) return lock;
+  ++clients_waiting_;
+  acquire(lock);
+  --clients_waiting_;
+  return lock;
 }
 
 void Pump::admit(bool all) {
@@ -94,8 +107,7 @@ bool Pump::publish() {
   while (!scheduler_.notifications.empty()) {
     const auto [kind, operation] = scheduler_.notifications.front();
     scheduler_.notifications.pop_front();
-    if (kind == Notification::kSettled && operation->state == State::kFinished &&
-        !operation->incomplete) {
+    if (kind == Notification::kSettled && operation->sound()) {
       scheduler_.reap(*operation);
     }
   }

@@ -26,13 +26,16 @@ struct PumpOptions {
   Nanoseconds watchdog = 0;  // 0 for none
   std::size_t trace_capacity = 0;
   bool always_spin = false;  // never nap while work is on the device
+  bool serial = false;       // see Scheduler
 };
 
 class Pump : public std::enable_shared_from_this<Pump> {
  public:
   // Takes work at once, but runs nothing until it is started.
   explicit Pump(const PumpOptions& options)
-      : trace{options.trace_capacity, {}}, options_(options), scheduler_(options.max_streams) {}
+      : trace{options.trace_capacity, {}},
+        options_(options),
+        scheduler_(options.max_streams, options.serial) {}
   void start(std::shared_ptr<StreamStock> streams);
 
   // To submit, fill in a draft, with a ClientRecord for its client, and post it.
@@ -63,12 +66,13 @@ class Pump : public std::enable_shared_from_this<Pump> {
 
  private:
   struct Visit {
-    explicit Visit(Pump& pump) : pump(pump), lock(acquired(pump.mutex_)) { pump.admit(true); }
+    explicit Visit(Pump& pump) : pump(pump), lock(pump.lock_for_client()) { pump.admit(true); }
     ~Visit() { pump.announce(lock); }
     Pump& pump;
     Lock lock;
   };
 
+  Lock lock_for_client();
   // Without `all`, leaves what asked for a check of the default stream that has not been taken.
   void admit(bool all);
   // Returns whether the loop must be woken.
@@ -85,6 +89,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
     return inbox_.size() > 0 || inbox_.checks_requested() > last_check_;
   }
   void read_inbox(Lock& lock);
+  void catch_up(Lock& lock);
   bool issue_one(Lock& lock);
   bool poll(Lock& lock, std::vector<Query>& queries, Nanoseconds& nap);
   void rest(Lock& lock, std::optional<Nanoseconds> nap);
@@ -119,6 +124,8 @@ class Pump : public std::enable_shared_from_this<Pump> {
   Nanoseconds loop_awake_at_ = 0;  // when the loop's thread was last known to be, or was nudged
   Nanoseconds crowded_until_ = 0, crowded_for_ = 0;
 
+  // Threads that wait for the lock on the client's behalf.
+  std::atomic<int> clients_waiting_{0};
   // Spinning threads watch this instead of the lock.
   alignas(64) std::atomic<std::uint64_t> changes_{0};
   // The lead is asleep, gone or yet to start, so it will not see a post by itself.

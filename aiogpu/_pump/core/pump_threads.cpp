@@ -39,6 +39,7 @@ void Pump::lead() {
       read_inbox(lock);
       rounds_since_inbox = 0;
     }
+    if (scheduler_.behind()) catch_up(lock);
     recruit();
     // With helpers at work, the lead has enough to do in finding them free streams.
     const int issues = helpers_ - helpers_asleep_ > 1 ? 1 : kIssuesPerRound;
@@ -111,6 +112,16 @@ void Pump::read_inbox(Lock& lock) {
   admit(false);
   if (scheduler_.backlog() > 1) changes_.fetch_add(1, std::memory_order_release);
   publish_and_wake(lock);
+}
+
+void Pump::catch_up(Lock& lock) {
+  scheduler_.catch_up();
+  publish_and_wake(lock);
+  if (clients_waiting_ == 0) return;
+  // A mutex is not fair: this thread would have it again before the client had woken up.
+  lock.unlock();
+  while (clients_waiting_ > 0) std::this_thread::yield();
+  acquire(lock);
 }
 
 bool Pump::issue_one(Lock& lock) {

@@ -2,29 +2,39 @@
 #include "scheduler.hpp"
 
 namespace aiogpu {
+namespace {
+
+// The effort of one slice of catching up, which takes about 0.2 ms.
+constexpr std::size_t kSlice = 1024;
+// While the pump catches up, other calls only do enough that they cannot outrun it.
+constexpr std::size_t kShareOfSlice = 16;
+
+bool follows_queued_work(const Operation& lease) {
+  for (const Operation* each = lease.older; each && !each->junction; each = each->older) {
+    if (each->state == State::kQueued && each->work.kind != WorkKind::kLease) return true;
+  }
+  return false;
+}
+
+}  // namespace
 
 Ref Scheduler::submit(Submission& submission) {
-  Operation& operation = dependencies_.create();
+  Operation& operation = dependencies_.add();
   const Ref ref = operation.ref();
   std::swap(operation.work, submission.work);
   operation.client = submission.client;
   operation.priority = submission.priority;
+  operation.tag = submission.tag;
   operation.held = submission.held;
-  operation.needs = submission.needs;
   operation.submitted_at = submission.submitted_at;
   if (const Operation* lease = submission.lease.get()) operation.leased_lane = lease->lane;
+  has_tags_ |= submission.tag != nullptr;
 
   if (halted_ || submission.failure) {
-    operation.failure = halted_ ? halted_ : submission.failure;
-    dependencies_.connect(operation);
-    dependencies_.settle(operation, State::kFailed);
+    dependencies_.fail(operation, halted_ ? halted_ : submission.failure);
   } else {
-    for (External external : submission.external) {
-      operation.needs.push_back(fences_.fence_for(external, dependencies_).ref());
-    }
-    if (operation.work.batching == Batching::kSpread) dependencies_.spread(operation);
-    for (Ref member : operation.members) dependencies_.connect(*member.operation);
-    dependencies_.connect(operation);
+    for (Ref need : submission.needs) dependencies_.require(operation, need);
+    add_fences(operation, submission.external);
   }
   absorb();
   return ref;
@@ -33,14 +43,11 @@ Ref Scheduler::submit(Submission& submission) {
 void Scheduler::amend(Ref ref, Work& work) {
   Operation* operation = ref.get();
   if (!operation || operation->state != State::kQueued || !operation->held) return;
-  std::swap(operation->work, work);
+  dependencies_.amend(*operation, work);
 }
 
 void Scheduler::reorder() {
-  if (halted_) return;
-  stale_count_ = 0;
   dependencies_.rebuild();
-  ready_.purge();
   absorb();
 }
 
@@ -55,7 +62,7 @@ void Scheduler::resume(Ref ref, Verdict verdict, Address scratch,
     operation->run.failure = failure;
     operation->run.cut_short = verdict == Verdict::kDrop;
   }
-  const auto let_go = [&](Operation& each) {
+  const auto release = [&](Operation& each) {
     each.held = false;
     if (each.settled()) return;
     if (verdict == Verdict::kProceed) {
@@ -65,40 +72,32 @@ void Scheduler::resume(Ref ref, Verdict verdict, Address scratch,
     }
     dependencies_.review(each);
   };
-  for (Ref member : operation->members) let_go(*member.operation);
-  let_go(*operation);
+  for (Ref member : operation->members) {
+    if (member.get()) release(*member.operation);
+  }
+  release(*operation);
   absorb();
 }
 
 void Scheduler::add_fences(Operation& operation, const std::vector<External>& external) {
   for (External source : external) {
-    Operation& fence = fences_.fence_for(source, dependencies_);
-    operation.needs.push_back(fence.ref());
-    dependencies_.link(fence, operation, Link::kNeeds);
+    dependencies_.require(operation, fences_.fence_for(source, dependencies_).ref());
   }
 }
 
 void Scheduler::cancel(Ref ref) {
   Operation* operation = ref.get();
   if (!operation || operation->settled()) return;
-  for (Ref member : operation->members) drop(*member.operation);
-  if (operation->members.empty() || operation->held) drop(*operation);
+  for (Ref member : operation->members) {
+    if (member.get()) drop(*member.operation);
+  }
+  if (operation->members.empty() || operation->held) {
+    drop(*operation);
+  } else if (operation->spreading()) {
+    operation->run.cut_short = true;
+    dependencies_.review(*operation);
+  }
   absorb();
-  rebuild_if_stale();
-}
-
-void Scheduler::reap(Operation& operation) {
-  // A member that ended out of turn lingers even if its batch does not.
-  const bool lingers = operation.state != State::kFinished;
-  if (lingers) stale_count_ += 1 + operation.members.size();
-  dependencies_.reap(operation);
-  if (lingers) rebuild_if_stale();
-}
-
-// Operations that never ran leave entries behind while the work before them is stuck.
-void Scheduler::rebuild_if_stale() {
-  constexpr std::size_t kTolerated = 1024;
-  if (stale_count_ > kTolerated + dependencies_.size() / 2) reorder();
 }
 
 void Scheduler::drop(Operation& operation) {
@@ -107,31 +106,52 @@ void Scheduler::drop(Operation& operation) {
     needs_polling = true;
     return operation.interrupt();
   }
-  ++stale_count_;
+  operation.failure = {};  // of a need, if the scheduler has not got round to it
   dependencies_.settle(operation, State::kDropped);
 }
 
+void Scheduler::catch_up() {
+  was_behind_ = false;
+  absorb();
+}
+
 void Scheduler::absorb() {
-  dependencies_.propagate();
+  dependencies_.catch_up(was_behind_ ? kShareOfSlice : kSlice);
+  was_behind_ = behind();
   for (Ref ref : dependencies_.runnable) {
     Operation* operation = ref.get();
-    if (!operation || operation->settled() || operation->enqueued) continue;
-    if (operation->waiting > 0) {
-      stackable_.push_back(ref);
-      continue;
-    }
-    operation->enqueued = true;
-    if (operation->lane || operation->leased_lane) {
-      placed_.push_back(ref);
-    } else {
-      ready_.push(*operation);
-    }
+    if (operation && !operation->settled() && !operation->enqueued) enqueue(*operation);
   }
   dependencies_.runnable.clear();
+  if (leases_.size() > 0) admit_leases();
   for (Operation* operation : dependencies_.settled) {
     notifications.push_back({Notification::kSettled, operation});
   }
   dependencies_.settled.clear();
+}
+
+void Scheduler::enqueue(Operation& operation) {
+  if (operation.waiting > 0) return stackable_.push_back(operation.ref());
+  operation.enqueued = true;
+  if (operation.lane || operation.leased_lane) return placed_.push_back(operation.ref());
+  ReadyQueue& queue = operation.work.kind == WorkKind::kLease ? leases_ : ready_;
+  queue.purge_beyond(dependencies_.unsettled());
+  queue.push(operation);
+}
+
+// Lets as many leases join the other work in `ready_` as the pool could serve.
+void Scheduler::admit_leases() {
+  auto& admitted = admitted_leases_;
+  const auto gone = [](Ref ref) { return !ref.get() || ref.operation->state != State::kQueued; };
+  admitted.erase(std::remove_if(admitted.begin(), admitted.end(), gone), admitted.end());
+  while (admitted.size() < lanes_.leasable()) {
+    Operation* lease = leases_.next().operation;
+    // The holder of the only lane would wait for ever for earlier work that has yet to use it.
+    if (!lease || (lanes_.pool_has_one_lane() && follows_queued_work(*lease))) return;
+    leases_.take();
+    admitted.push_back(lease->ref());
+    ready_.push(*lease);
+  }
 }
 
 void Scheduler::halt(Failure failure) {

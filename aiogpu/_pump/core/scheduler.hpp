@@ -20,6 +20,7 @@ struct Submission {
   Nanoseconds submitted_at = 0;
   Priority priority = kNormal;
   bool held = false;
+  const std::string* tag = nullptr;  // must last until the operation settles
   Ref lease;
   Failure failure;  // if it needs work that is already known to have failed
   std::vector<Ref> needs;
@@ -53,19 +54,25 @@ struct Query {
 
 class Scheduler {
  public:
-  explicit Scheduler(std::size_t max_streams) : lanes_(max_streams) {}
+  // A serial scheduler runs one operation at a time, so that a fault has one suspect.
+  explicit Scheduler(std::size_t max_streams, bool serial = false)
+      : lanes_(max_streams), serial_(serial) {}
 
   // For the client. `submit` and `amend` swap in the work, leaving empty buffers.
   Ref submit(Submission& submission);
   void amend(Ref ref, Work& work);
+  // Has the order worked out again from the amended work. That goes on in the background.
   void reorder();
   // Lets a held operation go on, once whatever is on `external` has run.
   void resume(Ref ref, Verdict verdict, Address scratch, const std::vector<External>& external);
   void cancel(Ref ref);
-  void reap(Operation& operation);
+  void reap(Operation& operation) { dependencies_.reap(operation); }
 
   // For the pump's threads; in dispatch.cpp.
   bool can_issue();
+  // Calls do only so much of what follows from them, and leave the rest to `catch_up`.
+  bool behind() const { return dependencies_.behind(); }
+  void catch_up();
   std::size_t backlog() const { return ready_.size() + stackable_.size(); }
   Operation* next();
   void issued(Operation& operation, Issued outcome);
@@ -89,20 +96,29 @@ class Scheduler {
  private:
   void add_fences(Operation& operation, const std::vector<External>& external);
   void drop(Operation& operation);
-  void rebuild_if_stale();
   void absorb();
+  void enqueue(Operation& operation);
+  void admit_leases();
   Operation* pick();
+  Operation* pick_for_reserved_lane();
+  bool may_queue_behind(const Lane& lane, const Operation& operation);
+  bool device_is_quiet();
   Lane* lane_behind_predecessors(Operation& operation);
   Operation* start(Operation& operation, Lane& lane);
   void conclude(Operation& operation, Nanoseconds time);
 
   Dependencies dependencies_;
   Lanes lanes_;
+  const bool serial_;
+  Operation* running_alone_ = nullptr;  // if serial
   Fences fences_;
   ReadyQueue ready_;
-  std::deque<Ref> placed_;       // have their lane already
-  std::deque<Ref> stackable_;    // may be able to queue behind a predecessor
-  std::size_t stale_count_ = 0;  // operations that ended out of turn since the last rebuild
+  ReadyQueue leases_;                 // wait for the pool to have a lane that may be leased
+  std::vector<Ref> admitted_leases_;  // have gone on to `ready_`
+  std::deque<Ref> placed_;            // have their lane already
+  std::deque<Ref> stackable_;         // may be able to queue behind a predecessor
+  bool was_behind_ = false;
+  bool has_tags_ = false;
   Failure halted_;
   std::vector<const Label*> running_at_halt_;
 };

@@ -167,11 +167,6 @@ void define_work(nb::module_& module) {
                    [](const Work& work) {
                      return work.uses_scratch && !work.fits_staging() ? work.staged_bytes : 0;
                    })
-      .def_prop_rw("borrows_stream", &Work::borrows_stream,
-                   [](Work& work, bool) { work.kind = WorkKind::kBorrow; })
-      .def_prop_rw(
-          "whole", [](Work& work) { return work.batching == Batching::kWhole; },
-          [](Work& work, bool) { work.batching = Batching::kWhole; })
       .def_rw("kind", &Work::kind)
       .def_rw("batching", &Work::batching);
 }

@@ -3,6 +3,7 @@
 //   pump_test stress FIRST_SEED ROUNDS    prints how often each thing happened
 //   pump_test scenarios CROWD_SIZE
 #include "client.hpp"
+#include "ordering.hpp"
 #include "scenarios.hpp"
 
 int main(int count, char** arguments) {
@@ -11,6 +12,7 @@ int main(int count, char** arguments) {
   if (mode == "scenarios" && count == 3) {
     context = mode;
     play_scenarios(std::stoul(arguments[2]));
+    check_ordering(std::stoul(arguments[2]));
     return 0;
   }
   if (mode != "stress" || count != 4) {

@@ -25,15 +25,23 @@ class Stage {
   // Returns how many operations ran.
   std::size_t run() {
     std::size_t count = 0;
-    for (; Operation* operation = scheduler.next(); ++count) {
+    for (catch_up(); Operation* operation = scheduler.next(); ++count) {
       scheduler.issued(*operation, Issued::kDone);
+      catch_up();
     }
     return count;
   }
 
+  // Returns how many slices it took.
+  std::size_t catch_up() {
+    std::size_t slices = 0;
+    for (; scheduler.behind(); ++slices) scheduler.catch_up();
+    return slices;
+  }
+
   void reap() {
-    for (const Notification& notice : std::exchange(scheduler.notifications, {})) {
-      scheduler.reap(*notice.operation);
+    for (const Notification& each : std::exchange(scheduler.notifications, {})) {
+      scheduler.reap(*each.operation);
     }
   }
 
@@ -47,15 +55,37 @@ inline constexpr Access kAddToAll{0, 1 << 20, Mode::kAtomic};
 
 inline void failure_passes_work_that_never_ran() {
   for (const bool dropped_itself : {true, false}) {
-    Stage stage;
-    Operation& writer = stage.hold({kWriteAll});
-    Operation& need = stage.hold({});
-    Operation& between = stage.submit({kWriteAll}, {need.ref()});
-    Operation& reader = stage.submit({kReadAll});
-    stage.scheduler.cancel(dropped_itself ? between.ref() : need.ref());
-    stage.resume(writer, Verdict::kFail);
-    CHECK(reader.failure.cause == Cause::kDependencyFailed);
+    for (const bool cancel_first : {true, false}) {
+      Stage stage;
+      Operation& writer = stage.hold({kWriteAll});
+      Operation& need = stage.hold({});
+      Operation& between = stage.submit({kWriteAll}, {need.ref()});
+      Operation& reader = stage.submit({kReadAll});
+      const Ref cancelled = dropped_itself ? between.ref() : need.ref();
+      if (cancel_first) stage.scheduler.cancel(cancelled);
+      stage.resume(writer, Verdict::kFail);
+      if (!cancel_first) {
+        stage.reap();
+        stage.scheduler.cancel(cancelled);
+      }
+      if (dropped_itself) stage.resume(need, Verdict::kProceed);
+      stage.run();
+      CHECK(reader.failure.cause == Cause::kDependencyFailed);
+    }
   }
+}
+
+inline void an_overwrite_mends_just_what_it_writes() {
+  Stage stage;
+  Operation& writer = stage.hold({kWriteAll});
+  stage.submit({{10, 20, Mode::kOverwrite}});
+  Operation& inside = stage.submit({{10, 20, Mode::kRead}});
+  Operation& across = stage.submit({{10, 21, Mode::kRead}});
+  Operation& fills_its_input = stage.submit({{30, 40, Mode::kOverwrite}, {30, 40, Mode::kRead}});
+  stage.resume(writer, Verdict::kFail);
+  stage.run();
+  CHECK(inside.sound() && fills_its_input.sound());
+  CHECK(across.failure.cause == Cause::kDependencyFailed);
 }
 
 inline void failure_reaches_exactly_its_readers() {
@@ -88,18 +118,6 @@ inline void failure_reaches_every_atomic_update() {
   CHECK(second.failure.cause == Cause::kDependencyFailed);
 }
 
-inline void running_work_is_not_failed_in_hindsight() {
-  Stage stage;
-  stage.resume(stage.hold({kWriteAll}), Verdict::kFail);
-  Operation& between = stage.hold({kWriteAll});
-  Operation& reader = stage.submit({kReadAll});
-  stage.scheduler.cancel(between.ref());
-  CHECK(stage.scheduler.next() == &reader);
-  stage.scheduler.reorder();
-  stage.scheduler.issued(reader, Issued::kDone);
-  CHECK(reader.state == State::kFinished);
-}
-
 inline void a_halt_abandons_work_queued_behind_its_need() {
   Stage stage;
   Operation& need = stage.submit({});
@@ -116,6 +134,23 @@ inline void a_halt_abandons_work_queued_behind_its_need() {
     CHECK(operation->state == State::kFailed && operation->failure.cause == Cause::kFault);
     CHECK(operation->abandoned == (operation != &unstarted));
   }
+}
+
+inline void a_serial_scheduler_runs_one_at_a_time() {
+  Stage stage{Scheduler(4, true)};
+  Operation& first = stage.submit({kWriteAll});
+  stage.submit({kWriteAll});
+  stage.submit({});
+  CHECK(stage.scheduler.next() == &first);
+  stage.scheduler.issued(first, Issued::kGranted);
+  CHECK(!stage.scheduler.can_issue() && !stage.scheduler.next());
+  stage.resume(first, Verdict::kProceed);
+  CHECK(stage.scheduler.can_issue() && stage.scheduler.next() == &first);
+  first.run.step = Step::kEnd;
+  stage.scheduler.issued(first, Issued::kOnDevice);
+  CHECK(!stage.scheduler.can_issue() && !stage.scheduler.next());
+  stage.scheduler.completed(first, now());
+  CHECK(stage.run() == 2);
 }
 
 inline void failures_behind_stuck_work_do_not_pile_up() {
@@ -178,6 +213,7 @@ inline void cancels_among_failures_are_linear(std::size_t count) {
     stage.scheduler.cancel(crowd[i]->ref());
     stage.resume(*crowd[i + 1], Verdict::kFail);
   }
+  stage.catch_up();
   CHECK(stage.scheduler.notifications.size() == count);
 }
 
@@ -185,8 +221,9 @@ inline void play_scenarios(std::size_t crowd) {
   failure_passes_work_that_never_ran();
   failure_reaches_exactly_its_readers();
   failure_reaches_every_atomic_update();
-  running_work_is_not_failed_in_hindsight();
+  an_overwrite_mends_just_what_it_writes();
   a_halt_abandons_work_queued_behind_its_need();
+  a_serial_scheduler_runs_one_at_a_time();
   failures_behind_stuck_work_do_not_pile_up();
   graph_shapes_tell_parallel_from_ordered();
   crowds_are_linear(crowd);
