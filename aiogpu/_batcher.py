@@ -15,6 +15,7 @@ from aiogpu._errors import AiogpuError, ArgumentError, Overloaded, RuntimeClosed
 from aiogpu._loops import running_loop
 from aiogpu._loops.loop import Waiter
 from aiogpu._loops.tasks import Failure, Signal, check_bound
+from aiogpu._stats import BatchCounters, BatcherStats
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -56,6 +57,7 @@ class Batcher(Generic[Item, Result]):
         self._queue: OrderedDict[Waiter, tuple[Item, float]] = OrderedDict()
         self._in_flight: dict[int, dict[Waiter, Item]] = {}
         self._entered = self._open = False
+        self._counters = BatchCounters()
 
     async def __aenter__(self) -> Self:
         if self._entered:
@@ -105,6 +107,11 @@ class Batcher(Generic[Item, Result]):
             raise outcome.exception()
         return outcome
 
+    def stats(self) -> BatcherStats:
+        """A snapshot. Any thread may ask."""
+        counters = self._counters
+        return BatcherStats(len(self._queue), len(self._in_flight), counters.sizes, counters.wait)
+
     async def _dispatch(self) -> None:
         try:
             while self._open or self._queue or self._in_flight:
@@ -131,10 +138,14 @@ class Batcher(Generic[Item, Result]):
 
     def _take(self) -> dict[Waiter, Item]:
         batch: dict[Waiter, Item] = {}
+        now, waits = self._tasks.time(), []
         while self._queue and len(batch) < self._max_size:
-            waiter, (item, _) = self._queue.popitem(last=False)
+            waiter, (item, arrival) = self._queue.popitem(last=False)
             if not waiter.done():
                 batch[waiter] = item
+                waits.append(now - arrival)
+        if batch:
+            self._counters.add(len(batch), waits)
         return batch
 
     async def _serve(self, batch: dict[Waiter, Item]) -> None:

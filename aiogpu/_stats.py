@@ -1,7 +1,7 @@
 """Immutable views of what a runtime is doing. Times are in seconds and sizes in bytes."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Literal
@@ -10,6 +10,7 @@ from aiogpu._pump import Frontend, Ticket
 
 State = Literal["queued", "running", "finished", "dropped", "failed"]
 
+# The label of an operation that aiogpu submits for itself ends in "()", as no kernel's can.
 LEASE = "stream()"
 _STATES = ("queued", "running", "finished", "dropped", "failed")
 _SECOND = 1e9
@@ -103,6 +104,43 @@ class PendingOperation:
     stream: int | None
 
 
+@dataclass(frozen=True, slots=True)
+class BatcherStats:
+    queued: int
+    """Items that wait for a batch."""
+    in_flight: int
+    """Batches that are running."""
+    batch_sizes: Mapping[int, int]
+    """How many batches there were of each size."""
+    wait: Durations
+    """From each item's arrival until its batch started."""
+
+
+class BatchCounters:
+    """Added to on a loop. Any thread may read them."""
+
+    def __init__(self) -> None:
+        self._sizes: dict[int, int] = {}
+        self.wait = Durations(0, 0.0, 0.0, 0.0)
+
+    def add(self, size: int, waits: Sequence[float]) -> None:
+        """One batch, and how long each of its callers waited."""
+        self._sizes[size] = self._sizes.get(size, 0) + 1
+        old, least = self.wait, min(waits)
+        least = min(least, old.min) if old.count else least
+        self.wait = Durations(
+            old.count + len(waits), old.total + sum(waits), least, max(old.max, *waits)
+        )
+
+    @property
+    def sizes(self) -> Mapping[int, int]:
+        return MappingProxyType(dict(sorted(self._sizes.copy().items())))
+
+
+def is_internal(label: str) -> bool:
+    return label.endswith("()")
+
+
 def timing_of(ticket: Ticket) -> Timing:
     _, submitted, started, settled, device, _ = ticket.progress
     end = settled or time.monotonic_ns()
@@ -118,6 +156,7 @@ def read_stats(frontend: Frontend, max_streams: int, memory: MemoryStats, reset:
     kernels = {
         name: KernelStats(launches, failures, cancellations, *map(_durations, times))
         for name, launches, failures, cancellations, *times in sorted(rows)
+        if not is_internal(name)
     }
     streams = tuple(
         StreamStats(index, reserved, busy, operations, busy_time / _SECOND)
@@ -154,7 +193,7 @@ def read_trace(frontend: Frontend, device: str) -> dict[str, Any]:
     events: list[dict[str, Any]] = []
     free_at: dict[int, int] = {}
     for id_, name, state, submitted, started, settled, device_time, lane in frontend.trace():
-        if name == LEASE:
+        if is_internal(name):
             continue
         # An operation that was queued behind another begins where that one ends.
         begin = min(max(started, free_at.get(lane, 0)), settled)

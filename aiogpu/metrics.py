@@ -1,16 +1,17 @@
-"""A runtime's statistics as Prometheus metrics. Needs the prometheus-client package."""
+"""Statistics as Prometheus metrics. Needs the prometheus-client package."""
 
 from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
 from typing import Any
 
-from aiogpu import ArgumentError, Runtime, Stats
+from aiogpu import ArgumentError, Batcher, Pool, Runtime
 
 try:
     from prometheus_client import registry
     from prometheus_client.core import (
         CounterMetricFamily,
         GaugeMetricFamily,
+        HistogramMetricFamily,
         Metric,
         SummaryMetricFamily,
     )
@@ -22,9 +23,11 @@ except ImportError as error:
 __all__ = ["Collector"]
 
 _Counter, _Gauge, _Summary = CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
+_Histogram = HistogramMetricFamily
 # A metric's type, its name, the attribute that it reads, and its help.
 _Table = tuple[tuple[Callable[..., Any], str, str, str], ...]
 
+_OF_HEALTH: _Table = ((_Gauge, "healthy", "healthy", "1 while open and without a fault."),)
 _OF_RUNTIME: _Table = (
     (_Gauge, "queued_operations", "queued", "Operations that wait on the host."),
     (_Gauge, "running_operations", "running", "Operations on the device."),
@@ -52,47 +55,79 @@ _OF_STREAM: _Table = (
     (_Counter, "stream_operations", "operations", "Operations that a stream ran."),
     (_Counter, "stream_busy_seconds", "busy_time", "Time during which a stream had work."),
 )
+_OF_BATCHER: _Table = (
+    (_Gauge, "batch_queued_calls", "queued", "Calls that wait for a batch."),
+    (_Histogram, "batch_size", "batch_sizes", "Items or rows in a batch."),
+    (_Summary, "batch_wait_seconds", "wait", "Time from a call until its batch started."),
+)
+_OF_WORKER: _Table = (
+    (_Gauge, "worker_ready", "ready", "1 while the worker takes calls."),
+    (_Gauge, "worker_calls", "calls", "Calls that the worker has."),
+    (_Gauge, "worker_spares", "spares", "Spares that are ready on the worker's device."),
+    (_Counter, "worker_restarts", "restarts", "Times that the worker was replaced."),
+)
+_BATCH_SIZE_BUCKETS = [1 << power for power in range(13)]
+
+_Source = Runtime | Batcher[Any, Any] | Pool
 
 
 class Collector(registry.Collector):
-    """Reads `stats()` at each scrape, from any thread, and costs nothing in between.
+    """Reads statistics at each scrape, from any thread, and costs nothing in between.
 
-    Pass an open runtime, whose `runtime` label is then its device, or a dict of them by label.
+    Pass an open runtime, whose label is then its device. Or pass a dict of runtimes, batchers,
+    captured functions and pools, by label. A registry takes one collector for each of those kinds,
+    with batchers and captured functions as one kind, and refuses another.
     """
 
-    def __init__(self, runtimes: Runtime | Mapping[str, Runtime]) -> None:
-        if isinstance(runtimes, Runtime):
-            runtimes = {runtimes.device: runtimes}
-        if not isinstance(runtimes, Mapping) or not all(
-            isinstance(name, str) and isinstance(gpu, Runtime) for name, gpu in runtimes.items()
+    def __init__(self, runtimes: Runtime | Mapping[str, _Source]) -> None:
+        sources = {runtimes.device: runtimes} if isinstance(runtimes, Runtime) else runtimes
+        if not isinstance(sources, Mapping) or not all(
+            isinstance(name, str) and isinstance(each, Runtime | Batcher | Pool)
+            for name, each in sources.items()
         ):
             raise ArgumentError(
-                f"Collector: got {runtimes!r}. Pass a Runtime, or a dict of them by name."
+                f"Collector: got {runtimes!r}. Pass a Runtime, or a dict of runtimes, batchers, "
+                "captured functions and pools by name."
             )
-        self._runtimes = dict(runtimes)
+        self._runtimes = {name: each for name, each in sources.items() if isinstance(each, Runtime)}
+        self._batchers = {name: each for name, each in sources.items() if isinstance(each, Batcher)}
+        self._pools = {name: each for name, each in sources.items() if isinstance(each, Pool)}
         for gpu in self._runtimes.values():
             gpu.stats()  # a runtime that is not open fails here, rather than every scrape
 
     def collect(self) -> Iterator[Metric]:
-        healthy = _Gauge("aiogpu_healthy", "1 while open and without a fault.", labels=["runtime"])
-        snapshots: dict[str, Stats] = {}
-        for name, gpu in self._runtimes.items():
-            healthy.add_metric([name], gpu.healthy)
-            snapshots[name] = gpu.stats()
-        yield healthy
+        if self._runtimes:
+            yield from self._collect_runtimes()
+        if self._batchers:
+            batchers = {(name,): each.stats() for name, each in self._batchers.items()}
+            yield from _families(_OF_BATCHER, ["batcher"], batchers)
+        if self._pools:
+            workers = {
+                (name, str(index)): worker
+                for name, pool in self._pools.items()
+                for index, worker in enumerate(pool.workers())
+            }
+            yield from _families(_OF_WORKER, ["pool", "worker"], workers)
 
-        wholes = {(name,): stats for name, stats in snapshots.items()}
+    def describe(self) -> Iterator[Metric]:
+        """Lets a registry refuse a name that it has already, which would spoil every scrape."""
+        return self.collect()
+
+    def _collect_runtimes(self) -> Iterator[Metric]:
+        gpus = {(name,): gpu for name, gpu in self._runtimes.items()}
+        snapshots = {name: gpu.stats() for name, gpu in gpus.items()}
         kernels = {
-            (name, kernel): counters
+            (*name, kernel): counters
             for name, stats in snapshots.items()
             for kernel, counters in stats.kernels.items()
         }
         streams = {
-            (name, str(stream.index)): stream
+            (*name, str(stream.index)): stream
             for name, stats in snapshots.items()
             for stream in stats.streams
         }
-        yield from _families(_OF_RUNTIME, ["runtime"], wholes)
+        yield from _families(_OF_HEALTH, ["runtime"], gpus)
+        yield from _families(_OF_RUNTIME, ["runtime"], snapshots)
         yield from _families(_OF_KERNEL, ["runtime", "kernel"], kernels)
         yield from _families(_OF_STREAM, ["runtime", "stream"], streams)
 
@@ -104,6 +139,17 @@ def _families(table: _Table, labels: list[str], rows: Mapping[Any, object]) -> I
             value = attrgetter(attribute)(row)
             if kind is _Summary:
                 family.add_metric(label_values, value.count, value.total)
+            elif kind is _Histogram:
+                total = sum(size * count for size, count in value.items())
+                family.add_metric(label_values, _buckets(value), total)
             elif value is not None:
                 family.add_metric(label_values, value)
         yield family
+
+
+def _buckets(counts: Mapping[int, int]) -> list[tuple[str, int]]:
+    finite = [
+        (str(float(bound)), sum(count for size, count in counts.items() if size <= bound))
+        for bound in _BATCH_SIZE_BUCKETS
+    ]
+    return [*finite, ("+Inf", sum(counts.values()))]

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
+from support.polling import until
 
-from aiogpu import ArgumentError, Module, Runtime, RuntimeClosed
+from aiogpu import ArgumentError, Batcher, Module, Pool, Runtime, RuntimeClosed
 from aiogpu.metrics import Collector
 from aiogpu.testing import Latch, inject_fault
 
@@ -68,6 +69,74 @@ async def test_runtimes_are_told_apart_by_any_label(caplog):
     assert values["failures_total", odd, "injected_fault"] == 1
     states = ["queued", "running", "abandoned"]
     assert [values[f"{state}_operations", "busy"] for state in states] == [2, 1, 1]
+
+
+@pytest.mark.anyio
+async def test_a_batcher_reports_its_depth_its_sizes_and_its_waits():
+    async def serve(items):
+        await go.wait()
+        return items
+
+    go = anyio.Event()
+    async with (
+        Batcher(serve, max_size=3, max_wait=0, max_in_flight=1) as batcher,
+        anyio.create_task_group() as group,
+    ):
+        scrape = scraper({"embed": batcher})
+        group.start_soon(batcher, 0)
+        await until(lambda: batcher.stats().in_flight)
+        for item in range(5):
+            group.start_soon(batcher, item)
+        await until(lambda: scrape()["batch_queued_calls", "embed"] == 5)
+        go.set()
+    values, stats = scrape(), batcher.stats()
+    assert (stats.queued, stats.in_flight, dict(stats.batch_sizes)) == (0, 0, {1: 1, 2: 1, 3: 1})
+    buckets = [
+        values["batch_size_bucket", bound, "embed"] for bound in ("1.0", "2.0", "4.0", "+Inf")
+    ]
+    assert (buckets, values["batch_size_sum", "embed"]) == ([1, 2, 3, 3], 6)
+    assert values["batch_wait_seconds_count", "embed"] == 6
+    assert values["batch_wait_seconds_sum", "embed"] == stats.wait.total
+    assert 0 <= stats.wait.min < stats.wait.mean < stats.wait.max
+
+
+@pytest.mark.asyncio
+@pytest.mark.slow
+async def test_a_pool_reports_each_worker():
+    async with Pool("cpu", spares=0) as pool:
+        values = scraper({"main": pool})()
+    expected = {"ready": 1, "calls": 0, "spares": 0, "restarts_total": 0}
+    assert values == {(f"worker_{name}", "0", "main"): value for name, value in expected.items()}
+
+
+@pytest.mark.asyncio
+async def test_collectors_of_different_kinds_share_a_registry_and_others_are_refused():
+    async with Runtime("cpu") as first, Runtime("cpu") as second:
+        registry = CollectorRegistry()
+        registry.register(Collector({"first": first}))
+        registry.register(Collector({"embed": Batcher(print, max_size=1, max_wait=0)}))
+        with pytest.raises(ValueError, match="Duplicated"):
+            registry.register(Collector({"second": second}))
+        names = [family.name for family in registry.collect()]
+    assert len(names) == len(set(names))
+    assert {"aiogpu_healthy", "aiogpu_batch_size"} <= set(names)
+
+
+@pytest.mark.asyncio
+async def test_internal_operations_are_not_shown_as_kernels(device):
+    release = Module("__global__ void release(int* x) {}")["release"]
+    async with Runtime(device, trace=100) as gpu:
+        x = await gpu.upload(np.zeros(4, "i4"))
+        async with gpu.stream() as stream:
+            await stream.run(abs, x)
+            await stream.launch(release, (x,), size=1)
+            await stream.drain()
+        await gpu.run(len, await gpu.run(abs, x))
+        await gpu.drain()
+        scraped = {key[-1] for key in scraper({"": gpu})() if key[0] == "launches_total"}
+        traced = {event["name"] for event in gpu.trace()["traceEvents"] if event["ph"] == "X"}
+        assert scraped == traced == {"upload", "run(abs)", "run(len)", "release"}
+        assert gpu.stats().kernels["release"].launches == 1
 
 
 def test_bad_arguments():

@@ -66,7 +66,7 @@ class Supervisor:
             started = time.monotonic()
             await asyncio.wait((worker.retired,))
             self.trouble = worker.end
-            _log.warning("Replacing %s: %s", worker, worker.end)
+            _log.warning("Replacing %s. %s", worker, worker.end)
             early = time.monotonic() - started < _STEADY_AFTER and not worker.outlasted_grace
             failures = failures + 1 if early else 0
             await worker.finish_calls(_FAULT_TIMEOUT)

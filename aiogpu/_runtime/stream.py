@@ -130,7 +130,7 @@ class Stream(Operations, OwnStream):
 
     def drain(self) -> LaunchFuture[None]:
         """Resolves once everything so far is done, whether queued here or on the raw stream."""
-        admission, work = self._admit("drain", "normal", ()), Work("drain")
+        admission, work = self._admit("drain", "normal", ()), Work("drain()")
         work.kind = WorkKind.BORROW
         future = self._engine.submit(admission, work, ())
         held = self._engine.held(future)

@@ -260,7 +260,7 @@ async def check_recovery(pool, gate, calls, before, victim, kind):
     await gate.reached(count=20)  # the victim's four retries have reached a worker
     gate.open()
     outcomes = await asyncio.gather(*calls, return_exceptions=True)
-    assert [type(each) for each in outcomes[:8]].count(kind) == 4
+    assert sum(isinstance(each, kind) for each in outcomes[:8]) == 4
     assert sum(each == 3 * value for value, each in enumerate(outcomes[:8])) == 4
     assert outcomes[8:] == [3.0 * value for value in range(8, 16)]
     assert len(gate.pids()) == 20
