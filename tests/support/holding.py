@@ -20,7 +20,9 @@ async def opened(device, **options):
 
 async def new_latch(gpu, deadline=20):
     """A latch outside any block: it holds until it is released, or for `deadline` seconds."""
-    return await Latch(gpu, deadline=deadline).__aenter__()
+    latch = await Latch(gpu, deadline=deadline).__aenter__()
+    latch._deadline = DEADLINE  # for `entered`: a short hold may still take long to begin
+    return latch
 
 
 async def hold(latch, **uses):
