@@ -53,24 +53,39 @@ struct thread_block_tile {
 
   template <class _Tp>
   static _Tp shfl(_Tp __value, int __lane) {
-    return __shfl_sync(__lanes(), __value, __lane, _Size);
+    return __by_words(__value,
+                      [=](int __word) { return __shfl_sync(__lanes(), __word, __lane, _Size); });
   }
   template <class _Tp>
   static _Tp shfl_up(_Tp __value, unsigned __by) {
-    return __shfl_up_sync(__lanes(), __value, __by, _Size);
+    return __by_words(__value,
+                      [=](int __word) { return __shfl_up_sync(__lanes(), __word, __by, _Size); });
   }
   template <class _Tp>
   static _Tp shfl_down(_Tp __value, unsigned __by) {
-    return __shfl_down_sync(__lanes(), __value, __by, _Size);
+    return __by_words(__value,
+                      [=](int __word) { return __shfl_down_sync(__lanes(), __word, __by, _Size); });
   }
   template <class _Tp>
   static _Tp shfl_xor(_Tp __value, unsigned __bits) {
-    return __shfl_xor_sync(__lanes(), __value, __bits, _Size);
+    return __by_words(
+        __value, [=](int __word) { return __shfl_xor_sync(__lanes(), __word, __bits, _Size); });
   }
   static int any(int __predicate) { return __any_sync(__lanes(), __predicate); }
   static int all(int __predicate) { return __all_sync(__lanes(), __predicate); }
   static unsigned ballot(int __predicate) {
     return __ballot_sync(__lanes(), __predicate) >> __first();
+  }
+
+  // Unlike the warp's own shuffles, a tile's take any small type that can be copied as bytes.
+  template <class _Tp, class _Shuffle>
+  static _Tp __by_words(_Tp __value, _Shuffle __shuffle) {
+    static_assert(sizeof(_Tp) <= 32, "a tile shuffles values of up to 32 bytes");
+    int __words[(sizeof(_Tp) + 3) / 4] = {};
+    __builtin_memcpy(__words, &__value, sizeof __value);
+    for (int& __word : __words) __word = __shuffle(__word);
+    __builtin_memcpy(static_cast<void*>(&__value), __words, sizeof __value);
+    return __value;
   }
 
   static unsigned __first() { return thread_block::thread_rank() % 32 - thread_rank(); }

@@ -1,10 +1,8 @@
 // The common constants of CUDA's header, on the CPU device.
 #pragma once
 
-#define CUDART_INF __builtin_inf()
-#define CUDART_INF_F __builtin_inff()
-#define CUDART_NAN __builtin_nan("")
-#define CUDART_NAN_F __builtin_nanf("")
+#include "cupy/math_constants.h"
+
 #define CUDART_MAX_NORMAL_F __FLT_MAX__
 #define CUDART_PI 3.141592653589793
 #define CUDART_PI_F 3.141592653589793f

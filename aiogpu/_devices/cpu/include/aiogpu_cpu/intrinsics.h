@@ -49,7 +49,7 @@ template <class Integer>
 inline Integer __saturate(double whole) {
   constexpr bool is_signed = Integer(-1) < 0;
   constexpr Integer highest = ~0ull >> (64 - 8 * sizeof(Integer) + is_signed);
-  constexpr Integer lowest = ~highest;
+  constexpr Integer lowest = Integer(~highest);
   if (whole != whole) return sizeof(Integer) == 8 ? Integer(1ull << 63) : 0;
   return whole >= double(highest) ? highest : whole <= double(lowest) ? lowest : Integer(whole);
 }

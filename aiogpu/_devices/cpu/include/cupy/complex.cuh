@@ -1,107 +1,18 @@
-// CuPy's complex<T> on the CPU device, on top of the host's complex arithmetic.
+// CuPy's complex<T> on the CPU device: Thrust's, with an order and a few more functions.
 #pragma once
+
+#include "../thrust/complex.h"
 
 namespace thrust {
 
-template <class _Tp>
-struct alignas(2 * sizeof(_Tp)) complex {
-  typedef _Tp value_type;
-
-  complex() = default;
-  constexpr complex(const _Tp& __re, const _Tp& __im = _Tp()) : __re(__re), __im(__im) {}
-  template <class _Up>
-  constexpr complex(const complex<_Up>& __z) : __re(__z.__re), __im(__z.__im) {}
-
-  constexpr _Tp real() const { return __re; }
-  constexpr _Tp imag() const { return __im; }
-  void real(_Tp __value) { __re = __value; }
-  void imag(_Tp __value) { __im = __value; }
-
-  complex& operator+=(const complex& __z) { return *this = *this + __z; }
-  complex& operator-=(const complex& __z) { return *this = *this - __z; }
-  complex& operator*=(const complex& __z) { return *this = *this * __z; }
-  complex& operator/=(const complex& __z) { return *this = *this / __z; }
-
-  __complex__ double __native() const { return __extension__(__complex__ double){__re, __im}; }
-  static complex __from(__complex__ double __z) { return complex(__real__ __z, __imag__ __z); }
-
-  _Tp __re, __im;
-};
-
-#define __AIOGPU_COMPLEX_BINARY(name, formula)                                 \
-  template <class _Tp>                                                         \
-  inline complex<_Tp> name(const complex<_Tp>& __a, const complex<_Tp>& __b) { \
-    return formula;                                                            \
-  }                                                                            \
-  template <class _Tp>                                                         \
-  inline complex<_Tp> name(const complex<_Tp>& __a, const _Tp& __b) {          \
-    return name(__a, complex<_Tp>(__b));                                       \
-  }                                                                            \
-  template <class _Tp>                                                         \
-  inline complex<_Tp> name(const _Tp& __a, const complex<_Tp>& __b) {          \
-    return name(complex<_Tp>(__a), __b);                                       \
-  }
-__AIOGPU_COMPLEX_BINARY(operator+, complex<_Tp>(__a.__re + __b.__re, __a.__im + __b.__im))
-__AIOGPU_COMPLEX_BINARY(operator-, complex<_Tp>(__a.__re - __b.__re, __a.__im - __b.__im))
-__AIOGPU_COMPLEX_BINARY(operator*, complex<_Tp>::__from(__a.__native() * __b.__native()))
-__AIOGPU_COMPLEX_BINARY(operator/, complex<_Tp>::__from(__a.__native() / __b.__native()))
-__AIOGPU_COMPLEX_BINARY(pow, complex<_Tp>::__from(__builtin_cpow(__a.__native(), __b.__native())))
-
-#define __AIOGPU_COMPLEX_COMPARISON(op, formula)                              \
-  template <class _Tp>                                                        \
-  inline bool operator op(const complex<_Tp>& __a, const complex<_Tp>& __b) { \
-    return formula;                                                           \
-  }                                                                           \
-  template <class _Tp>                                                        \
-  inline bool operator op(const complex<_Tp>& __a, const _Tp& __b) {          \
-    return __a op complex<_Tp>(__b);                                          \
-  }                                                                           \
-  template <class _Tp>                                                        \
-  inline bool operator op(const _Tp& __a, const complex<_Tp>& __b) {          \
-    return complex<_Tp>(__a) op __b;                                          \
-  }
-__AIOGPU_COMPLEX_COMPARISON(==, __a.__re == __b.__re && __a.__im == __b.__im)
-__AIOGPU_COMPLEX_COMPARISON(!=, !(__a == __b))
-
-#define __AIOGPU_COMPLEX_UNARY(_Result, name, formula) \
-  template <class _Tp>                                 \
-  inline _Result name(const complex<_Tp>& __z) {       \
-    return formula;                                    \
-  }
-__AIOGPU_COMPLEX_UNARY(_Tp, real, __z.__re)
-__AIOGPU_COMPLEX_UNARY(_Tp, imag, __z.__im)
-__AIOGPU_COMPLEX_UNARY(_Tp, abs, __builtin_hypot(__z.__re, __z.__im))
-__AIOGPU_COMPLEX_UNARY(_Tp, arg, __builtin_atan2(__z.__im, __z.__re))
-__AIOGPU_COMPLEX_UNARY(_Tp, norm, __z.__re* __z.__re + __z.__im * __z.__im)
-__AIOGPU_COMPLEX_UNARY(complex<_Tp>, operator+, __z)
-__AIOGPU_COMPLEX_UNARY(complex<_Tp>, operator-, complex<_Tp>(-__z.__re, -__z.__im))
-__AIOGPU_COMPLEX_UNARY(complex<_Tp>, conj, complex<_Tp>(__z.__re, -__z.__im))
-__AIOGPU_COMPLEX_UNARY(complex<_Tp>, log10,
-                       complex<_Tp>::__from(__builtin_clog(__z.__native()) / __builtin_log(10)))
-
-#define __AIOGPU_COMPLEX_FUNCTION(name)      \
-  __AIOGPU_COMPLEX_UNARY(complex<_Tp>, name, \
-                         complex<_Tp>::__from(__builtin_c##name(__z.__native())))
-__AIOGPU_COMPLEX_FUNCTION(exp)
-__AIOGPU_COMPLEX_FUNCTION(log)
-__AIOGPU_COMPLEX_FUNCTION(sqrt)
-__AIOGPU_COMPLEX_FUNCTION(sin)
-__AIOGPU_COMPLEX_FUNCTION(cos)
-__AIOGPU_COMPLEX_FUNCTION(tan)
-__AIOGPU_COMPLEX_FUNCTION(sinh)
-__AIOGPU_COMPLEX_FUNCTION(cosh)
-__AIOGPU_COMPLEX_FUNCTION(tanh)
-__AIOGPU_COMPLEX_FUNCTION(asin)
-__AIOGPU_COMPLEX_FUNCTION(acos)
-__AIOGPU_COMPLEX_FUNCTION(atan)
-__AIOGPU_COMPLEX_FUNCTION(asinh)
-__AIOGPU_COMPLEX_FUNCTION(acosh)
-__AIOGPU_COMPLEX_FUNCTION(atanh)
-
-template <class _Tp>
-inline complex<_Tp> polar(const _Tp& __size, const _Tp& __angle = _Tp()) {
-  return complex<_Tp>(__size * __builtin_cos(__angle), __size * __builtin_sin(__angle));
-}
+// The real parts decide, and then the imaginary ones.
+#define __AIOGPU_COMPLEX_ORDER(op) \
+  __AIOGPU_COMPLEX_COMPARISON(     \
+      op, (__a.__re == __b.__re ? __a.__im op __b.__im : __a.__re op __b.__re))
+__AIOGPU_COMPLEX_ORDER(<)
+__AIOGPU_COMPLEX_ORDER(<=)
+__AIOGPU_COMPLEX_ORDER(>)
+__AIOGPU_COMPLEX_ORDER(>=)
 
 }  // namespace thrust
 
@@ -111,3 +22,18 @@ using thrust::complex;
 __AIOGPU_COMPLEX_UNARY(bool, isnan, __builtin_isnan(__z.__re) || __builtin_isnan(__z.__im))
 __AIOGPU_COMPLEX_UNARY(bool, isinf, __builtin_isinf(__z.__re) || __builtin_isinf(__z.__im))
 __AIOGPU_COMPLEX_UNARY(bool, isfinite, __builtin_isfinite(__z.__re) && __builtin_isfinite(__z.__im))
+__AIOGPU_COMPLEX_UNARY(complex<_Tp>, log1p, log(__z + _Tp(1)))
+__AIOGPU_COMPLEX_UNARY(complex<_Tp>, log2, log(__z) / _Tp(__builtin_log(2)))
+__AIOGPU_COMPLEX_UNARY(complex<_Tp>, expm1, exp(__z) - _Tp(1))
+__AIOGPU_COMPLEX_UNARY(complex<_Tp>, rint,
+                       complex<_Tp>(__builtin_rint(__z.__re), __builtin_rint(__z.__im)))
+
+// Like fmin and fmax, these pass over a NaN.
+template <class _Tp>
+inline complex<_Tp>(min)(complex<_Tp> __a, complex<_Tp> __b) {
+  return isnan(__a) || (!isnan(__b) && __b < __a) ? __b : __a;
+}
+template <class _Tp>
+inline complex<_Tp>(max)(complex<_Tp> __a, complex<_Tp> __b) {
+  return isnan(__a) || (!isnan(__b) && __b > __a) ? __b : __a;
+}
