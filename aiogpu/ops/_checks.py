@@ -42,6 +42,11 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_in_host_memory(value: object) -> bool:
+    """True of NumPy's arrays and of the CPU device's."""
+    return isinstance(value, np.ndarray) or hasattr(value, "__cpu_array_interface__")
+
+
 def check_runtime(operation: str, gpu: object) -> None:
     if not isinstance(gpu, Runtime | Stream):
         raise ArgumentError(
@@ -74,6 +79,8 @@ def _describe(operation: str, name: str, value: Any) -> Operand:
         if isinstance(value, np.ndarray):
             # The CPU device's arrays are those that have CuPy's get().
             interface, on_host = value.__array_interface__, not hasattr(value, "get")
+        elif is_in_host_memory(value):
+            interface, on_host = value.__cpu_array_interface__, False
         else:
             interface, on_host = value.__cuda_array_interface__, False
         address, read_only = interface["data"]

@@ -5,7 +5,15 @@ from typing import Any
 import numpy as np
 
 from aiogpu import AiogpuError, Arg, ArgumentError, LaunchFuture, Runtime, Stream
-from aiogpu.ops._checks import Operand, check_output, check_runtime, is_tensor, number, operands
+from aiogpu.ops._checks import (
+    Operand,
+    check_output,
+    check_runtime,
+    is_in_host_memory,
+    is_tensor,
+    number,
+    operands,
+)
 
 _MAX_AXIS = 2**31 - 1  # cuBLAS takes each dimension as an int
 
@@ -48,9 +56,9 @@ def gemm(
         check_output("gemm", given[0], everything)
     elif beta:
         raise ArgumentError(f"gemm: beta is {beta}, but there is no out to scale. Pass out.")
-    if len({isinstance(each, np.ndarray) for each in (a, b, out) if each is not None}) > 1:
+    if len({is_in_host_memory(each) for each in (a, b, out) if each is not None}) > 1:
         raise ArgumentError("gemm: the arrays are on different devices. Upload them all to one.")
-    multiply = _with_numpy if isinstance(a, np.ndarray) else _with_cublas
+    multiply = _with_numpy if is_in_host_memory(a) else _with_cublas
 
     def gemm(a: Any, b: Any, out: Any) -> Any:
         a, b = (each.detach() if is_tensor(each) else each for each in (a, b))
@@ -76,8 +84,8 @@ def _check_matrix(matrix: Operand) -> None:
 
 
 def _new_like(array: Any, shape: tuple[int, int], dtype: np.dtype[Any]) -> Any:
-    if isinstance(array, np.ndarray):
-        return np.empty(shape, dtype)
+    if is_in_host_memory(array):
+        return np.empty_like(array, order="C", shape=shape)
     if is_tensor(array):
         return array.new_empty(shape)
     import cupy

@@ -1,0 +1,186 @@
+"""The device "cpu:strict", whose arrays refuse what CuPy's refuse.
+
+NumPy converts its own subclasses without asking them, so these arrays wrap one instead.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from aiogpu._devices.cpu.device import CpuArray, CpuDevice, CpuMemory
+from aiogpu._devices.device import Shape
+from aiogpu._work.arrays import Array, External
+
+# What a CuPy array has in common with NumPy's, by what it gives.
+_HOST_ATTRIBUTES = {
+    "dtype", "flags", "item", "itemsize", "nbytes", "ndim", "shape", "size", "strides", "tobytes",
+    "tofile", "tolist",
+}  # fmt: skip
+_DEVICE_ATTRIBUTES = {
+    "T", "all", "any", "argmax", "argmin", "argpartition", "argsort", "astype", "choose", "clip",
+    "compress", "conj", "conjugate", "copy", "cumprod", "cumsum", "diagonal", "dot", "fill",
+    "flatten", "imag", "mT", "max", "mean", "min", "nonzero", "partition", "prod", "put", "ravel",
+    "real", "repeat", "reshape", "round", "searchsorted", "sort", "squeeze", "std", "sum",
+    "swapaxes", "take", "trace", "transpose", "var", "view",
+}  # fmt: skip
+
+
+class StrictArray(np.lib.mixins.NDArrayOperatorsMixin):
+    """An array on the CPU device that, like CuPy's, does not mix with host arrays."""
+
+    __slots__ = ("__weakref__", "_values")
+
+    def __init__(self, values: np.ndarray[Any, Any]) -> None:
+        if values.dtype.kind in "OSUMm" or values.dtype.char in "gG":
+            raise ValueError(f"A device array cannot hold {values.dtype}.")
+        self._values = values
+
+    def get(self) -> np.ndarray[Any, Any]:
+        """A host copy."""
+        return self._values.copy()
+
+    def set(self, host: np.ndarray[Any, Any]) -> None:
+        """Copy in a host array of the same shape and dtype."""
+        if not isinstance(host, np.ndarray) or host.dtype != self.dtype:
+            raise TypeError(f"set takes a NumPy array of {self.dtype}.")
+        if host.shape != self.shape:
+            raise ValueError(f"set takes an array of the shape {self.shape}, not {host.shape}.")
+        self._values[...] = host
+
+    @property
+    def __cpu_array_interface__(self) -> dict[str, Any]:
+        """Stands for `__cuda_array_interface__`, under a name that no GPU library will follow."""
+        return self._values.__array_interface__
+
+    def __array__(self, *_: object, **__: object) -> np.ndarray[Any, Any]:
+        raise TypeError(
+            "A device array does not convert to NumPy by itself. Use `await gpu.download(x)`, or "
+            "x.get() inside `run`."
+        )
+
+    def __dlpack__(self, **_: object) -> object:
+        raise BufferError("A host library cannot take a device array. Download it first.")
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        if method == "__call__" and any(isinstance(arg, list | tuple) for arg in args):
+            raise _mixed("list")
+        return _call(getattr(ufunc, method), args, kwargs)
+
+    def __array_function__(self, function: Any, _: object, args: Any, kwargs: Any) -> Any:
+        return _call(function, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _HOST_ATTRIBUTES and name not in _DEVICE_ATTRIBUTES:
+            raise AttributeError(f"A device array has no attribute {name!r}.")
+        value = getattr(self._values, name)
+        if name in _HOST_ATTRIBUTES:
+            return value
+        if callable(value):
+            return lambda *args, **kwargs: _call(value, args, kwargs)
+        return _wrap(value)
+
+    def __getitem__(self, key: Any) -> "StrictArray":
+        return StrictArray(self._values[_index(key)])
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        key = _index(key)
+        # With an array in the index, CuPy uploads the value by itself.
+        scatters = any(isinstance(part, np.ndarray | list) for part in key)
+        if not (scatters or isinstance(value, StrictArray)) and np.size(value) != 1:
+            raise ValueError(
+                "A host array cannot be assigned to a device array. Use `gpu.upload(host, out=x)`, "
+                "or x.set(host) inside `run`."
+            )
+        self._values[key] = value._values if isinstance(value, StrictArray) else value
+
+    def __iter__(self) -> Iterator["StrictArray"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __bool__(self) -> bool:
+        return bool(self._values)
+
+    def __int__(self) -> int:
+        return int(self._values)
+
+    def __float__(self) -> float:
+        return float(self._values)
+
+    def __complex__(self) -> complex:
+        return complex(self._values)
+
+    def __format__(self, specification: str) -> str:
+        return format(self._values, specification)
+
+    def __str__(self) -> str:
+        return str(self._values)
+
+    def __repr__(self) -> str:
+        return repr(self._values)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StrictArray, (self._values.copy(),)
+
+
+def _call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    result = function(*_unwrap(args), **{name: _unwrap(each) for name, each in kwargs.items()})
+    # So that `x += 1` keeps x.
+    outputs = kwargs.get("out")
+    for out in outputs if isinstance(outputs, tuple) else [outputs]:
+        if isinstance(out, StrictArray) and result is out._values:
+            return out
+    return _wrap(result)
+
+
+def _unwrap(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        raise _mixed("NumPy array")
+    if type(value) in (list, tuple):
+        return type(value)(map(_unwrap, value))
+    return value._values if isinstance(value, StrictArray) else value
+
+
+def _wrap(value: Any) -> Any:
+    """Where NumPy gives a scalar, CuPy gives an array with no axes."""
+    if isinstance(value, np.ndarray | np.generic):
+        return StrictArray(np.asarray(value))
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))(map(_wrap, value))
+    return value
+
+
+def _index(key: Any) -> tuple[Any, ...]:
+    """The index for NumPy, with an ellipsis so that one element comes as a view."""
+    parts = key if isinstance(key, tuple) else (key,)
+    parts = tuple(part._values if isinstance(part, StrictArray) else part for part in parts)
+    return parts if any(part is ... for part in parts) else (*parts, ...)
+
+
+def _mixed(what: str) -> TypeError:
+    return TypeError(f"A device array cannot be combined with a {what}. Upload that first.")
+
+
+class _StrictMemory(CpuMemory):
+    def allocate(self, shape: Shape, dtype: np.dtype[Any]) -> Any:
+        return StrictArray(super().allocate(shape, dtype).view(np.ndarray))
+
+
+class StrictCpuDevice(CpuDevice):
+    def __init__(self) -> None:
+        super().__init__(reversed_threads=False)
+        self.memory = _StrictMemory()
+
+    def describe(self, value: object) -> Array | None:
+        if not isinstance(value, StrictArray):
+            return super().describe(value)
+        array = super().describe(value._values.view(CpuArray))
+        assert array is not None
+        array.owner = value
+        return array
+
+    def adopt(self, value: Any, callers: External, on_drop: Callable[[object], None]) -> Any:
+        """A NumPy array that a function makes stays on the host, as it does beside a GPU."""
+        return value
