@@ -13,6 +13,8 @@ from aiogpu._program.signature import Signature
 _BLOCK_SIZES = (256, 128, 512, 1024, 64, 32)
 # The most on any GPU. On one that allows fewer, the driver refuses the launch.
 _MAX_CLUSTER = 16
+# For each thread that the GPU can hold, so 4 GiB on an H100. More waits for a launch that needs it.
+_MOST_LOCAL_BYTES_AT_LOAD = 16 * 1024
 
 
 def describe_function(
@@ -36,6 +38,8 @@ def describe_function(
     best_block = max(blocks, key=resident_threads)
     ordinal = int(driver.call("cuCtxGetDevice"))
     capacity = driver.device_attribute(ordinal, "MAX_THREADS_PER_MULTIPROCESSOR")
+    local_bytes = attribute("LOCAL_SIZE_BYTES")
+    _reserve_local_memory(local_bytes)
     return Function(
         handle=handle,
         signature=signature,
@@ -45,7 +49,7 @@ def describe_function(
         registers=attribute("NUM_REGS"),
         static_shared=static_shared,
         max_dynamic_shared=attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES"),
-        local_bytes=attribute("LOCAL_SIZE_BYTES"),
+        local_bytes=local_bytes,
         owner=owner,
         residency=functools.cache(lambda: _measure_residency(handle, context, device)),
         max_cluster=max_cluster,
@@ -58,6 +62,14 @@ def _opt_in(function: int, name: str, value: int) -> None:
     attribute = getattr(driver.api().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
     with contextlib.suppress(driver.DriverError):
         driver.call("cuFuncSetAttribute", function, attribute, value)
+
+
+def _reserve_local_memory(nbytes: int) -> None:
+    """Else the first launch would, which waits for running kernels and holds up all others."""
+    stack = driver.api().CUlimit.CU_LIMIT_STACK_SIZE
+    if 0 < nbytes <= _MOST_LOCAL_BYTES_AT_LOAD and nbytes > driver.call("cuCtxGetLimit", stack):
+        with contextlib.suppress(driver.DriverError):  # the launch will report it
+            driver.call("cuCtxSetLimit", stack, nbytes)
 
 
 def _measure_residency(function: int, context: int, device: DeviceProperties) -> Residency:

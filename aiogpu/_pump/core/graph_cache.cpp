@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <utility>
 
 namespace aiogpu {
 namespace {
@@ -22,12 +21,17 @@ std::uint64_t shape_of(const Work& work, std::size_t begin, std::size_t end) {
   return hash;
 }
 
-CachedGraph* GraphCache::acquire(Work& work, std::size_t begin, std::size_t end, Stream stream) {
+CachedGraph* GraphCache::acquire(Work& work, std::size_t begin, std::size_t end, Stream stream,
+                                 bool may_build) {
   const std::uint64_t shape = shape_of(work, begin, end);
-  Graph evicted = nullptr;
   const bool worth_building = recent_.seen_before(shape) || work.batching != Batching::kSliced;
-  CachedGraph* entry = reserve(shape, worth_building, stream, evicted);
-  if (evicted) device_.destroy_graph(evicted);
+  Graph evicted = nullptr;
+  CachedGraph* entry = reserve(shape, false, stream, evicted);
+  if (!entry && worth_building && may_build) {
+    const std::unique_lock lock(destroying_, std::try_to_lock);
+    if (lock) entry = reserve(shape, true, stream, evicted);
+    if (evicted) device_.destroy_graph(evicted);
+  }
   if (!entry) return nullptr;
 
   std::vector<KernelCall> calls;
@@ -42,16 +46,17 @@ CachedGraph* GraphCache::acquire(Work& work, std::size_t begin, std::size_t end,
   return nullptr;
 }
 
-CachedGraph* GraphCache::reserve(std::uint64_t shape, bool worth_building, Stream stream,
+CachedGraph* GraphCache::reserve(std::uint64_t shape, bool may_build, Stream stream,
                                  Graph& evicted) {
   std::lock_guard lock(mutex_);
   int copies = 0;
   auto it = std::find_if(entries_.begin(), entries_.end(), [&](const CachedGraph& entry) {
     copies += entry.shape == shape;
-    return entry.shape == shape && (entry.users == 0 || entry.stream == stream);
+    return entry.shape == shape && (entry.users == 0 || entry.stream == stream) &&
+           (entry.graph || may_build);
   });
   if (it == entries_.end()) {
-    if (!worth_building || copies >= kMaxCopies) return nullptr;
+    if (!may_build || copies >= kMaxCopies) return nullptr;
     if (entries_.size() >= kMaxGraphs) {
       const auto idle = std::find_if(entries_.rbegin(), entries_.rend(),
                                      [](const CachedGraph& entry) { return entry.users == 0; });
@@ -99,10 +104,16 @@ void GraphCache::release(CachedGraph& entry) {
 }
 
 void GraphCache::destroy_idle() {
-  std::lock_guard lock(mutex_);
-  for (CachedGraph& entry : entries_) {
-    if (entry.users == 0 && entry.graph) device_.destroy_graph(std::exchange(entry.graph, nullptr));
+  const std::lock_guard destroying(destroying_);
+  std::vector<Graph> idle;
+  {
+    const std::lock_guard lock(mutex_);
+    entries_.remove_if([&](const CachedGraph& entry) {
+      if (entry.users == 0 && entry.graph) idle.push_back(entry.graph);
+      return entry.users == 0;
+    });
   }
+  for (Graph graph : idle) device_.destroy_graph(graph);
 }
 
 }  // namespace aiogpu

@@ -39,16 +39,19 @@ class GraphCache {
   explicit GraphCache(Device& device) : device_(device) {}
 
   // Returns a graph set up for these launches, or null if they are better launched one by one.
-  CachedGraph* acquire(Work& work, std::size_t begin, std::size_t end, Stream stream);
+  CachedGraph* acquire(Work& work, std::size_t begin, std::size_t end, Stream stream,
+                       bool may_build);
   void release(CachedGraph& entry);
+  // For any thread. Afterwards no graph refers to a kernel but those of unfinished work.
   void destroy_idle();
 
  private:
-  CachedGraph* reserve(std::uint64_t shape, bool worth_building, Stream stream, Graph& evicted);
+  CachedGraph* reserve(std::uint64_t shape, bool may_build, Stream stream, Graph& evicted);
   Status prepare(CachedGraph& entry, const std::vector<KernelCall>& calls, bool parallel);
 
   Device& device_;
   RecentShapes recent_;
+  std::mutex destroying_;  // held from a graph's removal until it is destroyed, which may block
   std::mutex mutex_;
   std::list<CachedGraph> entries_;  // most recently used first
 };

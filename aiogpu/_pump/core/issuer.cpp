@@ -12,17 +12,19 @@ constexpr std::size_t kMaxSlice = 256;
 // Fewer launches than this are no faster as a graph.
 constexpr std::size_t kMinGraph = 4;
 
-// Lighting a flag takes a kernel, which would wait its turn if large ones were filling the GPU.
+// Setting a flag takes a kernel, which would wait for room if large ones were filling the GPU.
 constexpr Nanoseconds kLongestWithFlag = 500 * kMicrosecond;
 constexpr std::uint64_t kMostBlocksWithFlag = 128;
 
+bool is_lone_launch(const Work& work) {
+  return work.commands.size() == 1 && std::holds_alternative<Launch>(work.commands.front()) &&
+         !work.needs_grant() && work.uploads.empty() && work.downloads.empty();
+}
+
 bool suits_flag(const Operation& operation, const Launch& launch) {
   const Run& run = operation.run;
-  const Work& work = operation.work;
-  const bool alone = work.commands.size() == 1 && work.uploads.empty() && work.downloads.empty();
   const bool small = run.expected < kLongestWithFlag && launch.blocks() <= kMostBlocksWithFlag;
-  const bool timed = run.start_event != nullptr;  // which takes an event at the end too
-  return run.wants_flag && alone && small && !timed;
+  return run.wants_flag && small && !run.event;
 }
 
 bool needs_copier(const Work& work, const std::vector<Transfer>& transfers) {
@@ -132,6 +134,7 @@ Status Issuer::begin(Operation& operation) {
     if (Status status = streams_.take(run.stream_priority, stream)) return status;
   }
   run.stream = stream;
+  if (!timed_ && is_lone_launch(operation.work)) return kOk;  // a flag may replace its event
   if (Status status = resources_.take_event(timed_, run.event)) return status;
   if (!timed_) return kOk;
   if (Status status = resources_.take_event(true, run.start_event)) return status;
@@ -171,7 +174,7 @@ Status Issuer::transfer(Operation& operation, Direction direction) {
     return device_.copy(run.stream, up ? device : address, up ? address : device, bytes, direction);
   };
 
-  // A slot and its twin have one layout, so a launch's host arrays travel in a single copy.
+  // Both sides of a staging block have one layout, so a launch's host arrays need a single copy.
   std::size_t low = kStagingBytes, high = 0;
   for (const Transfer& each : up ? work.uploads : work.downloads) {
     const std::size_t bytes = each.host.bytes;
@@ -217,9 +220,10 @@ Status Issuer::issue_slice(Operation& operation) {
 
 Status Issuer::issue_launches(Operation& operation, std::size_t begin, std::size_t end) {
   Work& work = operation.work;
-  const Stream stream = operation.run.stream;
+  Run& run = operation.run;
+  const Stream stream = run.stream;
   if (end - begin >= kMinGraph || work.batching == Batching::kParallel) {
-    if (CachedGraph* entry = graphs_.acquire(work, begin, end, stream)) {
+    if (CachedGraph* entry = graphs_->acquire(work, begin, end, stream, run.may_build_graph)) {
       operation.graphs.push_back(entry);
       return device_.launch_graph(stream, entry->graph);
     }
@@ -229,10 +233,11 @@ Status Issuer::issue_launches(Operation& operation, std::size_t begin, std::size
     std::byte* parameters = work.parameters.data() + launch.parameters;
     const KernelCall call{launch.kernel, &launch.geometry, parameters, &launch.kernel->device_note};
     if (suits_flag(operation, launch)) {
-      if ((operation.run.flag = device_.launch_with_flag(stream, call))) continue;
+      if ((run.flag = device_.launch_with_flag(stream, call))) continue;
     }
+    if (Status status = run.event ? kOk : resources_.take_event(timed_, run.event)) return status;
     if (Status status = device_.launch(stream, call)) {
-      operation.run.failure.culprit = launch.kernel->label;
+      run.failure.culprit = launch.kernel->label;
       return status;
     }
   }
@@ -252,7 +257,7 @@ Status Issuer::issue_memory_command(Stream stream, const Command& command) {
 
 void Issuer::finish_step(Operation& operation) {
   Run& run = operation.run;
-  for (CachedGraph* entry : operation.graphs) graphs_.release(*entry);
+  for (CachedGraph* entry : operation.graphs) graphs_->release(*entry);
   operation.graphs.clear();
   if (run.step != Step::kEnd || run.failure || run.cut_short) return;
   if (run.start_event) run.device_time = device_.elapsed(run.start_event, run.event);

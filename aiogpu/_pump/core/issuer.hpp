@@ -13,7 +13,7 @@ class Issuer {
       : streams_(streams),
         resources_(*streams.resources),
         device_(resources_.device()),
-        graphs_(device_),
+        graphs_(resources_.new_graph_cache()),
         timed_(timed) {}
 
   // Sets `fatal` if the device is lost.
@@ -22,7 +22,7 @@ class Issuer {
   void finish_step(Operation& operation);
   // Gives back what the operation borrowed. Never calls the device.
   void release(Operation& operation);
-  void close() { graphs_.destroy_idle(); }
+  void close() { graphs_->destroy_idle(); }
 
  private:
   Status place_fence(Operation& operation, Issued& outcome);
@@ -37,7 +37,7 @@ class Issuer {
   StreamStock& streams_;
   Resources& resources_;
   Device& device_;
-  GraphCache graphs_;
+  const std::shared_ptr<GraphCache> graphs_;
   bool timed_;
 };
 

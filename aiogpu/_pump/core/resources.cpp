@@ -1,6 +1,6 @@
 #include "resources.hpp"
 
-#include "work.hpp"
+#include "graph_cache.hpp"
 
 namespace aiogpu {
 
@@ -35,6 +35,27 @@ Status Resources::take_staging(StagingBlock& staging) {
 
 Status Resources::take_chunk(std::byte*& chunk) {
   return chunks_.take(chunk) ? kOk : pin(kChunkBytes, chunk);
+}
+
+std::shared_ptr<GraphCache> Resources::new_graph_cache() {
+  const std::lock_guard lock(graph_caches_mutex_);
+  auto& all = graph_caches_;
+  all.erase(std::remove_if(all.begin(), all.end(), [](auto& each) { return each.expired(); }),
+            all.end());
+  auto cache = std::make_shared<GraphCache>(*device_);
+  all.push_back(cache);
+  return cache;
+}
+
+void Resources::forget_kernels() {
+  device_->enter_thread();
+  device_->forget_kernels();
+  std::unique_lock lock(graph_caches_mutex_);
+  const auto caches = graph_caches_;
+  lock.unlock();
+  for (const auto& each : caches) {
+    if (const auto cache = each.lock()) cache->destroy_idle();
+  }
 }
 
 Status Resources::pin(std::size_t bytes, std::byte*& memory) {

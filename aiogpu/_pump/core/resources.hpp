@@ -12,7 +12,9 @@
 
 namespace aiogpu {
 
-// Pinned memory and its twin on the device: kStagingBytes each, then room for a cancel token.
+class GraphCache;
+
+// Pinned memory and as much on the device: kStagingBytes each, then room for a cancel token.
 struct StagingBlock {
   std::byte* host = nullptr;
   Address device = 0;
@@ -55,6 +57,11 @@ class Resources {
   Status take_staging(StagingBlock& staging);
   Status take_chunk(std::byte*& chunk);
 
+  // One for each pump.
+  std::shared_ptr<GraphCache> new_graph_cache();
+  // Must come before a kernel that has been launched is unloaded. For any thread; blocks.
+  void forget_kernels();
+
   void give_stream(Priority priority, Stream stream) { streams_[priority].give(stream); }
   void give_event(bool timed, Event event) { events_[timed].give(event); }
   void give_staging(StagingBlock staging) { staging_.give(staging); }
@@ -70,6 +77,8 @@ class Resources {
   FreeList<std::byte*> chunks_;
   FreeList<Address> unpaired_slabs_;
   std::atomic<std::size_t> pinned_bytes_{0};
+  std::mutex graph_caches_mutex_;
+  std::vector<std::weak_ptr<GraphCache>> graph_caches_;
 };
 
 // High priority has at most this many lanes of its own.

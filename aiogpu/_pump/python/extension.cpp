@@ -29,9 +29,9 @@ void expect_launches(Frontend& frontend, std::size_t count) {
 // A C function and its argument, for ctypes. It is called on a daemon thread, and one of those
 // that is inside a method of ours when Python ends aborts the process.
 nb::object kernel_forgetter(DeviceHandle& handle) {
-  void (*const forget)(Device*) = [](Device* device) { device->forget_kernels(); };
+  void (*const forget)(Resources*) = [](Resources* resources) { resources->forget_kernels(); };
   return nb::make_tuple(reinterpret_cast<Address>(forget),
-                        reinterpret_cast<Address>(&handle.resources->device()));
+                        reinterpret_cast<Address>(handle.resources.get()));
 }
 
 void define_device(nb::module_& module) {

@@ -4,6 +4,7 @@
 #include "check.hpp"
 #include "core/graph_cache.hpp"
 #include "core/scheduler.hpp"
+#include "devices/devices.hpp"
 #include "kernels.hpp"
 
 namespace aiogpu::testing {
@@ -174,6 +175,40 @@ inline void graph_shapes_tell_parallel_from_ordered() {
   CHECK(shape_of(ordered, 0, 1) != shape_of(parallel, 0, 1));
 }
 
+inline void graphs_are_made_only_when_allowed_and_go_before_their_code() {
+  Resources resources(open_cpu_device(false));
+  Kernels kernels;
+  Effect effect;
+  Work work;
+  work.batching = Batching::kWhole;
+  kernels.add_launch(work, effect);
+  const auto cache = resources.new_graph_cache();
+  const auto has_graph = [&](bool may_build) {
+    CachedGraph* entry = cache->acquire(work, 0, 1, nullptr, may_build);
+    if (entry) cache->release(*entry);
+    return entry != nullptr;
+  };
+  CHECK(!has_graph(false) && has_graph(true) && has_graph(false));
+  resources.forget_kernels();
+  CHECK(!has_graph(false));
+}
+
+inline void no_graph_is_made_beside_long_work() {
+  for (const Nanoseconds expected : {kMillisecond, kUnknownDuration}) {
+    Stage stage;
+    Operation& other = stage.submit({});
+    CHECK(stage.scheduler.next() == &other);
+    other.run.step = Step::kEnd;
+    other.run.expected = expected;
+    stage.scheduler.issued(other, Issued::kOnDevice);
+    other.lane->head_since += 1000 * kMillisecond;  // however slow this host is
+    Submission batch;
+    batch.work.commands = {Prefetch{}, Prefetch{}};
+    stage.scheduler.submit(batch);
+    CHECK(stage.scheduler.next()->run.may_build_graph == (expected == kMillisecond));
+  }
+}
+
 // Were any of these quadratic, it would take hours or run out of memory.
 inline void crowds_are_linear(std::size_t count) {
   enum Ending { kRun, kCancel, kFail };
@@ -226,6 +261,8 @@ inline void play_scenarios(std::size_t crowd) {
   a_serial_scheduler_runs_one_at_a_time();
   failures_behind_stuck_work_do_not_pile_up();
   graph_shapes_tell_parallel_from_ordered();
+  graphs_are_made_only_when_allowed_and_go_before_their_code();
+  no_graph_is_made_beside_long_work();
   crowds_are_linear(crowd);
   cancels_among_failures_are_linear(crowd);
 }
