@@ -1,30 +1,24 @@
 """The runtime's methods for modules: loading, reloading, inspecting, and their globals."""
 
-import contextlib
-import logging
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from aiogpu._devices.loader import DeviceProperties
-from aiogpu._errors import AiogpuError, ArgumentError, CompileError
+from aiogpu._errors import ArgumentError
 from aiogpu._program.module import Dimensions, Kernel, Module
 from aiogpu._program.signature import Signature
-from aiogpu._program.source import Source
 from aiogpu._providers.registry import as_kernel, as_module
 from aiogpu._pump import Mode, Plan, Work
+from aiogpu._runtime import watching
 from aiogpu._runtime.engine import Engine
 from aiogpu._runtime.launcher import load_plans
 from aiogpu._work.arrays import Array
 from aiogpu._work.geometry import Triple, resident_blocks, resolve_geometry
 from aiogpu._work.plan import Target
 from aiogpu._work.transfers import add_copy, device_dtype, require_array
-
-_log = logging.getLogger("aiogpu")
-_RESCAN_MILLISECONDS = 500
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,54 +88,7 @@ class ModuleMethods:
         A broken edit is logged. Needs the watchfiles package.
         """
         self._engine.check_usable("watch")
-        module = as_module(module)
-        if not module.files:
-            raise ArgumentError("watch: the module has no file. Use Module.from_file.")
-        try:
-            from watchfiles import awatch
-        except ImportError:
-            raise AiogpuError("watch needs watchfiles. Run `pip install watchfiles`.") from None
-
-        seen = None  # so that an edit from before the watch began counts too
-        refused: object = None
-        while True:
-            files = module.files
-            # Editors replace files rather than write to them, so watch the folders.
-            folders = {each.parent for each in files if each.parent.is_dir()} or {Path("/")}
-            changes = awatch(
-                *folders,
-                watch_filter=None,
-                recursive=False,
-                rust_timeout=_RESCAN_MILLISECONDS,
-                yield_on_timeout=True,
-            )
-            async with contextlib.aclosing(changes):
-                async for _ in changes:
-                    self._engine.check_usable("watch")
-                    if seen != (seen := _stamps(files)):
-                        refused = await self._reload_if_changed(module, None)
-                    elif refused is not None:  # the repair may be in a file that is not watched yet
-                        refused = await self._reload_if_changed(module, refused)
-                    if module.files != files:
-                        break
-
-    async def _reload_if_changed(self, module: Module, refused: object) -> object:
-        """Returns what it refuses, if anything. Given that back, it does not try the same again."""
-        content: object = None
-        try:
-            fresh = await self._engine.loaders.call(lambda: module._read_again(None))
-            content = _content(fresh)
-            if content == refused:
-                return refused
-            if content != _content(module._source):
-                await self.reload(module)
-                _log.info("Reloaded %s", fresh.name)
-        except (ArgumentError, CompileError) as error:
-            content = content or str(error)
-            if content != refused:
-                _log.error("Not reloaded, so the old code still serves: %s", error)
-            return content
-        return None
+        await watching.watch(self._engine, self.reload, as_module(module))
 
     async def inspect(self, kernel: Any) -> KernelInfo:
         """Load a kernel and describe it."""
@@ -213,18 +160,3 @@ class ModuleMethods:
         # Every launch reads this byte, which stands for all of its module's globals.
         work.order_on(module, Mode.OVERWRITE)
         await self._engine.submit(admission, work, [module, source.owner, target.owner])
-
-
-def _content(source: Source) -> object:
-    return source.text, source.headers, source.images
-
-
-def _stamps(files: tuple[Path, ...]) -> list[tuple[int, int, int] | None]:
-    def stamp(path: Path) -> tuple[int, int, int] | None:
-        try:
-            status = path.stat()
-        except OSError:
-            return None
-        return status.st_ino, status.st_size, status.st_mtime_ns
-
-    return [stamp(each) for each in files]
