@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from aiogpu._devices.cuda import symbols
 from aiogpu._devices.cuda.loader import CudaLoader
 from aiogpu._errors import CompileError
-from aiogpu._program.binary.grid_sync import grid_synchronizing_symbols
+from aiogpu._program.binary.ptx_traits import grid_synchronizing_symbols
 from aiogpu._program.compiling import nvrtc, probe
 from aiogpu._program.names import build_with_valid_names
 from aiogpu._program.signature import Signature

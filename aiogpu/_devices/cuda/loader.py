@@ -20,7 +20,7 @@ from aiogpu._devices.job_thread import JobThread
 from aiogpu._devices.unloader import unload_when_dropped
 from aiogpu._errors import CompileError
 from aiogpu._program.binary import declared, images
-from aiogpu._program.binary.grid_sync import grid_synchronizing_symbols
+from aiogpu._program.binary.ptx_traits import grid_synchronizing_symbols
 from aiogpu._program.compiling import nvrtc
 from aiogpu._program.compiling.arch import arch_number, runs_on, split_arch_option
 from aiogpu._program.function import Function
