@@ -54,5 +54,7 @@ class Function:
     """The blocks in each cluster of a launch."""
     compiled_shape: tuple[int, int] | None = None
     """The threads per block and the dynamic shared memory, where the compiler chose them."""
+    prints: bool = False
+    """Whether it may call `printf`, whose output the driver keeps until it is asked to wait."""
     warnings: list[str] = field(default_factory=list)
     """For the first launch to give, and remove."""

@@ -94,7 +94,7 @@ class CupySource(ProvidedSource):
             signature = probed.signatures.get(spellings.get(symbol, ""))
             entries[name] = Entry(symbol, signature and replace(signature, name=name))
         cooperative = listed if self.settings.enable_cooperative_groups else probed.cooperative
-        program = loader.borrow(self, loaded.ptr, loaded, entries, cooperative)
+        program = loader.borrow(self, loaded.ptr, loaded, entries, cooperative, probed.printing)
         return warning_if_unchecked(program, probed.failure)
 
     def _probe(self, loader: CudaLoader, spellings: Mapping[str, str]) -> Probed:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from aiogpu._devices.cuda import symbols
 from aiogpu._devices.cuda.loader import CudaLoader
 from aiogpu._errors import CompileError
-from aiogpu._program.binary.ptx_traits import grid_synchronizing_symbols
+from aiogpu._program.binary.ptx_traits import grid_synchronizing_symbols, printing_symbols
 from aiogpu._program.compiling import nvrtc, probe
 from aiogpu._program.names import build_with_valid_names
 from aiogpu._program.signature import Signature
@@ -22,6 +22,8 @@ class Probed:
     signatures: Mapping[str, Signature] = field(default_factory=dict)
     cooperative: frozenset[str] = frozenset()
     """The symbols of the kernels that are seen to synchronize their grid."""
+    printing: frozenset[str] | None = None
+    """The symbols of those that may print, where that is known."""
     failure: str = "the compiler does not take its name"
     """Why a kernel may be missing from `signatures`."""
 
@@ -49,7 +51,7 @@ def _with_nvrtc(source: Source, names: Sequence[str], loader: CudaLoader) -> Pro
     options = tuple(each for each in source.options if not nvrtc.needs_linking(each))
     ptx, _ = loader.compile(replace(source, options=options), names)
     signatures = {name: entry.signature for name, entry in ptx.entries.items() if entry.signature}
-    return Probed(signatures, grid_synchronizing_symbols(ptx.data))
+    return Probed(signatures, grid_synchronizing_symbols(ptx.data), printing_symbols(ptx.data))
 
 
 def _with_cupy(source: Source, names: Sequence[str], build: Callable[[str], int]) -> Probed:

@@ -8,7 +8,6 @@ CuPy loads on one thread, which gets that over with when the loader is made.
 
 import contextlib
 import functools
-import tempfile
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
@@ -20,9 +19,10 @@ from aiogpu._devices.job_thread import JobThread
 from aiogpu._devices.unloader import unload_when_dropped
 from aiogpu._errors import CompileError
 from aiogpu._program.binary import declared, images
-from aiogpu._program.binary.ptx_traits import grid_synchronizing_symbols
+from aiogpu._program.binary.ptx_traits import grid_synchronizing_symbols, printing_symbols
 from aiogpu._program.compiling import nvrtc
 from aiogpu._program.compiling.arch import arch_number, runs_on, split_arch_option
+from aiogpu._program.compiling.scratch import temporary_directory
 from aiogpu._program.function import Function
 from aiogpu._program.names import unknown_kernel
 from aiogpu._program.signature import Signature
@@ -102,18 +102,21 @@ class CudaLoader:
         return nvrtc.compile_images(source, names, arch)
 
     def load_image(self, source: Source, image: Image, names: Sequence[str]) -> CudaProgram:
-        with tempfile.NamedTemporaryFile(prefix="aiogpu-", suffix=f".{image.kind}") as file:
-            file.write(image.data)
-            file.flush()
+        with temporary_directory() as directory:
+            path = directory / f"module.{image.kind}"
+            path.write_bytes(image.data)
             try:
-                code = _Code(self.context, self._load_file(file.name))
+                code = _Code(self.context, self._load_file(str(path)))
             except cupy_driver_errors() as error:
                 refusal = driver.DriverError(error.status)
                 raise explain_refusal(source.name, refusal, image, self.chip) from None
         self._unload_when_dropped(code, functools.partial(_unload, code.context, code.handle))
         ptx = next((each.data for each in source.images if each.kind == "ptx"), b"")
         entries = image.entries or _list_entries(code, names)
-        return self._program(source, code, entries, grid_synchronizing_symbols(ptx))
+        # A cubin shows only whether any of its kernels prints, and a fatbin may be compressed.
+        some_print = image.kind == "fatbin" or b"vprintf" in image.data
+        printing = printing_symbols(ptx) if ptx or not some_print else None
+        return self._program(source, code, entries, grid_synchronizing_symbols(ptx), printing)
 
     def borrow(
         self,
@@ -122,15 +125,17 @@ class CudaLoader:
         owner: object,
         entries: Mapping[str, Entry],
         cooperative: Collection[str] = (),
+        printing: Collection[str] | None = None,
     ) -> CudaProgram:
         """Use a `CUmodule` that another library has loaded, so that both see the same globals.
 
-        It stays loaded while `owner` lives. The symbols in `cooperative` need such a launch.
+        It stays loaded while `owner` lives. The symbols in `cooperative` need such a launch. Those
+        in `printing` may call `printf`, where None means all.
         """
         code = _Code(self.context, module)
         # The library unloads on the thread that drops the last reference.
         self._unload_when_dropped(code, [owner].clear)
-        return self._program(source, code, entries, cooperative)
+        return self._program(source, code, entries, cooperative, printing)
 
     def in_cupy(self, load: Callable[[], Any]) -> Any:
         def run() -> Any:
@@ -163,6 +168,7 @@ class CudaLoader:
         code: _Code,
         entries: Mapping[str, Entry],
         cooperative: Collection[str],
+        printing: Collection[str] | None,
     ) -> CudaProgram:
         mangled = {entry.symbol for entry in entries.values()}
         for name in source.declared:
@@ -173,7 +179,7 @@ class CudaLoader:
             if handle := symbols.find_function(code.handle, entry.symbol):
                 signature = _signature(source, name, entry, handle)
                 function = describe_function(handle, signature, code, self.context, self.properties)
-                functions[name] = replace(function, cooperative=entry.symbol in cooperative)
+                functions[name] = replace(function, cooperative=entry.symbol in cooperative, prints=printing is None or entry.symbol in printing)
         return CudaProgram(source.name, code, functions)
 
 
@@ -185,7 +191,11 @@ def _list_entries(code: _Code, names: Sequence[str]) -> dict[str, Entry]:
 
 def _signature(source: Source, name: str, entry: Entry, handle: int) -> Signature:
     """The best-known signature that agrees with the sizes that the driver will copy."""
-    signature, sizes = entry.signature, symbols.parameter_sizes(handle)
+    signature = entry.signature
+    # Counting parameters ends in a failed call, which compute-sanitizer reports. So we do not ask
+    # where the signature came from the very code that is loaded.
+    is_certain = signature is not None and not isinstance(source, ProvidedSource)
+    sizes = None if is_certain else symbols.parameter_sizes(handle)
     if sizes is not None and (signature is None or sizes != [p.size for p in signature.parameters]):
         signature = images.signature_of(name, entry.symbol, list(map(declared.opaque, sizes)))
     if signature is None:

@@ -1,32 +1,40 @@
-"""Finds the kernels in PTX that synchronize their grid, and so need a cooperative launch.
-
-`this_grid()` reads the address of the driver's barrier from two environment registers, and `sync()`
-traps if there is none. A kernel that only asks the grid for its size or its ranks has no trap.
-"""
+"""Reads from PTX what a kernel does, itself or in the functions that it calls."""
 
 import re
 
 _FUNCTION = re.compile(r"\.(entry|func)\s+(?:\([^()]*\)\s*)?([\w$%]+)")
 _READS_BARRIER = re.compile(r"%envreg[12]\b")
 _TRAPS = re.compile(r"\btrap;")
+_MAY_PRINT = re.compile(r"\bvprintf\b|\.callprototype\b")  # a call by pointer can go anywhere
 _CALL = re.compile(r"\bcall(?:\.uni)?\s+(?:\([^()]*\)\s*,\s*)?([\w$%]+)")
 
 
 def grid_synchronizing_symbols(ptx: bytes) -> frozenset[str]:
-    if b"%envreg" not in ptx:
-        return frozenset()
+    """The kernels that need a cooperative launch.
+
+    `this_grid()` reads the address of the driver's barrier from two environment registers, and
+    `sync()` traps if there is none. A kernel that only asks for its size or its ranks has no trap.
+    """
+    return _kernels_with(ptx, _READS_BARRIER, _TRAPS) if b"%envreg" in ptx else frozenset()
+
+
+def printing_symbols(ptx: bytes) -> frozenset[str]:
+    return _kernels_with(ptx, _MAY_PRINT) if b"vprintf" in ptx else frozenset()
+
+
+def _kernels_with(ptx: bytes, *patterns: re.Pattern[str]) -> frozenset[str]:
     _, *parts = _FUNCTION.split(ptx.decode(errors="replace"))
     bodies: dict[str, str] = {}
     for symbol, body in zip(parts[1::3], parts[2::3], strict=True):
         bodies[symbol] = bodies.get(symbol, "") + body  # a declaration may come first
 
-    def synchronizes(kernel: str) -> bool:
+    def has_all(kernel: str) -> bool:
         reached, unvisited = {}, [kernel]
         while unvisited:
             if (symbol := unvisited.pop()) in bodies and symbol not in reached:
                 reached[symbol] = bodies[symbol]
                 unvisited += _CALL.findall(bodies[symbol])
-        return all(any(map(each.search, reached.values())) for each in (_READS_BARRIER, _TRAPS))
+        return all(any(map(each.search, reached.values())) for each in patterns)
 
     kernels = (name for kind, name in zip(parts[::3], parts[1::3], strict=True) if kind == "entry")
-    return frozenset(filter(synchronizes, kernels))
+    return frozenset(filter(has_all, kernels))
