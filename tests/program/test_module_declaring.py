@@ -148,6 +148,11 @@ def test_an_oversized_file_is_refused(tmp_path, start, size, limit):
     [
         (lambda: Module(" " * (33 << 20)), CompileError, "32 MiB"),
         (lambda: Module(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"), CompileError, "NUL bytes"),
+        (
+            lambda: Module(("// 计算两个向量的和\n" * 50 + "int x;").encode("gbk")),
+            CompileError,
+            "UTF-8",
+        ),
         (lambda: Module(b"\x7fELF\2\1"), CompileError, "damaged cubin"),
         (lambda: Module(b"\x50\xed\x55\xba\1\0\x10\0" + b"\1" * 8), CompileError, "truncated"),
         (lambda: Module.from_file(sys.executable), CompileError, "host program"),

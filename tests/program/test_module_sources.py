@@ -156,7 +156,7 @@ def test_a_missing_header_gets_advice_that_cures_it(failure, header, advice):
 
 def test_a_long_log_is_cut_in_the_message_from_its_first_error(failure):
     warnings = "".join(
-        f"[[deprecated]] __device__ void noise_{i}() {{}} __global__ void w{i}() {{ noise_{i}(); }}\n"
+        f"[[deprecated]] void noise_{i}() {{}} __global__ void w{i}() {{ noise_{i}(); }}\n"
         for i in range(40)
     )
     errors = "".join(f"__global__ void k{i}() {{ absent_{i}(); }}\n" for i in range(40))

@@ -13,7 +13,7 @@ from aiogpu._errors import CompileError
 MAX_SOURCE_BYTES = 32 << 20
 MAX_BINARY_BYTES = 1 << 30
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "latin_1"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "latin_1", "cp1252"]
 
 
 def check_size(name: str, size: int, limit: int) -> None:

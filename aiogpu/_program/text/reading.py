@@ -93,6 +93,8 @@ def read_content(base: Source, content: object, directory: str) -> Source:
             f"{base.name} is not CUDA C++, PTX, a cubin, a fatbin or a saved module: it holds "
             "NUL bytes. Check that it is the right file."
         )
+    if text and not re.search("[\x01-\x7f]", text):
+        raise CompileError(f"{base.name} does not read as code. Save it as UTF-8.")
     if images.is_ptx(text):
         return _from_image(base, images.read_ptx(text))
     if re.fullmatch(r"[^\n;{}#*]+\.(cuh?|ptx|cubin|fatbin|aiogpu)", text) and "//" not in text:
