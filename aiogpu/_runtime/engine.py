@@ -15,7 +15,7 @@ from aiogpu._errors import ArgumentError, DeviceFault, Overloaded, RuntimeClosed
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._loops.loop import Loop, WorkView, listen, wrong_loop
 from aiogpu._pump import Frontend, Streams, Ticket, Work
-from aiogpu._runtime import outcomes
+from aiogpu._runtime import debugging, outcomes
 from aiogpu._runtime.admission import Admission, Lease, OwnStream, Priority
 from aiogpu._runtime.delivery import Delivery
 from aiogpu._runtime.held import Held
@@ -47,12 +47,14 @@ class Engine:
         self.fault: str | None = None
         self.open_error: BaseException | None = None
         self._cores = usable_cores()
+        spans = options.spans is not False and _spans(options.spans, device.key)
+        self._origins = debugging.Origins() if debugging.is_requested() else None
         watchdog = options.watchdog
         self._frontend = frontend = Frontend(
             max_streams=options.max_streams,
             max_pending=options.max_pending,
             cores=self._cores,
-            timed=bool(options.timing),
+            timed=bool(options.timing or spans),
             watchdog=0 if watchdog is None else max(int(min(watchdog, 1e9) * 1e9), 1),
             trace_capacity=options.trace,
             new_future=loop.new_launch_future,
@@ -66,8 +68,9 @@ class Engine:
             frontend, loop, error_for=self._error_for, on_overdue=self._warn_overdue
         )
         self._observers: list[Callable[[LaunchFuture[Any]], None]] = []
-        if options.nvtx:
-            self.observe(self._mark_range)
+        for observer in (options.nvtx and self._mark_range, spans, self._origins):
+            if observer:
+                self.observe(observer)
         # Apart, so that slow compiles or functions hold up no allocation.
         self.gil_yield = GilYield(loop)
         self.loaders = Workers("load", 4, loop, self.gil_yield)
@@ -290,6 +293,8 @@ class Engine:
             return False
         status, running = fault
         self.fault = outcomes.fault_message(self.device, self._describe(status), running)
+        if self._origins is not None:
+            self.fault += self._origins.explain_fault()
         self._advance(State.FAULTED)
         _log.error("%s", self.fault)
         return True
@@ -319,3 +324,9 @@ class Engine:
     def trace(self) -> dict[str, Any]:
         self._check_process("trace")
         return _stats.read_trace(self._frontend, self.device.key)
+
+
+def _spans(provider: object, device: str) -> Callable[[LaunchFuture[Any]], None]:
+    from aiogpu._runtime.spans import Spans  # which imports OpenTelemetry
+
+    return Spans(provider, device)

@@ -21,6 +21,7 @@ class Options:
     timing: bool
     trace: int
     nvtx: bool
+    spans: object
 
     def __post_init__(self) -> None:
         _check_count("max_streams", self.max_streams, 1, 128)

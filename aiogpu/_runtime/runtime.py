@@ -52,7 +52,8 @@ class Runtime(Operations, ModuleMethods):
 
     Work that is on the device for `watchdog` seconds is logged. `timing` measures device time
     with events, `trace` is how many operations `trace()` remembers, and `nvtx` marks operations
-    for NVIDIA's profilers.
+    for NVIDIA's profilers. `spans`, True or an OpenTelemetry `TracerProvider`, makes a span for
+    each operation.
     """
 
     def __init__(
@@ -68,6 +69,7 @@ class Runtime(Operations, ModuleMethods):
         timing: bool = False,
         trace: int = 0,
         nvtx: bool = False,
+        spans: object = False,
     ) -> None:
         self._device_name = check_name(device)
         self._options = Options(
@@ -80,6 +82,7 @@ class Runtime(Operations, ModuleMethods):
             timing=timing,
             trace=trace,
             nvtx=nvtx,
+            spans=spans,
         )
         self._lifecycle: Lifecycle | None = None
         self._fast_launch: Callable[..., LaunchFuture[None] | None] = lambda *_: None
