@@ -175,6 +175,7 @@ class Frontend:
         timed: bool,
         watchdog: int,
         trace_capacity: int,
+        serial: bool,
         new_future: Callable[[], object],
         running_loop: Callable[[], object],
     ) -> None: ...

@@ -57,6 +57,7 @@ class Engine:
             timed=bool(options.timing or spans),
             watchdog=0 if watchdog is None else max(int(min(watchdog, 1e9) * 1e9), 1),
             trace_capacity=options.trace,
+            serial=self._origins is not None,
             new_future=loop.new_launch_future,
             running_loop=loop.running,
         )

@@ -75,16 +75,17 @@ void define_frontend(nb::module_& module) {
 
   const auto create = [](Frontend* self, std::size_t max_streams, std::size_t max_pending,
                          int cores, bool timed, Nanoseconds watchdog, std::size_t trace_capacity,
-                         nb::object new_future, nb::object running_loop) {
-    new (self) Frontend({max_streams, cores, timed, watchdog, trace_capacity}, max_pending,
-                        new_future, running_loop);
+                         bool serial, nb::object new_future, nb::object running_loop) {
+    PumpOptions options{max_streams, cores, timed, watchdog, trace_capacity};
+    options.serial = serial;
+    new (self) Frontend(options, max_pending, new_future, running_loop);
   };
   const auto any = nb::arg().none();
 
   nb::class_<Frontend> type(module, "Frontend");
   define_reports(type);
   type.def("__init__", create, "max_streams"_a, "max_pending"_a, "cores"_a, "timed"_a, "watchdog"_a,
-           "trace_capacity"_a, "new_future"_a, "running_loop"_a)
+           "trace_capacity"_a, "serial"_a, "new_future"_a, "running_loop"_a)
       .def("start",
            [](Frontend& self, StreamsHandle& streams, nb::object key, nb::object caller_streams) {
              self.start(streams.stock, key, caller_streams);
