@@ -9,8 +9,9 @@ Invariants:
 
 import contextlib
 import copy
-import os
+import math
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -32,14 +33,24 @@ class _Loaded:
     globals_exposed: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class _Failure:
+    """A failed load. Those who had asked by then get its error, and later callers try again."""
+
+    source: weakref.ref[Source]
+    name: str | None
+    """The kernel that failed, or None if the whole source did."""
+    error: CompileError
+    time: float
+
+
 @dataclass(slots=True)
 class _ModuleState:
     lock: threading.Lock = field(default_factory=threading.Lock)
     loaded: weakref.WeakKeyDictionary[Source, _Loaded] = field(
         default_factory=weakref.WeakKeyDictionary
     )
-    failure: tuple[weakref.ref[Source], str | None, CompileError] | None = None
-    """The last failed load and the kernel it was for, for the threads that waited on it."""
+    failure: _Failure | None = None
 
 
 class Library:
@@ -49,24 +60,29 @@ class Library:
         self._lock = threading.Lock()
         _libraries.add(self)
 
-    def function(self, kernel: Kernel, source: Source | None = None) -> Function:
-        """The kernel's code, loaded if need be. `source` may be one that a reload has replaced."""
+    def function(
+        self, kernel: Kernel, source: Source | None = None, asked_at: float = math.inf
+    ) -> Function:
+        """The kernel's code, loaded if need be. `source` may be one that a reload has replaced.
+
+        `asked_at` is the `time.monotonic()` of a request that has waited in a queue.
+        """
         module, name = kernel.module, kernel.name
         source = source or module._source
         loaded = self._state(module).loaded.get(source)
         # Taking no lock here lets old code serve while a reload compiles.
         if loaded is not None and name in loaded.used:
             return loaded.functions[name]
-        with self._holding(module, source, name) as loaded:
+        with self._holding(module, source, name, asked_at) as loaded:
             if name not in loaded.functions:
                 loaded = self._add(module, source, loaded, name)
             loaded.used.add(name)
             return loaded.functions[name]
 
-    def load(self, module: Module) -> list[Kernel]:
+    def load(self, module: Module, asked_at: float = math.inf) -> list[Kernel]:
         """Load the plain kernels, and the template instances that have been named."""
         source = module._source
-        with self._holding(module, source) as loaded:
+        with self._holding(module, source, asked_at=asked_at) as loaded:
             # This skips names that have been refused, such as kernels that an #if removes.
             for name in list(module):
                 if name not in loaded.functions and name not in source.kernel_names:
@@ -121,15 +137,20 @@ class Library:
             return self._states.get(module) or self._states.setdefault(module, _ModuleState())
 
     @contextlib.contextmanager
-    def _holding(self, module: Module, source: Source, name: str = "") -> Iterator[_Loaded]:
+    def _holding(
+        self, module: Module, source: Source, name: str = "", asked_at: float = math.inf
+    ) -> Iterator[_Loaded]:
         """Hold the module's lock, with `source` loaded."""
-        state = self._state(module)
-        earlier = state.failure
+        state, asked_at = self._state(module), min(asked_at, time.monotonic())
         with state.lock:
-            if state.failure is not None and state.failure is not earlier:
-                failed_source, failed_name, reason = state.failure
-                if failed_source() is source and failed_name in (None, name):
-                    raise copy.copy(reason)
+            last = state.failure
+            if (
+                last
+                and last.time > asked_at
+                and last.source() is source
+                and last.name in (None, name)
+            ):
+                raise copy.copy(last.error)
             attempted = None
             try:
                 loaded = state.loaded.get(source)
@@ -139,8 +160,8 @@ class Library:
                 attempted = name
                 yield loaded
             except CompileError as error:
-                # A copy has no traceback.
-                state.failure = (weakref.ref(source), attempted, copy.copy(error))
+                kept = copy.copy(error)  # a copy has no traceback
+                state.failure = _Failure(weakref.ref(source), attempted, kept, time.monotonic())
                 raise
 
     def _build(self, module: Module, source: Source) -> _Loaded:
@@ -192,11 +213,8 @@ class Library:
 _libraries: weakref.WeakSet[Library] = weakref.WeakSet()
 
 
-def _unlock_in_child() -> None:
+def reset_after_fork() -> None:
     for library in _libraries:
         library._lock = threading.Lock()
         for state in library._states.values():
             state.lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_unlock_in_child)

@@ -1,6 +1,5 @@
 """Unloads code on a background thread, because an unload waits for running kernels."""
 
-import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -22,10 +21,7 @@ def unload_when_dropped(owner: object, unload: Callable[[], object]) -> None:
     weakref.finalize(owner, _thread.post, unload).atexit = False
 
 
-def _reset_in_child() -> None:
+def reset_after_fork() -> None:
     # The parent's finalizers keep the old queue, which nothing in the child reads.
     global _thread, _lock
     _thread, _lock = None, threading.Lock()
-
-
-os.register_at_fork(after_in_child=_reset_in_child)

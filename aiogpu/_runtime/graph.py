@@ -12,7 +12,8 @@ from aiogpu._program.module import BoundKernel
 from aiogpu._pump import Batching, Work
 from aiogpu._runtime.admission import Priority
 from aiogpu._runtime.engine import Engine
-from aiogpu._runtime.launcher import detached, load_plans, normalized
+from aiogpu._runtime.launcher import detached, normalized
+from aiogpu._runtime.loading import PlanRequest
 from aiogpu._runtime.operations import NOTHING, After
 from aiogpu._work.arrays import Array
 from aiogpu._work.binding import Uses, bind_launches
@@ -128,8 +129,8 @@ async def record(
     for index, array in enumerate(recorded_inputs):
         _refuse_overlap(f"record: input {index}", array, index, "input", recorded_inputs[:index])
     recorded_outputs = device_arrays("output", outputs, writes=False)
-    caches = {s.kernel: s.kernel._plans for s in named.values() if isinstance(s, BoundKernel)}
-    plans = await engine.loaders.call(lambda: load_plans(device, caches))
+    kernels = (step.kernel for step in named.values() if isinstance(step, BoundKernel))
+    plans = await PlanRequest(kernels).wait(engine)
     for prefix, step in named.items():
         if isinstance(step, Copy):
             source = device_array(f"{prefix}source", step.source, writes=False)

@@ -21,10 +21,10 @@ from aiogpu._runtime.admission import Admission
 from aiogpu._runtime.allocation import supply_scratch
 from aiogpu._runtime.engine import Engine, State
 from aiogpu._runtime.held import Held
+from aiogpu._runtime.loading import PlanRequest
 from aiogpu._runtime.outcomes import duplicate
 from aiogpu._runtime.tuning import Tuning
 from aiogpu._work.binding import Uses, bind_launches, guess_uses
-from aiogpu._work.plan import make_plan
 from aiogpu._work.values import Mismatch
 
 BATCH = "launch_batch"
@@ -40,18 +40,6 @@ class _Cold:
     ordered: bool
     plans: dict[Kernel, Plan]
     error: BaseException | None = None
-
-
-def load_plans(device: Device, caches: Mapping[Kernel, dict[str, Any]]) -> dict[Kernel, Plan]:
-    """Blocks. Each cache is the kernel's `_plans` as it was before the call."""
-    device.open()
-    plans = {}
-    for kernel, cache in caches.items():
-        if device.key not in cache:
-            function = kernel._variant.apply(device.library.function(kernel))
-            cache.setdefault(device.key, make_plan(kernel, function, device.target))
-        plans[kernel] = cache[device.key]
-    return plans
 
 
 def normalized(prefix: str, launch: object, device: Device) -> BoundKernel:
@@ -194,24 +182,14 @@ class Launcher:
         return future
 
     def _load(self, cold: _Cold, launches: Iterable[BoundKernel]) -> None:
-        engine, plans = self._engine, cold.plans
-        caches = {each.kernel: each.kernel._plans for each in launches if each.kernel not in plans}
-        # By cache rather than by kernel, so that a launch after a reload gets the new code.
-        key = tuple(map(id, caches.values()))
-        if key not in self._loading:
+        request = PlanRequest(each.kernel for each in launches if each.kernel not in cold.plans)
+        if (key := request.key) not in self._loading:
             self._loading[key] = []
-            engine.loaders.submit(
-                functools.partial(load_plans, engine.device, caches),
-                functools.partial(self._loaded, key, caches),
-            )
+            request.submit(self._engine, functools.partial(self._loaded, key))
         self._loading[key].append(cold)
 
     def _loaded(
-        self,
-        key: tuple[int, ...],
-        _caches_whose_ids_are_the_key: object,
-        plans: dict[Kernel, Plan] | None,
-        error: BaseException | None,
+        self, key: tuple[int, ...], plans: dict[Kernel, Plan] | None, error: BaseException | None
     ) -> None:
         waiting = self._loading.pop(key)
         for cold in waiting:

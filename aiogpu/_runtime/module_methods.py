@@ -1,5 +1,6 @@
 """The runtime's methods for modules: loading, reloading, inspecting, and their globals."""
 
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,13 +9,13 @@ from numpy.typing import DTypeLike
 
 from aiogpu._devices.loader import DeviceProperties
 from aiogpu._errors import ArgumentError
-from aiogpu._program.module import Dimensions, Kernel, Module
+from aiogpu._program.module import Dimensions, Module
 from aiogpu._program.signature import Signature
 from aiogpu._providers.registry import as_kernel, as_module
 from aiogpu._pump import Mode, Plan, Work
 from aiogpu._runtime import watching
 from aiogpu._runtime.engine import Engine
-from aiogpu._runtime.launcher import load_plans
+from aiogpu._runtime.loading import PlanRequest
 from aiogpu._work.arrays import Array
 from aiogpu._work.geometry import Triple, resident_blocks, resolve_geometry
 from aiogpu._work.plan import Target
@@ -58,14 +59,16 @@ class ModuleMethods:
     async def load(self, module: Any) -> None:
         """Compile and load a module, so that no launch has to wait for that."""
         self._engine.check_usable("load")
-        module, device = as_module(module), self._engine.device
-        await self._engine.loaders.call(lambda: self._warm(device.library.load(module)))
+        module, device, asked_at = as_module(module), self._engine.device, time.monotonic()
+        await self._engine.loaders.call(
+            lambda: PlanRequest(device.library.load(module, asked_at)).load(device), module
+        )
 
     async def unload(self, module: Any = None) -> None:
         """Forget a module, or all modules, on this device. Work in flight ends first."""
         self._engine.check_usable("unload")
         chosen = None if module is None else as_module(module)
-        await self._engine.loaders.call(lambda: self._engine.device.library.unload(chosen))
+        await self._engine.loaders.call(lambda: self._engine.device.library.unload(chosen), chosen)
 
     async def reload(self, module: Module, source: str | bytes | None = None) -> None:
         """Replace a module's code with `source`, or with what its file now holds.
@@ -78,9 +81,9 @@ class ModuleMethods:
         def swap() -> None:
             warm = [each for each in tuple(module._kernels.values()) if device.key in each._plans]
             device.library.reload(module, source)
-            self._warm(warm)
+            PlanRequest(warm).load(device)
 
-        await self._engine.loaders.call(swap)
+        await self._engine.loaders.call(swap, module)
 
     async def watch(self, module: Module) -> None:
         """Reload a module whenever its file or a header changes, until cancelled.
@@ -94,7 +97,7 @@ class ModuleMethods:
         """Load a kernel and describe it."""
         self._engine.check_usable("inspect")
         kernel = as_kernel(kernel)
-        plan = (await self._engine.loaders.call(lambda: self._warm([kernel])))[kernel]
+        plan = (await PlanRequest([kernel]).wait(self._engine))[kernel]
         function = plan.function
         await self._engine.loaders.call(function.residency)
         return KernelInfo(
@@ -146,13 +149,11 @@ class ModuleMethods:
         variable = Array(owner, address, host.shape, None, host.native_dtype, True)
         await self._copy_global("write_global", module, host, variable)
 
-    def _warm(self, kernels: list[Kernel]) -> dict[Kernel, Plan]:
-        return load_plans(self._engine.device, {each: each._plans for each in kernels})
-
     async def _symbol(self, where: str, module: Any, name: str) -> tuple[Module, int, int, object]:
         self._engine.check_usable(where)
         chosen, library = as_module(module), self._engine.device.library
-        return chosen, *await self._engine.loaders.call(lambda: library.symbol(chosen, name))
+        found = await self._engine.loaders.call(lambda: library.symbol(chosen, name), chosen)
+        return chosen, *found
 
     async def _copy_global(self, label: str, module: Module, source: Array, target: Array) -> None:
         admission, work = self._engine.admit(label, "normal", (), None), Work(label)

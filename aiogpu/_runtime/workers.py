@@ -8,7 +8,8 @@ import functools
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from aiogpu._errors import RuntimeClosed
@@ -63,13 +64,34 @@ class Workers:
         )
         self._threads: list[threading.Thread] = []
         self._waiters: set[Waiter] = set()
+        self._backlogs: dict[Hashable, deque[tuple[Callable[[], object], Done]]] = {}
         self._unfinished = 0
         self._closed = False
 
-    def submit(self, job: Callable[[], object], done: Done) -> None:
-        """`done` gets the result and the exception, on the loop, unless the pool closes first."""
+    def submit(self, job: Callable[[], object], done: Done, key: Hashable = None) -> None:
+        """`done` gets the result and the exception, on the loop, unless the pool closes first.
+
+        Jobs with the same key run in turn, and take no thread while they wait.
+        """
         if self._closed:
             return
+        if key is None:
+            self._start(job, done)
+        elif key in self._backlogs:
+            self._backlogs[key].append((job, done))
+        else:
+            self._backlogs[key] = deque()
+            self._start(job, functools.partial(self._start_next, key, done))
+
+    def _start_next(self, key: Hashable, done: Done, *outcome: Any) -> None:
+        if backlog := self._backlogs.get(key):
+            job, next_done = backlog.popleft()
+            self._start(job, functools.partial(self._start_next, key, next_done))
+        else:
+            self._backlogs.pop(key, None)
+        done(*outcome)
+
+    def _start(self, job: Callable[[], object], done: Done) -> None:
         if len(self._threads) < min(self._unfinished + 1, self._limit):
             thread = threading.Thread(target=self._serve, name=f"aiogpu-{self._name}", daemon=True)
             try:
@@ -82,13 +104,13 @@ class Workers:
         self._gil_yield.job_started()
         self._jobs.put((job, done))
 
-    async def call(self, job: Callable[[], T]) -> T:
+    async def call(self, job: Callable[[], T], key: Hashable = None) -> T:
         """A cancel returns at once, and leaves the job to finish."""
         if self._closed:
             raise RuntimeClosed("The runtime is closed. Open a new one.")
         waiter = self._loop.new_waiter()
         self._waiters.add(waiter)
-        self.submit(job, functools.partial(resolve, waiter))
+        self.submit(job, functools.partial(resolve, waiter), key)
         try:
             result: T = await waiter
             return result
@@ -97,6 +119,7 @@ class Workers:
 
     def close(self) -> None:
         self.abandon()
+        self._backlogs.clear()
         self._gil_yield.jobs = 0
         if not self._loop.is_closed():
             for waiter in self._waiters:

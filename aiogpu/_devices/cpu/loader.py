@@ -118,9 +118,6 @@ def _load_executor(compiler: Compiler) -> ctypes.CDLL:
         return _executor
 
 
-def _reset_lock_in_child() -> None:
+def reset_after_fork() -> None:
     global _executor_lock
     _executor_lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_reset_lock_in_child)

@@ -179,7 +179,11 @@ class CudaLoader:
             if handle := symbols.find_function(code.handle, entry.symbol):
                 signature = _signature(source, name, entry, handle)
                 function = describe_function(handle, signature, code, self.context, self.properties)
-                functions[name] = replace(function, cooperative=entry.symbol in cooperative, prints=printing is None or entry.symbol in printing)
+                functions[name] = replace(
+                    function,
+                    cooperative=entry.symbol in cooperative,
+                    prints=printing is None or entry.symbol in printing,
+                )
         return CudaProgram(source.name, code, functions)
 
 
