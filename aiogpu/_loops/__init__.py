@@ -11,10 +11,12 @@ from aiogpu._loops.loop import Loop
 def running_identity() -> object:
     """What `Loop.identity` would be here. Raises outside an event loop."""
     identity: object = asyncio._get_running_loop()
-    if identity is None and "trio" in sys.modules:
-        from aiogpu._loops.trio_loop import running_token
+    if "trio" in sys.modules and (identity is None or asyncio.current_task() is None):
+        from aiogpu._loops import trio_loop
 
-        identity = running_token()
+        # Both run on one thread when trio is a guest of asyncio, and then the task decides.
+        if identity is None or trio_loop.in_task():
+            identity = trio_loop.running_token()
     if identity is None:
         raise AiogpuError("No event loop is running. Call this from asyncio or trio code.")
     return identity

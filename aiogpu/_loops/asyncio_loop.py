@@ -14,7 +14,14 @@ from aiogpu._pump import Ticket
 T = TypeVar("T")
 
 
-class LaunchFuture(WorkView, asyncio.Future[T]):
+class _OnAnyLoop(type):
+    """Makes `isinstance(future, LaunchFuture)` hold on trio too, as the annotations say."""
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, WorkView)
+
+
+class LaunchFuture(WorkView, asyncio.Future[T], metaclass=_OnAnyLoop):
     """Queued GPU work. On asyncio this is a real `asyncio.Future`.
 
     Cancelling returns at once. Queued work then never runs; running work keeps its arguments and
@@ -43,10 +50,11 @@ class LaunchFuture(WorkView, asyncio.Future[T]):
 class _SpinningFuture(LaunchFuture[T]):
     """A class apart, because overriding `__await__` slows every wait a little."""
 
-    __slots__ = ()
+    __slots__ = ("_spin",)
+    _spin: Callable[[Ticket], None]
 
     def __await__(self) -> Generator[Any, None, T]:
-        self._ticket.spin_in_await(self)
+        self._spin(self._ticket)
         return super().__await__()
 
 
@@ -62,9 +70,16 @@ class AsyncioLoop:
         self.new_launch_future = LaunchFuture
         # Our callbacks serve every task, so they should not keep any one task's context alive.
         self._context = contextvars.Context()
-        self._ready = getattr(loop, "_ready", ())
+        self.ready_callbacks: Callable[[], int] = getattr(loop, "_ready", ()).__len__
+
+    def spinning_futures(self, spin: Callable[[Ticket], None]) -> Callable[[], object] | None:
+        def new_future() -> object:
+            future: _SpinningFuture[object] = _SpinningFuture()
+            future._spin = spin
+            return future
+
         # Not yielding could hold other tasks up, on a loop that does not show if any are ready.
-        self.new_spinning_future = _SpinningFuture if hasattr(loop, "_ready") else LaunchFuture
+        return new_future if hasattr(self.identity, "_ready") else None
 
     async def open_tasks(self) -> Tasks:
         return _AsyncioTasks(self.identity)
@@ -88,9 +103,6 @@ class AsyncioLoop:
     def call_from_thread(self, callback: Callable[[], object]) -> None:
         with contextlib.suppress(RuntimeError):
             self.identity.call_soon_threadsafe(callback, context=self._context)
-
-    def ready_callbacks(self) -> int:
-        return len(self._ready)
 
     def is_watching(self) -> bool:
         return not self.is_closed()

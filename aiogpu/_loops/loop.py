@@ -48,9 +48,8 @@ class Loop(Protocol):
     @property
     def new_launch_future(self) -> Callable[[], object]: ...
 
-    @property
-    def new_spinning_future(self) -> Callable[[], object]:
-        """For work that is expected to end within microseconds."""
+    def spinning_futures(self, spin: Callable[[Ticket], None]) -> Callable[[], object] | None:
+        """A maker of futures that call `spin` when awaited. None if this loop must always yield."""
 
     async def open_tasks(self) -> Tasks:
         """The caller must `await stop()` on the result."""
@@ -64,8 +63,9 @@ class Loop(Protocol):
     def call_from_thread(self, callback: Callable[[], object]) -> None:
         """Does nothing once the loop has closed."""
 
-    def ready_callbacks(self) -> int:
-        """How many things the loop would run before it sleeps, or 0 if it cannot tell."""
+    @property
+    def ready_callbacks(self) -> Callable[[], int]:
+        """Counts how many things the loop would run before it sleeps, or 0 if it cannot tell."""
 
     def is_watching(self) -> bool:
         """False once a loop that is shutting down no longer serves the descriptor."""

@@ -136,11 +136,12 @@ class TrioLoop:
     def __init__(self) -> None:
         self.identity = trio.lowlevel.current_trio_token()
         self.running = running_token
-        self.new_launch_future = self.new_spinning_future = functools.partial(
-            TrioLaunchFuture, self.identity
-        )
+        self.new_launch_future = functools.partial(TrioLaunchFuture, self.identity)
         self._watching = trio.CancelScope()
         self._ending = False  # trio cancels system tasks first, and finalizes generators later
+
+    def spinning_futures(self, spin: Callable[[Ticket], None]) -> None:
+        return None
 
     async def open_tasks(self) -> Tasks:
         manager = trio.open_nursery()
@@ -222,6 +223,14 @@ def running_token() -> object:
         return trio.lowlevel.current_trio_token()
     except RuntimeError:
         return None
+
+
+def in_task() -> bool:
+    try:
+        trio.lowlevel.current_task()
+    except RuntimeError:
+        return False
+    return True
 
 
 def _guarded(callback: Callable[..., object], *args: object) -> None:

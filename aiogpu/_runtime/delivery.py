@@ -1,6 +1,6 @@
 """Hands the pump's messages to futures, to listeners and to held operations."""
 
-import collections
+import asyncio
 from collections.abc import Callable
 from typing import Any
 
@@ -22,16 +22,18 @@ class Delivery:
     ) -> None:
         self._frontend, self._loop = frontend, loop
         self._error_for, self._on_overdue = error_for, on_overdue
-        self._messages: collections.deque[tuple[str, Ticket, Any]] = collections.deque()
 
     def deliver(self, messages: list[tuple[str, Ticket, Any]], unused: list[object]) -> None:
-        """Results that nobody wants join `unused`. No exception loses the messages after it."""
-        self._messages.extend(messages)
-        while self._messages:
+        """Empties `messages`, whatever is raised. Results that nobody wants join `unused`."""
+        while messages:
+            kind, ticket, detail = messages[0]
+            del messages[0]  # not `pop`: a signal's handler may raise as any call returns
             try:
-                self._handle(*self._messages.popleft(), unused)
+                self._handle(kind, ticket, detail, unused)
             except BaseException as error:
                 self.raise_on_loop(error)
+                if kind == "settled":
+                    self._settle(ticket, detail, unused)  # whatever is left of it
 
     def raise_on_loop(self, error: BaseException) -> None:
         """Delivery may be inside some request's `await`, where a server would catch an exit."""
@@ -46,8 +48,10 @@ class Delivery:
     def _handle(self, kind: str, ticket: Ticket, detail: Any, unused: list[object]) -> None:
         if kind == "settled":
             self._settle(ticket, detail, unused)
-        elif kind == "interrupted":
-            raise detail
+        elif kind == "raised":  # by set_result
+            resolved_by_hand = isinstance(detail, asyncio.InvalidStateError)
+            if not (resolved_by_hand or (isinstance(detail, Exception) and self._loop.is_closed())):
+                raise detail
         elif ticket.reaped:
             return
         elif kind == "overdue":
@@ -58,17 +62,17 @@ class Delivery:
             ticket.on_grant(detail)
 
     def _settle(self, ticket: Ticket, future: Waiter, unused: list[object]) -> None:
-        listeners, ticket.listeners = ticket.listeners or (), None
         is_open = not self._loop.is_closed()
         if is_open and not future.done():
             self._resolve(ticket, future)
         unused += (each for each in (ticket.result, ticket.error) if each is not None)
         ticket.result = ticket.error = None
-        for listener in listeners if is_open else ():
+        while is_open and ticket.listeners:
             try:
-                listener(ticket)
+                ticket.listeners.pop(0)(ticket)
             except BaseException as error:
                 self.raise_on_loop(error)
+        ticket.listeners = None
 
     def _resolve(self, ticket: Ticket, future: Waiter) -> None:
         if ticket.state == "finished" and not ticket.incomplete:

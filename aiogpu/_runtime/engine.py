@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import dataclasses
 import enum
+import functools
 import logging
 import time
 from collections.abc import Callable
@@ -20,7 +21,6 @@ from aiogpu._runtime.admission import Admission, Lease, OwnStream, Priority
 from aiogpu._runtime.delivery import Delivery
 from aiogpu._runtime.held import Held
 from aiogpu._runtime.options import Options, usable_cores
-from aiogpu._runtime.spinning import allow_spinning
 from aiogpu._runtime.waiters import Waiters
 from aiogpu._runtime.workers import GilYield, Workers
 from aiogpu._work.arrays import External
@@ -58,12 +58,15 @@ class Engine:
             watchdog=0 if watchdog is None else max(int(min(watchdog, 1e9) * 1e9), 1),
             trace_capacity=options.trace,
             serial=self._origins is not None,
+            always_spin=options.wait == "spin",
             new_future=loop.new_launch_future,
             running_loop=loop.running,
+            on_collected=self._on_collected,
         )
         # These return None, having done nothing, unless all is plainly right.
         self.fast_launch, self.fast_replay = frontend.launch, frontend.replay
         self.expect_launches, self.tickets = frontend.expect_launches, frontend.tickets
+        self.collect = frontend.collect
         self.waiters = Waiters(frontend, loop, options.max_pending)
         self._delivery = Delivery(
             frontend, loop, error_for=self._error_for, on_overdue=self._warn_overdue
@@ -77,16 +80,20 @@ class Engine:
         self.loaders = Workers("load", 4, loop, self.gil_yield)
         self.allocators = Workers("memory", 2, loop, self.gil_yield)
         self.callers = Workers("run", options.max_streams + 4, loop, self.gil_yield)
-        loop.watch(frontend.descriptor, self._on_wake)
+        loop.watch(frontend.descriptor, frontend.on_wake)
 
     # Changes of state
 
     def start(self, streams: Streams) -> None:
         """Let work run. The device must be open."""
-        device = self.device
-        self._frontend.start(streams, device.key, device.caller_streams)
+        frontend, device, loop = self._frontend, self.device, self.loop
+        frontend.start(streams, device.key, device.caller_streams)
         if self._cores >= device.cores_to_spin:
-            allow_spinning(self._frontend, self.loop, self.collect)
+            frontend.allow_spinning(
+                functools.partial(loop.call_soon, frontend.each_turn),
+                loop.ready_callbacks,
+                loop.spinning_futures(frontend.spin_in_await),
+            )
         self._advance(State.OPEN)
 
     def refuse_new_work(self) -> None:
@@ -256,19 +263,16 @@ class Engine:
 
     # Outcomes
 
-    def _on_wake(self) -> None:
-        self._frontend.clear_descriptor()
-        self.collect()
-
-    def collect(self) -> None:
-        if (collected := self._frontend.collect()) is not None:
-            messages, last_references, halted = collected
-            faulted = halted and self.fault is None and self._notice_fault()
+    def _on_collected(
+        self, messages: list[tuple[str, Ticket, Any]], last_references: list[object], halted: bool
+    ) -> None:
+        faulted = halted and self.fault is None and self._notice_fault()
+        if messages:
             self._delivery.deliver(messages, last_references)
-            if last_references:
-                self.discard(last_references)
-            if faulted:
-                self._call_on_fault()
+        if last_references:
+            self.discard(last_references)
+        if faulted:
+            self._call_on_fault()
         self.waiters.review()
 
     def discard(self, objects: list[object]) -> None:

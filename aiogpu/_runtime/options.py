@@ -22,6 +22,7 @@ class Options:
     trace: int
     nvtx: bool
     spans: object
+    wait: str
 
     def __post_init__(self) -> None:
         _check_count("max_streams", self.max_streams, 1, 128)
@@ -31,6 +32,8 @@ class Options:
             _check_count("memory_limit", self.memory_limit, 1, 2**62)
         check_seconds("Runtime: watchdog", self.watchdog)
         check_seconds("Runtime: close_timeout", self.close_timeout)
+        if self.wait not in ("auto", "spin"):
+            raise ArgumentError(f'Runtime: wait is {self.wait!r}. Use "auto" or "spin".')
         if self.on_fault is not None and not callable(self.on_fault):
             raise ArgumentError(f"Runtime: on_fault is {self.on_fault!r}. Pass a function.")
         if inspect.iscoroutinefunction(self.on_fault):

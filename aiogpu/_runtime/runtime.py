@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -54,6 +54,8 @@ class Runtime(Operations, ModuleMethods):
     with events, `trace` is how many operations `trace()` remembers, and `nvtx` marks operations
     for NVIDIA's profilers. `spans`, True or an OpenTelemetry `TracerProvider`, makes a span for
     each operation.
+
+    `wait="spin"` reports results soonest, and keeps two cores busy while work is on the device.
     """
 
     def __init__(
@@ -70,6 +72,7 @@ class Runtime(Operations, ModuleMethods):
         trace: int = 0,
         nvtx: bool = False,
         spans: object = False,
+        wait: Literal["auto", "spin"] = "auto",
     ) -> None:
         self._device_name = check_name(device)
         self._options = Options(
@@ -83,6 +86,7 @@ class Runtime(Operations, ModuleMethods):
             trace=trace,
             nvtx=nvtx,
             spans=spans,
+            wait=wait,
         )
         self._lifecycle: Lifecycle | None = None
         self._fast_launch: Callable[..., LaunchFuture[None] | None] = lambda *_: None

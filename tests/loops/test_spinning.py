@@ -4,20 +4,30 @@ import asyncio
 import contextvars
 import selectors
 import sys
+import time
 
 import pytest
+from support.holding import opened
 from support.kernels import count_slowly
+from support.polling import until
 
 import aiogpu
-from aiogpu._runtime import engine
+from aiogpu._devices.cpu.device import CpuDevice
+from aiogpu._runtime.options import usable_cores
 
 module = aiogpu.Module('extern "C" __global__ void count(int* total) { ++*total; }')
 ENOUGH = 200_000
 
 
 @pytest.fixture(autouse=True)
-def many_cores(monkeypatch):
-    monkeypatch.setattr(engine, "usable_cores", lambda: 16)
+def spin_on_two_cores(monkeypatch):
+    """The CPU device would want a third core for its streams, and CI may have none."""
+    monkeypatch.setattr(CpuDevice, "cores_to_spin", 2)
+
+
+@pytest.fixture(params=["auto", "spin"])
+def wait(request):
+    return request.param
 
 
 async def launch_until(gpu, total, stop):
@@ -29,8 +39,8 @@ async def launch_until(gpu, total, stop):
 
 
 @pytest.mark.asyncio
-async def test_timers_and_other_tasks_run_beside_a_tight_loop_of_launches(device):
-    async with aiogpu.Runtime(device) as gpu:
+async def test_timers_and_other_tasks_run_beside_a_tight_loop_of_launches(device, wait):
+    async with aiogpu.Runtime(device, wait=wait) as gpu:
         await gpu.load(module)
         total = await gpu.zeros(1, "i4")
 
@@ -43,8 +53,8 @@ async def test_timers_and_other_tasks_run_beside_a_tight_loop_of_launches(device
 
 
 @pytest.mark.asyncio
-async def test_a_timeout_ends_a_tight_loop_of_launches(device):
-    async with aiogpu.Runtime(device) as gpu:
+async def test_a_timeout_ends_a_tight_loop_of_launches(device, wait):
+    async with aiogpu.Runtime(device, wait=wait) as gpu:
         await gpu.load(module)
         total = await gpu.zeros(1, "i4")
         with pytest.raises(TimeoutError):
@@ -129,21 +139,52 @@ async def test_a_forgotten_await_is_named_as_such(device):
                 gpu.wait(future)
 
 
-def test_waiting_for_a_long_kernel_runs_no_python(device):
+def count_sleeps(main):
+    """Runs `main`, and gives it a list that grows whenever the loop goes to sleep."""
+
     class Selector(selectors.DefaultSelector):
         def select(self, timeout=None):
-            sleeps.append(timeout != 0)
+            if timeout != 0:
+                sleeps.append(timeout)
             return super().select(timeout)
 
-    async def main():
-        async with aiogpu.Runtime(device) as gpu:
+    sleeps = []
+    with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(Selector())) as runner:
+        runner.run(main(sleeps))
+
+
+def test_the_loop_sleeps_once_for_a_long_kernel_or_never_if_told_to_spin(device, wait):
+    async def main(sleeps):
+        async with aiogpu.Runtime(device, wait=wait) as gpu:
             total = await gpu.zeros(1, "i4")
             await gpu.launch(count_slowly, (total, 20_000_000), size=1, block=1)
             sleeps.clear()
             for _ in range(launches):
                 await gpu.launch(count_slowly, (total, 20_000_000), size=1, block=1)
-            return sum(sleeps)
+            if wait == "spin" and usable_cores() > 1:
+                assert sleeps == []
+            else:
+                assert 0 < len(sleeps) <= launches + 2  # wakes from before may come late
+            sleeps.clear()
+            await asyncio.sleep(0.1)
+            assert sleeps, "the loop goes on spinning with nothing pending"
 
-    launches, sleeps = 20, []
-    with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(Selector())) as runner:
-        assert 0 < runner.run(main()) <= launches + 2  # wakes from before may come late
+    launches = 10
+    count_sleeps(main)
+
+
+def test_two_runtimes_let_the_loop_sleep_once_it_is_no_longer_busy(device):
+    async def main(sleeps):
+        async with opened(device) as (_, first), opened(device) as (_, second):
+            asyncio.get_running_loop().call_soon(time.sleep, 0.001)
+            first.hold(), second.hold()
+            sleeps.clear()
+            await until(lambda: sleeps)
+
+    count_sleeps(main)
+
+
+@pytest.mark.parametrize("wait", ["sleep", None, True, ["spin"]])
+def test_an_unknown_way_to_wait_is_refused(wait):
+    with pytest.raises(aiogpu.ArgumentError, match=r'wait is .*Use "auto" or "spin"'):
+        aiogpu.Runtime(wait=wait)

@@ -87,13 +87,14 @@ class Outbox {
       return has_messages_.load();
     };
     if (expect_wake(false)) return true;
-    while (!has_messages_.load(std::memory_order_acquire)) {
+    while (!has_messages()) {
       if (now() >= deadline) return expect_wake(true);
       relax();
     }
     return true;
   }
 
+  bool has_messages() const { return has_messages_.load(std::memory_order_acquire); }
   int descriptor() const { return descriptor_; }
   std::uint64_t wakes() const { return wakes_; }
 

@@ -1,4 +1,5 @@
 // The frontend's way back: turning the pump's messages into resolved futures.
+#include <optional>
 #include <utility>
 
 #include "frontend.hpp"
@@ -8,6 +9,8 @@ namespace {
 
 // Bounds how long one wake holds the loop.
 constexpr std::size_t kMessagesPerWake = 512;
+// Fewer futures than this are no faster with their callbacks in a batch.
+constexpr std::size_t kFewestInBatch = 4;
 
 // Dropping the last reference to device memory can block, so Python decides where that happens.
 void find_last_references(PyObject* object, nb::list& last_references) {
@@ -27,19 +30,38 @@ bool simply_finished(const Ticket& ticket) {
 }
 
 bool needs_no_python(const Message& item) {
-  static PyObject* const kCallbacks = intern("_callbacks");
   if (item.kind != Notification::kSettled) return false;  // and the pump may be writing the record
   const auto& ticket = static_cast<const Ticket&>(*item.record);
-  // Only asyncio's native future says None here, and only while nobody waits for it.
   return ticket.future && ticket.counted && ticket.sound() && simply_finished(ticket) &&
-         attribute(ticket.future, kCallbacks).ptr() == Py_None;
+         callbacks_of(ticket.future).ptr() == Py_None;
 }
 
 }  // namespace
 
-nb::object Frontend::collect() {
+void Frontend::on_wake() {
+  pump().outbox.clear_descriptor();
+  collect();
+}
+
+void Frontend::collect() {
+  const nb::object on_collected = on_collected_;
+  if (on_collected.is_none()) return;  // detached
+  try {
+    const bool halted = take_messages();
+    if (!external_owners_.empty() && !halted) release_external();
+    on_collected(for_python_, last_references_, halted);
+    if (last_references_.size() > 0) last_references_ = nb::list();
+  } catch (const nb::python_error&) {
+    pump().outbox.wake();  // so that the rest is done in the loop's next turn
+    throw;
+  }
+}
+
+// Returns whether the pump has halted.
+bool Frontend::take_messages() {
+  const bool on_loop = call(running_loop_).is(loop_);
   launches_since_collect_ = 0;
-  shared->pending -= std::exchange(early_pending_, 0);
+  shared->pending -= std::exchange(resolved_early_, 0);
   std::vector<Message> messages = std::move(messages_);
   const bool halted = pump().outbox.take(messages, kMessagesPerWake);
   for (const Message& item : messages) prefetch_to_write(item.record);
@@ -49,6 +71,7 @@ nb::object Frontend::collect() {
   for (const auto& [kind, record, stream] : messages) {
     if (kind != Notification::kSettled) continue;
     unlink(static_cast<Ticket&>(*record));
+    static_cast<Ticket&>(*record).uncount();
     must_reap |= !record->sound();
   }
   if (must_reap) {
@@ -60,33 +83,38 @@ nb::object Frontend::collect() {
     });
   }
 
-  nb::list events, last_references = std::exchange(early_references_, nb::list());
+  std::optional<CallbackBatch> batch;
+  if (on_loop && messages.size() >= kFewestInBatch) batch.emplace(loop_, shared);
   for (const auto& [kind, record, stream] : messages) {
     auto& ticket = static_cast<Ticket&>(*record);
     if (kind == Notification::kSettled) {
-      deliver(ticket, events, last_references);
+      deliver(ticket, batch ? &*batch : nullptr);
     } else {
-      events.append(nb::make_tuple(kind == Notification::kGranted ? "granted" : "overdue",
-                                   nb::handle(ticket.object), reinterpret_cast<Address>(stream)));
+      for_python_.append(nb::make_tuple(kind == Notification::kGranted ? "granted" : "overdue",
+                                        nb::handle(ticket.object),
+                                        reinterpret_cast<Address>(stream)));
     }
   }
+  if (!messages.empty()) spin_policy_.note_completions();
   messages_ = std::move(messages);
-  if (!external_owners_.empty() && !halted) release_external(last_references);
-  if (!halted && events.size() == 0 && last_references.size() == 0) return nb::none();
-  return nb::make_tuple(events, last_references, halted);
+  if (batch) std::move(*batch).schedule();
+  return halted;
 }
 
+// A future that is done before anyone waits for it spares asyncio a callback. Whatever needs
+// Python is left to `collect`.
 void Frontend::resolve_early() {
   launches_since_collect_ = 0;
   std::vector<Message> messages = std::move(messages_);
   pump().outbox.take_while(messages, kMessagesPerWake, needs_no_python);
-  for (const Message& item : messages) unlink(static_cast<Ticket&>(*item.record));
-  // Kept until `collect`, so that a producer that waits for room still has to yield to the loop.
-  shared->pending += messages.size();
-  early_pending_ += messages.size();
-  nb::list no_events;
-  for (const Message& item : messages)
-    deliver(static_cast<Ticket&>(*item.record), no_events, early_references_);
+  // They count until `collect`, so that a producer that waits for room still yields to the loop.
+  resolved_early_ += messages.size();
+  for (const Message& item : messages) {
+    auto& ticket = static_cast<Ticket&>(*item.record);
+    ticket.counted = false;
+    unlink(ticket);
+  }
+  for (const Message& item : messages) deliver(static_cast<Ticket&>(*item.record), nullptr);
   messages_ = std::move(messages);
 }
 
@@ -94,27 +122,21 @@ void Frontend::unlink(Ticket& ticket) {
   ticket.reaped = true;
   (ticket.older ? ticket.older->newer : oldest_) = ticket.newer;
   (ticket.newer ? ticket.newer->older : newest_) = ticket.older;
-  ticket.uncount();
 }
 
-void Frontend::deliver(Ticket& ticket, nb::list& events, nb::list& last_references) {
+void Frontend::deliver(Ticket& ticket, CallbackBatch* batch) {
   static PyObject* const kSetResult = intern("set_result");
   const nb::object future = std::move(ticket.future);
   if (future && simply_finished(ticket)) {
     const nb::object result = std::move(ticket.result);
-    PyObject* none =
-        PyObject_CallMethodOneArg(future.ptr(), kSetResult, result ? result.ptr() : Py_None);
-    if (none) {
-      Py_DECREF(none);
-    } else if (PyErr_ExceptionMatches(PyExc_Exception)) {
-      // Somebody resolved the future by hand, or its loop is closed. The others must not suffer.
-      PyErr_Clear();
-    } else {  // from a signal handler
+    if (batch) batch->take_from(future);
+    if (!nb::steal(
+            PyObject_CallMethodOneArg(future.ptr(), kSetResult, result ? result.ptr() : Py_None))) {
       const nb::python_error error;
-      events.append(nb::make_tuple("interrupted", nb::handle(ticket.object), error.value()));
+      for_python_.append(nb::make_tuple("raised", nb::handle(ticket.object), error.value()));
     }
   } else if (future) {
-    events.append(nb::make_tuple("settled", nb::handle(ticket.object), future));
+    for_python_.append(nb::make_tuple("settled", nb::handle(ticket.object), future));
   }
   ticket.on_grant.reset();
   if (ticket.abandoned) {
@@ -124,12 +146,12 @@ void Frontend::deliver(Ticket& ticket, nb::list& events, nb::list& last_referenc
     ticket.result.release();
   }
   const nb::object keep = std::move(ticket.keep);
-  find_last_references(keep.ptr(), last_references);
+  find_last_references(keep.ptr(), last_references_);
   ticket.plan.reset();
   Py_DECREF(ticket.object);
 }
 
-void Frontend::release_external(nb::list& last_references) {
+void Frontend::release_external() {
   std::vector<void*> unused;
   pump().with_scheduler([&](Scheduler& scheduler) {
     for (const auto& [handle, owner] : external_owners_) {
@@ -137,7 +159,7 @@ void Frontend::release_external(nb::list& last_references) {
     }
   });
   for (void* handle : unused) {
-    find_last_references(external_owners_.extract(handle).mapped().ptr(), last_references);
+    find_last_references(external_owners_.extract(handle).mapped().ptr(), last_references_);
   }
 }
 

@@ -75,22 +75,23 @@ void define_frontend(nb::module_& module) {
 
   const auto create = [](Frontend* self, std::size_t max_streams, std::size_t max_pending,
                          int cores, bool timed, Nanoseconds watchdog, std::size_t trace_capacity,
-                         bool serial, nb::object new_future, nb::object running_loop) {
-    PumpOptions options{max_streams, cores, timed, watchdog, trace_capacity};
-    options.serial = serial;
-    new (self) Frontend(options, max_pending, new_future, running_loop);
+                         bool serial, bool always_spin, nb::object new_future,
+                         nb::object running_loop, nb::object on_collected) {
+    PumpOptions options{max_streams, cores, timed, watchdog, trace_capacity, always_spin, serial};
+    new (self) Frontend(options, max_pending, new_future, running_loop, on_collected);
   };
   const auto any = nb::arg().none();
 
   nb::class_<Frontend> type(module, "Frontend");
   define_reports(type);
   type.def("__init__", create, "max_streams"_a, "max_pending"_a, "cores"_a, "timed"_a, "watchdog"_a,
-           "trace_capacity"_a, "serial"_a, "new_future"_a, "running_loop"_a)
+           "trace_capacity"_a, "serial"_a, "always_spin"_a, "new_future"_a, "running_loop"_a,
+           "on_collected"_a)
       .def("start",
            [](Frontend& self, StreamsHandle& streams, nb::object key, nb::object caller_streams) {
              self.start(streams.stock, key, caller_streams);
            })
-      .def("allow_spinning", &Frontend::allow_spinning)
+      .def("allow_spinning", &Frontend::allow_spinning, any, any, any)
       .def("expect_launches", expect_launches)
       .def("replay", &Frontend::replay, any, any, any, any)
       .def("launch", &Frontend::launch, any, any, any, any, any, any, any)
@@ -104,9 +105,9 @@ void define_frontend(nb::module_& module) {
            })
       .def("resume", &Frontend::resume)
       .def("collect", &Frontend::collect)
-      .def("clear_descriptor", [](Frontend& self) { self.pump().outbox.clear_descriptor(); })
-      .def("spin", &Frontend::spin)
-      .def("should_spin_again", &Frontend::should_spin_again)
+      .def("on_wake", &Frontend::on_wake)
+      .def("each_turn", &Frontend::each_turn)
+      .def("spin_in_await", &Frontend::spin_in_await)
       .def("tickets", &Frontend::tickets)
       .def("want_room", [](Frontend& self) { self.shared->room_wanted = true; })
       .def("stop", [](Frontend& self) { self.pump().stop(); })

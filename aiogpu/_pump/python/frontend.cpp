@@ -5,13 +5,7 @@
 namespace aiogpu {
 namespace {
 
-constexpr std::size_t kLongRun = 128;  // of launches, since the messages was last read
-
-nb::object call(nb::handle function) {
-  PyObject* result = PyObject_CallNoArgs(function.ptr());
-  if (!result) throw nb::python_error();
-  return nb::steal(result);
-}
+constexpr std::size_t kLongRun = 128;  // of launches, since messages were last collected
 
 bool read_priority(nb::handle name, Priority& priority) {
   static PyObject* const kNames[] = {intern("high"), intern("normal"), intern("low")};
@@ -23,25 +17,20 @@ bool read_priority(nb::handle name, Priority& priority) {
 }  // namespace
 
 Frontend::Frontend(const PumpOptions& options, std::size_t max_pending, nb::object new_future,
-                   nb::object running_loop)
+                   nb::object running_loop, nb::object on_collected)
     : shared(std::make_shared<SharedState>(SharedState{std::make_shared<Pump>(options)})),
       max_pending_(max_pending),
       new_future_(std::move(new_future)),
       running_loop_(std::move(running_loop)),
-      loop_(call(running_loop_)) {}
+      loop_(call(running_loop_)),
+      on_collected_(std::move(on_collected)),
+      spin_policy_(options.always_spin) {}
 
 void Frontend::start(std::shared_ptr<StreamStock> streams, nb::object device_key,
                      nb::object caller_streams) {
   device_key_ = std::move(device_key);
   caller_streams_ = std::move(caller_streams);
   pump().start(std::move(streams));
-}
-
-void Frontend::allow_spinning(nb::object schedule_spin, nb::object new_spinning_future,
-                              nb::object spin_in_await) {
-  schedule_spin_ = std::move(schedule_spin);
-  new_spinning_future_ = std::move(new_spinning_future);
-  shared->spin_in_await = std::move(spin_in_await);
 }
 
 // No Python may run between this and the post: it could launch in its turn, and take the draft.
@@ -103,7 +92,7 @@ nb::object Frontend::submit(Work& work, nb::handle keep, int priority, const nb:
   return post(entry, keep, {});
 }
 
-// The default stream goes as a request for a check at it, which is cheaper than a fence.
+// The default stream goes as a request for a check of it, which is cheaper than a fence.
 void Frontend::address(Inbox::Entry& entry, nb::handle external, std::uint64_t check) {
   auto& all = entry.external;
   read_external(external, all);
@@ -125,8 +114,8 @@ void Frontend::read_external(nb::handle external, std::vector<External>& handles
 
 nb::object Frontend::post(Inbox::Entry& entry, nb::handle keep, nb::handle plan) {
   static PyObject* const kTicket = intern("_ticket");
-  const bool spins =
-      schedule_spin_ && !entry.held && spin_policy_.expect(entry.work, shared->pending);
+  const bool held = entry.held;
+  bool spins = schedule_turn_ && !held && spin_policy_.expect(entry.work, shared->pending);
 
   const nb::object handle = nb::inst_alloc(nb::type<Ticket>());
   Ticket& ticket = *new (nb::inst_ptr<Ticket>(handle)) Ticket;
@@ -143,12 +132,17 @@ nb::object Frontend::post(Inbox::Entry& entry, nb::handle keep, nb::handle plan)
   (ticket.older ? ticket.older->newer : oldest_) = &ticket;
   entry.client = static_cast<ClientRecord*>(&ticket);
   // First, so that the device works while we make the future.
-  if (pump().post() && spins) spin_policy_.expect_after_wake();
+  const bool pump_slept = pump().post();
+  spin_policy_.note_submission();
+  spins &= !pump_slept || spin_policy_.is_back_to_back();
+  if (spins && pump_slept) spin_policy_.expect_after_wake();
 
-  ticket.future = call(spins ? new_spinning_future_ : new_future_);
-  if (PyObject_SetAttr(ticket.future.ptr(), kTicket, handle.ptr())) throw nb::python_error();
-  if (spins && spin_policy_.schedule()) call(schedule_spin_);
-  return ticket.future;
+  const nb::object future =
+      call(spins && new_spinning_future_ ? new_spinning_future_ : new_future_);
+  if (PyObject_SetAttr(future.ptr(), kTicket, handle.ptr())) throw nb::python_error();
+  ticket.future = future;
+  if (!turn_scheduled_ && (spins || (!held && should_follow_busy_loop()))) schedule_turn();
+  return future;
 }
 
 void Frontend::amend(Ticket& ticket, Work& work) {
@@ -162,17 +156,9 @@ void Frontend::resume(Ticket& ticket, Verdict verdict, Address scratch, nb::hand
   read_external(external, handles);
   pump().with_scheduler(
       [&](Scheduler& scheduler) { scheduler.resume(ticket.ref, verdict, scratch, handles); });
-  if (!schedule_spin_ || shared->pending > 1) return;
+  if (shared->pending > 1) return;
   spin_policy_.expect_after_wake();
-  if (spin_policy_.schedule()) call(schedule_spin_);
-}
-
-bool Frontend::spin(bool inside_await) {
-  if (shared->pending == 0 || shared->inherited()) return false;
-  const Nanoseconds deadline = spin_policy_.deadline(inside_await);
-  if (deadline <= now()) return false;
-  const nb::gil_scoped_release unlocked;
-  return pump().outbox.spin(deadline);
+  schedule_turn();
 }
 
 nb::list Frontend::tickets() const {
@@ -192,10 +178,11 @@ std::uint64_t Frontend::oldest_id() const {
 void Frontend::detach() {
   fast_path = false;
   pump().outbox.close_descriptor();
-  new_future_ = running_loop_ = loop_ = caller_streams_ = nb::none();
-  schedule_spin_.reset();
+  new_future_ = running_loop_ = loop_ = on_collected_ = caller_streams_ = nb::none();
+  turn_scheduled_ = false;
+  schedule_turn_.reset();
+  ready_callbacks_.reset();
   new_spinning_future_.reset();
-  shared->spin_in_await.reset();
 }
 
 }  // namespace aiogpu

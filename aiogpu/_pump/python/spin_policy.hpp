@@ -1,19 +1,23 @@
 // Decides when the loop should spin for a completion rather than sleep.
 //
-// Sleeping and being woken costs the loop 15 to 100 us, which matters only to short work with
+// Sleeping and being woken costs the loop about 20 us, which matters only to short work with
 // little else in flight. For such work a callback keeps the loop turning until the work is due.
 #pragma once
 
-#include "../core/outbox.hpp"
+#include <utility>
+
 #include "../core/pacing.hpp"
 
 namespace aiogpu {
 
 class SpinPolicy {
  public:
-  // Returns whether the work is short enough to wait for.
+  explicit SpinPolicy(bool always) : always_(always) {}
+
+  // Returns whether the work is short enough to spin for.
   bool expect(const Work& work, std::size_t in_flight) {
-    if (in_flight >= kMostInFlight || !work.fits_staging()) return false;
+    if (always_) return true;
+    if (!is_light(in_flight + 1) || !work.fits_staging()) return false;
     Nanoseconds expected = 0;
     for (const Command& command : work.commands) expected += expected_duration(command);
     if (work.batching == Batching::kParallel) expected /= kGraphBranches;
@@ -27,37 +31,50 @@ class SpinPolicy {
     return true;
   }
 
-  // The pump was asleep, or work has been let go again.
-  void expect_after_wake() { due_ = std::max(due_, now() + kMargin) + kWake; }
+  // The pump was asleep, or held work has been let go.
+  void expect_after_wake() { due_ = std::max(due_, now() + kMargin) + kPumpWake; }
 
-  // Returns whether the caller has to schedule the callback.
-  bool schedule() {
-    if (!scheduled_) turn_at_ = now();
-    return !std::exchange(scheduled_, true);
+  // With more in flight, one wake serves many completions and spinning would gain nothing.
+  bool is_light(std::size_t in_flight) const { return always_ || in_flight <= kMostInFlight; }
+  bool is_due() const { return always_ || now() < due_; }
+
+  // Whether submissions have been following completions at once, as when a task awaits one launch
+  // after another. Only then is it worth keeping both threads awake between launches. For requests
+  // that come at random, thousands a second, that would waste half a core.
+  bool is_back_to_back() const { return always_ || score_ >= kBestScore / 2; }
+  void note_completions() { completed_at_ = now(); }
+  void note_submission() {
+    if (completed_at_ == 0) return;
+    const Nanoseconds gap = now() - std::exchange(completed_at_, 0);
+    score_ = std::clamp(score_ + (gap < kShortGap || gap > kIdleGap ? 1 : -3), 0, kBestScore);
   }
 
-  // From the callback, which shows that the loop has had a turn. Returns whether to go again.
-  bool end_turn(std::size_t in_flight) {
-    turn_at_ = now();
-    return scheduled_ = in_flight > 0 && in_flight <= kMostInFlight && turn_at_ < due_;
-  }
+  void begin_turn() { turn_at_ = now(); }
+  // Whether other callbacks have run for long since `begin_turn`.
+  bool turn_was_long() const { return now() - turn_at_ > kLongTurn; }
 
+  Nanoseconds deadline_in_callback() const { return until(now() + kMargin); }
   // A task that spins inside `await` keeps the loop from its sockets and timers, so all such
   // spins between two turns share one allowance.
-  Nanoseconds deadline(bool inside_await) const {
-    if (!scheduled_) return 0;
-    return std::min(due_, inside_await ? turn_at_ + kLongestWait : now() + kMargin);
-  }
+  Nanoseconds deadline_in_await() const { return until(turn_at_ + kLongestWait); }
 
  private:
   static constexpr Nanoseconds kMargin = 25 * kMicrosecond;
-  static constexpr Nanoseconds kWake = 60 * kMicrosecond;
+  static constexpr Nanoseconds kPumpWake = 60 * kMicrosecond;
   static constexpr Nanoseconds kLongestWait = 200 * kMicrosecond;
+  static constexpr Nanoseconds kLongTurn = 50 * kMicrosecond;
   static constexpr std::size_t kMostInFlight = 32;
+  static constexpr Nanoseconds kShortGap = 50 * kMicrosecond;
+  static constexpr Nanoseconds kIdleGap = kMillisecond;  // spinning this seldom costs little
+  static constexpr int kBestScore = 12;
 
+  Nanoseconds until(Nanoseconds limit) const { return always_ ? limit : std::min(due_, limit); }
+
+  const bool always_;
   Nanoseconds due_ = 0;
   Nanoseconds turn_at_ = 0;
-  bool scheduled_ = false;
+  Nanoseconds completed_at_ = 0;
+  int score_ = kBestScore;
 };
 
 }  // namespace aiogpu

@@ -4,6 +4,8 @@
 
 #include <utility>
 
+#include "callback_batch.hpp"
+
 namespace aiogpu {
 namespace {
 
@@ -49,14 +51,10 @@ void define_ticket(nb::module_& module) {
       .value("FAULT", Cause::kFault)
       .value("CLOSED", Cause::kClosed);
 
+  define_callback_batch(module);
   nb::class_<Ticket> type(module, "Ticket");
   type.def("cancel", &Ticket::cancel)
       .def("uncount", &Ticket::uncount)
-      .def("spin_in_await",
-           [](const Ticket& ticket, nb::handle future) {
-             if (const nb::object spin_in_await = ticket.shared->spin_in_await)
-               spin_in_await(future);
-           })
       .def_prop_ro("id", [](const Ticket& ticket) { return ticket.serial; })
       .def_prop_ro("label", [](const Ticket& ticket) { return ticket.label->text; })
       .def_prop_ro("state", [](const Ticket& ticket) { return name_of(ticket.progress().state); })

@@ -17,9 +17,9 @@ inline int fork_generation = 0;
 struct SharedState {
   std::shared_ptr<Pump> pump;
   int generation = fork_generation;
-  std::size_t pending = 0;  // taken in the queue
+  std::size_t pending = 0;  // operations that count towards max_pending
   bool room_wanted = false;
-  nb::object spin_in_await{};  // see _runtime/spinning.py
+  std::size_t batched_callbacks = 0;  // that have yet to run; see callback_batch.hpp
 
   bool inherited() const { return generation != fork_generation; }
 };

@@ -1,6 +1,8 @@
 """On a GPU, a stream replays the same graphs for kernel after kernel. None may leave a trace."""
 
+import asyncio
 import gc
+import itertools
 import random
 import threading
 
@@ -11,6 +13,7 @@ from support.process_scenarios import run_scenario
 
 import aiogpu
 from aiogpu._devices.unloader import unload_when_dropped
+from aiogpu.testing import Latch
 
 pytestmark = [pytest.mark.anyio, pytest.mark.gpu]
 
@@ -135,6 +138,42 @@ async def test_each_result_of_a_backlog_is_there_when_its_future_is_done(gpu):
     for future, row in zip(futures, outputs, strict=True):
         await future
         assert row.all()
+
+
+CROWDING = lasting(
+    aiogpu.Module(
+        Latch.SOURCE
+        + """
+__global__ void fill(aiogpu_latch* latch) { latch->wait(); }
+__global__ void brief(volatile int* ended) {
+    for (long long start = aiogpu_latch::nanoseconds(), now = start; now - start < 100000;) {
+        now = aiogpu_latch::nanoseconds();
+    }
+    *ended = 1;
+}"""
+    )
+)
+
+
+async def test_launches_that_have_ended_are_reported_while_another_kernel_fills_the_gpu():
+    def brief(index):
+        cell = aiogpu.Pointer(ended[index:].ctypes.data)
+        return gpu.launch(CROWDING["brief"], (cell,), grid=1, block=1)
+
+    async with aiogpu.Runtime("cuda") as gpu:
+        await gpu.load(CROWDING)
+        ended, blocks = await gpu.empty_pinned(96, "i4"), 4 * gpu.properties.multiprocessors
+        for _ in range(20):
+            await brief(0)
+            ended[:] = 0
+            async with Latch(gpu, deadline=5) as latch:
+                fill = CROWDING["fill"], (latch.argument(),)
+                futures = [brief(index) for index in range(48)]
+                gpu.launch(*fill, grid=blocks, block=1024)
+                futures += [brief(index) for index in range(48, 96)]
+                await latch.entered()
+                await asyncio.gather(*itertools.compress(futures, ended))
+            await gpu.drain()
 
 
 @pytest.mark.parametrize("count", [1, 8])
