@@ -13,6 +13,7 @@ from aiogpu import (
     DeviceFault,
     Module,
     Overloaded,
+    Pool,
     Runtime,
     RuntimeClosed,
     WorkerLost,
@@ -52,14 +53,14 @@ class GpuMiddleware:
     app's own lifespan runs inside that. A request is cancelled when its client disconnects, or
     when its response has not begun after `timeout` seconds. The cancel comes once, and waits for
     anyio's shields to end. Errors become responses as `status_for` says. `health_path` answers 200
-    while the runtime is healthy, and 503 otherwise.
+    while the runtime is healthy, and 503 otherwise. `runtime` may make a `Pool` instead.
     """
 
     def __init__(
         self,
         app: App,
         *,
-        runtime: Callable[[], AbstractAsyncContextManager[Runtime]] = Runtime,
+        runtime: Callable[[], AbstractAsyncContextManager[Runtime | Pool]] = Runtime,
         modules: Iterable[Module] = (),
         timeout: float | None = None,
         retry_after: int = 1,
@@ -78,7 +79,7 @@ class GpuMiddleware:
             raise ArgumentError(f"GpuMiddleware: retry_after is {retry_after!r}. Pass an int >= 0.")
         self._app, self._open, self._modules = app, runtime, tuple(modules)
         self._timeout, self._retry_after, self._health_path = timeout, retry_after, health_path
-        self._gpu: Runtime | None = None
+        self._gpu: Runtime | Pool | None = None
         self._seconds_unwatched = min(timeout or _SECONDS_UNWATCHED, _SECONDS_UNWATCHED)
         # When each unwatched request arrived, oldest first. One timer serves them all.
         self._unwatched: dict[Request, float] = {}
@@ -148,6 +149,10 @@ class GpuMiddleware:
             asyncio.get_running_loop()  # under trio, fail now rather than at each request
             async with self._open() as gpu:
                 for module in self._modules:
+                    if not isinstance(gpu, Runtime):
+                        raise ArgumentError(
+                            "GpuMiddleware: a pool takes no modules. Load them in the pool's setup."
+                        )
                     await gpu.load(module)
                 self._gpu = gpu
                 if "state" in scope:
