@@ -6,17 +6,18 @@ its turn. When its code arrives it is bound, and the order is worked out again.
 
 import contextlib
 import functools
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 from aiogpu._devices.device import Device
 from aiogpu._errors import ArgumentError
 from aiogpu._loops.asyncio_loop import LaunchFuture
+from aiogpu._loops.loop import listen
 from aiogpu._program.module import BoundKernel, Dimensions, Kernel
 from aiogpu._providers.provider import Untuned
 from aiogpu._providers.registry import translate
-from aiogpu._pump import Mode, Plan, Work
+from aiogpu._pump import Mode, Plan, Ticket, Work
 from aiogpu._runtime.admission import Admission
 from aiogpu._runtime.allocation import supply_scratch
 from aiogpu._runtime.engine import Engine, State
@@ -40,6 +41,12 @@ class _Cold:
     ordered: bool
     plans: dict[Kernel, Plan]
     error: BaseException | None = None
+
+
+@dataclass(slots=True)
+class _Load:
+    withdraw: Callable[[], bool]
+    waiting: dict[Ticket, _Cold] = field(default_factory=dict)
 
 
 def normalized(prefix: str, launch: object, device: Device) -> BoundKernel:
@@ -80,7 +87,7 @@ def detached(launch: BoundKernel) -> BoundKernel:
 class Launcher:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._loading: dict[tuple[int, ...], list[_Cold]] = {}
+        self._loading: dict[tuple[int, ...], _Load] = {}
 
     def launch(self, admission: Admission, launch: BoundKernel | Untuned) -> LaunchFuture[None]:
         """`launch` has been through `translate`."""
@@ -184,14 +191,22 @@ class Launcher:
     def _load(self, cold: _Cold, launches: Iterable[BoundKernel]) -> None:
         request = PlanRequest(each.kernel for each in launches if each.kernel not in cold.plans)
         if (key := request.key) not in self._loading:
-            self._loading[key] = []
-            request.submit(self._engine, functools.partial(self._loaded, key))
-        self._loading[key].append(cold)
+            done = functools.partial(self._loaded, key)
+            self._loading[key] = _Load(request.submit(self._engine, done))
+        self._loading[key].waiting[cold.held.ticket] = cold
+        listen(cold.held.ticket, functools.partial(self._forget, key))
+
+    def _forget(self, key: tuple[int, ...], ticket: Ticket) -> None:
+        """A cancelled launch is not pending, so `max_pending` would not bound those kept here."""
+        if load := self._loading.get(key):
+            load.waiting.pop(ticket, None)
+            if not load.waiting and load.withdraw():
+                del self._loading[key]
 
     def _loaded(
         self, key: tuple[int, ...], plans: dict[Kernel, Plan] | None, error: BaseException | None
     ) -> None:
-        waiting = self._loading.pop(key)
+        waiting = list(self._loading.pop(key).waiting.values())
         for cold in waiting:
             cold.plans.update(plans or {})
             if error is not None:

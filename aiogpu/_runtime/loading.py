@@ -6,7 +6,7 @@ hold every loader thread, and all other modules would wait.
 
 import functools
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from aiogpu._devices.device import Device
 from aiogpu._program.module import Kernel
@@ -29,8 +29,10 @@ class PlanRequest:
         """Equal for requests that give the same plans."""
         return tuple(cache.generation for cache in self._caches.values())
 
-    def submit(self, engine: Engine, done: Done) -> None:
+    def submit(self, engine: Engine, done: Done) -> Callable[[], bool]:
+        """Returns a function that withdraws the job if it can."""
         engine.loaders.submit(functools.partial(self.load, engine.device), done, self._module)
+        return functools.partial(engine.loaders.withdraw, done, self._module)
 
     async def wait(self, engine: Engine) -> dict[Kernel, Plan]:
         return await engine.loaders.call(functools.partial(self.load, engine.device), self._module)

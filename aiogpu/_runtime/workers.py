@@ -8,7 +8,7 @@ import functools
 import queue
 import threading
 import time
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -64,7 +64,7 @@ class Workers:
         )
         self._threads: list[threading.Thread] = []
         self._waiters: set[Waiter] = set()
-        self._backlogs: dict[Hashable, deque[tuple[Callable[[], object], Done]]] = {}
+        self._backlogs: dict[Hashable, OrderedDict[Done, Callable[[], object]]] = {}
         self._unfinished = 0
         self._closed = False
 
@@ -78,14 +78,18 @@ class Workers:
         if key is None:
             self._start(job, done)
         elif key in self._backlogs:
-            self._backlogs[key].append((job, done))
+            self._backlogs[key][done] = job
         else:
-            self._backlogs[key] = deque()
+            self._backlogs[key] = OrderedDict()
             self._start(job, functools.partial(self._start_next, key, done))
+
+    def withdraw(self, done: Done, key: Hashable) -> bool:
+        """Forget a job if it is still waiting for its key, and say whether it was."""
+        return key in self._backlogs and self._backlogs[key].pop(done, None) is not None
 
     def _start_next(self, key: Hashable, done: Done, *outcome: Any) -> None:
         if backlog := self._backlogs.get(key):
-            job, next_done = backlog.popleft()
+            next_done, job = backlog.popitem(last=False)
             self._start(job, functools.partial(self._start_next, key, next_done))
         else:
             self._backlogs.pop(key, None)
@@ -105,17 +109,18 @@ class Workers:
         self._jobs.put((job, done))
 
     async def call(self, job: Callable[[], T], key: Hashable = None) -> T:
-        """A cancel returns at once, and leaves the job to finish."""
+        """A cancel returns at once, and leaves the job to finish if its turn has come."""
         if self._closed:
             raise RuntimeClosed("The runtime is closed. Open a new one.")
         waiter = self._loop.new_waiter()
         self._waiters.add(waiter)
-        self.submit(job, functools.partial(resolve, waiter), key)
+        self.submit(job, done := functools.partial(resolve, waiter), key)
         try:
             result: T = await waiter
             return result
         finally:
             self._waiters.discard(waiter)
+            self.withdraw(done, key)
 
     def close(self) -> None:
         self.abandon()

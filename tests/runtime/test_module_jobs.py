@@ -1,5 +1,7 @@
 """A module's compiles run one at a time, and a launch gets the code that it was submitted with."""
 
+import gc
+import itertools
 import subprocess
 import sys
 
@@ -54,6 +56,29 @@ async def test_a_broken_module_is_compiled_once_for_all_who_wait(gpu):
             with pytest.raises(aiogpu.CompileError, match="nowhere"):
                 await future
     assert len(compiles) == 1
+
+
+async def test_what_is_cancelled_during_a_compile_leaves_nothing_behind(gpu):
+    module, out = aiogpu.Module(storing(1)), await gpu.zeros(1, "i4")
+    bound = [module[name].bind((out,), **ONE_THREAD) for name in module]
+    batches = itertools.permutations(bound, 5)  # each asks for a load of its own
+
+    async def objects_after(rounds):
+        for batch in itertools.islice(batches, rounds):
+            for future in gpu.launch_batch(bound[:1]), gpu.launch_batch(batch):
+                future.cancel()
+                await future.settled()
+            with anyio.move_on_after(0):
+                await gpu.load(module)
+        gc.collect()
+        return len(gc.get_objects())
+
+    with slow_compiler(gpu) as (compiles, go):
+        before = await objects_after(10)
+        assert await objects_after(1000) - before < 500
+        go.set()
+        await gpu.launch_batch(bound)
+    assert (len(compiles), await gpu.download(out)) == (1, 1)
 
 
 @pytest.mark.parametrize("reloader", ["the same runtime", "another runtime"])
