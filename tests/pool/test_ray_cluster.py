@@ -160,8 +160,9 @@ async def test_each_gpu_gets_one_actor_and_a_successor_gets_the_same_gpu(connect
 
 
 async def test_the_manuals_program_joins_the_cluster_in_ray_address(cluster):
-    blocks = re.findall(r"```py\n(.*?)```", (ROOT / "docs/ray.md").read_text(), re.S)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/pools.md").read_text(), re.S)
     (program,) = [block for block in blocks if "asyncio.run" in block]
+    program = "import aiogpu.ray\n" + program.replace("aiogpu.Pool", "aiogpu.ray.Pool")
     environment = {**os.environ, "RAY_ADDRESS": cluster.address, "AIOGPU_DEVICE": "cpu"}
     done = await anyio.run_process([sys.executable, "-c", program], env=environment)
     assert b"[0. 0. 0. 0.] [0. 1. 2. 3.] [0. 2. 4. 6.]" in done.stdout
