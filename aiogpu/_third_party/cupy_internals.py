@@ -1,4 +1,7 @@
-"""What we use of CuPy beyond its documented API. Importing this does not import CuPy."""
+"""What we use of CuPy beyond its documented API. Importing this does not import CuPy.
+
+The native binder also reads `ndarray._c_contiguous`.
+"""
 
 from pathlib import Path
 from typing import Any

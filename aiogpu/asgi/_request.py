@@ -5,7 +5,7 @@ import contextvars
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from aiogpu.asgi import _shields
+from aiogpu._third_party import anyio_internals
 from aiogpu.asgi._types import Message, Receive, Scope, Send
 
 CLIENT_LEFT = 499
@@ -41,7 +41,7 @@ class Request:
         task = asyncio.current_task()
         assert task is not None
         self.task = task
-        self._outer_scope = _shields.innermost_scope(task)
+        self._outer_scope = anyio_internals.innermost_scope(task)
         # Outer middleware's `receive` and `send` expect this request's context variables.
         self._context = contextvars.copy_context()
 
@@ -147,8 +147,8 @@ class Request:
     def _cancel(self) -> None:
         if self._over or _has_known_length(self.response_start):
             return
-        if _shields.is_shielded(self.task, within=self._outer_scope):
-            _shields.call_after_next_step(self.task, self._cancel)
+        if anyio_internals.is_shielded(self.task, within=self._outer_scope):
+            anyio_internals.call_after_next_step(self.task, self._cancel)
         else:
             self._cancelled, self._earlier_cancels = True, self.task.cancelling()
             self.task.cancel(_OUR_CANCEL)

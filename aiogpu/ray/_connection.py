@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import ray
 
 from aiogpu import AiogpuError, ArgumentError
-from aiogpu.ray._private_names import NO_IDLE_WORKERS, loopback_only, without_crash_reporter
+from aiogpu._third_party.ray_internals import NO_IDLE_WORKERS, loopback_only, without_crash_reporter
 
 _LOOPBACK_HOSTS = ("127.0.0.1", "localhost", "::1")
 _REACH_TIMEOUT = 10.0

@@ -62,7 +62,7 @@ def head(ray_environment):
     from ray._private import auto_init_hook
     from ray.cluster_utils import Cluster
 
-    from aiogpu.ray._private_names import loopback_only
+    from aiogpu._third_party.ray_internals import loopback_only
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(loopback_only())

@@ -1,7 +1,6 @@
 """Recognizes the arrays, streams and events of CuPy, PyTorch and others. Imports none of them."""
 
 import contextlib
-import ctypes
 import functools
 import operator
 import sys
@@ -9,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from aiogpu._devices.cuda import dlpack, libcuda
-from aiogpu._devices.cuda.streams import current_streams, imported
-from aiogpu._devices.cuda.streams import stream_entry as stream_entry
+from aiogpu._devices.cuda import dlpack, driver
+from aiogpu._devices.cuda.streams import current_streams, stream_entry
 from aiogpu._work.arrays import (
     IMMUTABLE,
     Array,
@@ -24,25 +22,14 @@ from aiogpu._work.arrays import (
 from aiogpu._work.arrays import loaded as loaded
 from aiogpu._work.values import Mismatch
 
-_POINTER_DEVICE_ORDINAL = 9
 _BYTE = np.dtype(np.uint8)
-
-
-def imported_torch() -> Any:
-    return imported("torch")
-
-
-def started_torch() -> Any:
-    """PyTorch, if it is imported and has started CUDA."""
-    torch = imported("torch")
-    return torch if torch is not None and torch.cuda.is_initialized() else None
 
 
 def describe(value: Any, ordinal: int) -> Array | None:
     if isinstance(value, loaded("cupy", "ndarray")):
         if value.size:
             _check_device(value.data.device_id, ordinal)
-        strides = None if value._c_contiguous else value.strides
+        strides = None if value.flags.c_contiguous else value.strides
         return Array(value, value.data.ptr, value.shape, strides, value.dtype, True)
     if isinstance(value, loaded("torch", "Tensor")):
         if value.is_cuda:
@@ -163,17 +150,15 @@ def _describe_interface(value: Any, interface: Any, ordinal: int | None) -> Arra
     if interface.get("mask") is not None or not dtype.isnative:
         raise Mismatch("is masked or byte-swapped on the device. Pass a plain array.")
     if ordinal is not None and address and _several_gpus():
+        which = driver.api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
         try:
-            pointer, found = ctypes.c_uint64(address), ctypes.c_int()
-            libcuda.call(
-                "cuPointerGetAttribute", ctypes.byref(found), _POINTER_DEVICE_ORDINAL, pointer
-            )
-        except libcuda.DriverError as error:
+            found = driver.call("cuPointerGetAttribute", which, address)
+        except driver.DriverError as error:
             raise Mismatch(f"does not point to device memory ({error}).") from None
-        _check_device(found.value, ordinal)
+        _check_device(found, ordinal)
     return Array(value, address, shape, strides, dtype, True, bool(read_only), False, waits)
 
 
 @functools.cache
 def _several_gpus() -> bool:
-    return libcuda.query("cuDeviceGetCount") > 1
+    return int(driver.call("cuDeviceGetCount")) > 1

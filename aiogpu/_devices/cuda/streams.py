@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from aiogpu._third_party import torch_internals
 from aiogpu._work.arrays import External, ExternalEntry
 
 LEGACY_STREAM = 1
@@ -49,8 +50,7 @@ def current_streams(ordinal: int) -> Callable[[], External]:
                 torch_started = torch.cuda.is_initialized
             if not torch_started():
                 return streams
-            # The public current_stream() takes longer than the whole launch.
-            torch_current = sys.modules["torch"]._C._cuda_getCurrentRawStream
+            torch_current = torch_internals.raw_stream_getter(sys.modules["torch"])
         handle = torch_current(ordinal)
         if streams and handle == streams[0][0]:
             return streams

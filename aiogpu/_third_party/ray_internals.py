@@ -13,7 +13,7 @@ from typing import Any
 
 import ray
 
-from aiogpu import AiogpuError
+from aiogpu._errors import AiogpuError
 
 # The first is how Ray keeps to loopback on laptops. Without it, Ray swaps even an explicit
 # 127.0.0.1 for the machine's outward address, which it finds by routing towards a public server.
