@@ -25,6 +25,7 @@ from aiogpu._runtime.module_methods import KernelInfo
 from aiogpu._runtime.runtime import Runtime
 from aiogpu._runtime.stream import Stream
 from aiogpu._stats import Stats
+from aiogpu._tags import tag
 
 __all__ = [
     "AiogpuError",
@@ -56,6 +57,7 @@ __all__ = [
     "current_runtime",
     "launch",
     "pipeline",
+    "tag",
 ]
 
 # Pickles and tracebacks then use the public names, which outlast any change of layout.

@@ -1,7 +1,7 @@
 """Immutable views of what a runtime is doing. Times are in seconds and sizes in bytes."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Literal
@@ -93,6 +93,8 @@ class Stats:
     memory: MemoryStats
     wakes: int
     """How often the loop was woken, since the runtime opened."""
+    tags: Mapping[str, KernelStats]
+    """The first 100 tags to be seen, and any more as "(other)". A batch counts once."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +104,7 @@ class PendingOperation:
     state: State
     age: float
     stream: int | None
+    tag: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,19 +155,14 @@ def timing_of(ticket: Ticket) -> Timing:
 
 
 def read_stats(frontend: Frontend, max_streams: int, memory: MemoryStats, reset: bool) -> Stats:
-    rows, uploaded, downloaded, copied = frontend.counters(reset)
-    kernels = {
-        name: KernelStats(launches, failures, cancellations, *map(_durations, times))
-        for name, launches, failures, cancellations, *times in sorted(rows)
-        if not is_internal(name)
-    }
+    kernels, tags, uploaded, downloaded, copied = frontend.counters(reset)
     streams = tuple(
         StreamStats(index, reserved, busy, operations, busy_time / _SECOND)
         for index, reserved, busy, operations, busy_time in frontend.lane_counters(reset)
     )
     return Stats(
         *frontend.count_states(),
-        kernels=MappingProxyType(kernels),
+        kernels=_by_name(row for row in kernels if not is_internal(row[0])),
         bytes_uploaded=uploaded,
         bytes_downloaded=downloaded,
         bytes_copied=copied,
@@ -173,6 +171,7 @@ def read_stats(frontend: Frontend, max_streams: int, memory: MemoryStats, reset:
         streams=streams,
         memory=memory,
         wakes=frontend.wakes,
+        tags=_by_name(tags),
     )
 
 
@@ -180,7 +179,12 @@ def read_pending(frontend: Frontend) -> tuple[PendingOperation, ...]:
     now = time.monotonic_ns()
     return tuple(
         PendingOperation(
-            ticket.id, ticket.label, state, (now - submitted) / _SECOND, None if lane < 0 else lane
+            ticket.id,
+            ticket.label,
+            state,
+            (now - submitted) / _SECOND,
+            None if lane < 0 else lane,
+            ticket.tag or None,
         )
         for ticket in frontend.tickets()
         for state, submitted, _, settled, _, lane in (ticket.progress,)
@@ -192,13 +196,15 @@ def read_trace(frontend: Frontend, device: str) -> dict[str, Any]:
     """The Trace Event format, which Perfetto and chrome://tracing open."""
     events: list[dict[str, Any]] = []
     free_at: dict[int, int] = {}
-    for id_, name, state, submitted, started, settled, device_time, lane in frontend.trace():
+    for id_, name, tag, state, submitted, started, settled, device_time, lane in frontend.trace():
         if is_internal(name):
             continue
         # An operation that was queued behind another begins where that one ends.
         begin = min(max(started, free_at.get(lane, 0)), settled)
         free_at[lane] = settled
         details = {"id": id_, "state": _STATES[state], "queued_us": (started - submitted) / 1e3}
+        if tag:
+            details["tag"] = tag
         if device_time >= 0:
             details["device_us"] = device_time / 1e3
         span = {"ts": begin / 1e3, "dur": (settled - begin) / 1e3}
@@ -210,6 +216,15 @@ def read_trace(frontend: Frontend, device: str) -> dict[str, Any]:
         for kind, tid, text in names
     ]
     return {"traceEvents": rows + events}
+
+
+def _by_name(rows: Iterable[tuple[Any, ...]]) -> Mapping[str, KernelStats]:
+    return MappingProxyType(
+        {
+            name: KernelStats(launches, failures, cancellations, *map(_durations, times))
+            for name, launches, failures, cancellations, *times in sorted(rows)
+        }
+    )
 
 
 def _durations(row: tuple[int, float, int, int]) -> Durations:

@@ -51,6 +51,9 @@ _OF_KERNEL: _Table = (
     (_Summary, "queue_seconds", "queue_time", "Time from submission until given a stream."),
     (_Summary, "device_seconds", "device_time", "Time on the device, with timing=True."),
 )
+_OF_TAG: _Table = tuple(
+    (kind, f"tag_{name}", field, text) for kind, name, field, text in _OF_KERNEL
+)
 _OF_STREAM: _Table = (
     (_Counter, "stream_operations", "operations", "Operations that a stream ran."),
     (_Counter, "stream_busy_seconds", "busy_time", "Time during which a stream had work."),
@@ -121,6 +124,11 @@ class Collector(registry.Collector):
             for name, stats in snapshots.items()
             for kernel, counters in stats.kernels.items()
         }
+        tags = {
+            (*name, tag): counters
+            for name, stats in snapshots.items()
+            for tag, counters in stats.tags.items()
+        }
         streams = {
             (*name, str(stream.index)): stream
             for name, stats in snapshots.items()
@@ -129,6 +137,7 @@ class Collector(registry.Collector):
         yield from _families(_OF_HEALTH, ["runtime"], gpus)
         yield from _families(_OF_RUNTIME, ["runtime"], snapshots)
         yield from _families(_OF_KERNEL, ["runtime", "kernel"], kernels)
+        yield from _families(_OF_TAG, ["runtime", "tag"], tags)
         yield from _families(_OF_STREAM, ["runtime", "stream"], streams)
 
 

@@ -11,6 +11,7 @@ from aiogpu._pool.pickling import Failure, Pickled, unpack
 from aiogpu._pool.supervisor import Supervisor
 from aiogpu._pool.transport import Transport, Unfinished
 from aiogpu._pool.worker import Settings
+from aiogpu._tags import current_name
 
 # How long workers may take to close, once no call is awaited any more.
 CLOSE_TIMEOUT = 10.0
@@ -95,7 +96,7 @@ class Router:
                 raise Overloaded(
                     f"call: {pending} calls are pending. Try again later, or raise max_pending."
                 )
-            return await self._deliver(self._pack("call: fn", (fn, args)), retries)
+            return await self._deliver(self._pack("call: fn", (fn, args, current_name())), retries)
         except Exception as error:
             return Outcome(error=error)
         finally:

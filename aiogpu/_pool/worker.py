@@ -13,6 +13,7 @@ from aiogpu._loops.loop import listen
 from aiogpu._pool.pickling import Failure, Packer, Pickled, unpack
 from aiogpu._pool.transport import Reply, Unfinished
 from aiogpu._runtime.runtime import Runtime
+from aiogpu._tags import tag
 
 
 class Settings(NamedTuple):
@@ -100,8 +101,9 @@ class Worker:
     async def _run(self, call: Pickled) -> Reply:
         reply: Reply
         try:
-            fn, args = _unpack_or_explain("the call", call)
-            result = await _awaitable("call: fn", fn(self._gpu, *self._state, *args))
+            fn, args, tag_name = _unpack_or_explain("the call", call)
+            with tag(tag_name):
+                result = await _awaitable("call: fn", fn(self._gpu, *self._state, *args))
             reply = self._pack_result(result)
         except asyncio.CancelledError:
             raise

@@ -1,7 +1,6 @@
 """The native part: the queue, the streams and the threads that drive them without the GIL."""
 
 from aiogpu._pump._native import (
-    MAX_RESERVED_LANES,
     MAX_SKIPS,
     STAGING_BYTES,
     Batching,
@@ -13,15 +12,16 @@ from aiogpu._pump._native import (
     ParameterKind,
     Plan,
     Streams,
+    Tag,
     Ticket,
     Verdict,
     Work,
     WorkKind,
     bind_as_is,
+    current_tag,
 )
 
 __all__ = [
-    "MAX_RESERVED_LANES",
     "MAX_SKIPS",
     "STAGING_BYTES",
     "Batching",
@@ -33,9 +33,11 @@ __all__ = [
     "ParameterKind",
     "Plan",
     "Streams",
+    "Tag",
     "Ticket",
     "Verdict",
     "Work",
     "WorkKind",
     "bind_as_is",
+    "current_tag",
 ]

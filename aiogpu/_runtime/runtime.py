@@ -20,7 +20,6 @@ from aiogpu._runtime import graph, process, registry
 from aiogpu._runtime.admission import Admission, Priority
 from aiogpu._runtime.engine import Engine, State
 from aiogpu._runtime.launcher import Launcher
-from aiogpu._runtime.leases import Leases
 from aiogpu._runtime.lifecycle import Lifecycle
 from aiogpu._runtime.module_methods import ModuleMethods
 from aiogpu._runtime.operations import NOTHING, After, Operations
@@ -100,7 +99,6 @@ class Runtime(Operations, ModuleMethods):
         engine = Engine(running_loop(), choose_device(self._device_name), self._options)
         self._engine, self._launcher, self._calls = engine, Launcher(engine), Calls(engine)
         self._fast_launch = engine.fast_launch
-        self._leases = Leases(engine)
         self._lifecycle = Lifecycle(engine)
         self._entry = registry.add(self._lifecycle)
         return self._entry
@@ -177,7 +175,7 @@ class Runtime(Operations, ModuleMethods):
         """Lease one of the pool's streams: `async with gpu.stream() as stream`."""
         self._engine.check_usable("stream")
         assert self._lifecycle is not None
-        return Stream(self, self._lifecycle, self._leases, priority)
+        return Stream(self, self._lifecycle, priority)
 
     def make_wait(self, stream: Any, future: LaunchFuture[Any]) -> LaunchFuture[None]:
         """Make a CuPy or PyTorch stream wait for `future`, even if that is still queued.

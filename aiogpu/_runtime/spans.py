@@ -50,6 +50,8 @@ def _end(span: trace.Span, ticket: Ticket, start: int) -> None:
     )
     if timing.device is not None:
         span.set_attribute("aiogpu.device_time", timing.device)
+    if ticket.tag:
+        span.set_attribute("aiogpu.tag", ticket.tag)
     if stream >= 0:
         span.set_attribute("aiogpu.stream", stream)
     if ticket.state == "failed":

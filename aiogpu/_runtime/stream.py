@@ -11,9 +11,9 @@ from aiogpu._loops.loop import listen, resolve
 from aiogpu._pump import Ticket, Work, WorkKind
 from aiogpu._runtime.admission import Admission, OwnStream, Priority
 from aiogpu._runtime.held import Held
-from aiogpu._runtime.leases import Leases
 from aiogpu._runtime.lifecycle import Lifecycle
 from aiogpu._runtime.operations import After, Operations
+from aiogpu._stats import LEASE
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,10 +61,7 @@ class Stream(Operations, OwnStream):
     Leaving the block waits for the work, and leaving on an error cancels it.
     """
 
-    def __init__(
-        self, runtime: Operations, lifecycle: Lifecycle, leases: Leases, priority: Priority
-    ) -> None:
-        self._leases = leases
+    def __init__(self, runtime: Operations, lifecycle: Lifecycle, priority: Priority) -> None:
         self._engine, self._launcher = runtime._engine, runtime._launcher
         self._calls, self._lifecycle, self._priority = runtime._calls, lifecycle, priority
         self._lease: _Lease | None = None
@@ -73,8 +70,11 @@ class Stream(Operations, OwnStream):
         engine = self._engine
         if self._lease is not None:
             raise AiogpuError("stream: it was entered before. Call gpu.stream() again.")
-        self._ended = self._leases.request(self._priority)
+        admission, work = engine.admit("stream", self._priority, (), None), Work(LEASE)
+        work.kind = WorkKind.LEASE
+        self._ended = engine.submit(admission, work, (), internal=True)
         ticket, granted = self._ended._ticket, engine.loop.new_waiter()
+        ticket.uncount()  # or waiting leases would leave no room for the holders' work
         held = engine.held(self._ended)
         lease = self._lease = _Lease(held)
 

@@ -5,6 +5,8 @@
 
 namespace aiogpu {
 
+using Tag = std::shared_ptr<const std::string>;  // see ready_queue.hpp
+
 struct Progress {
   State state = State::kQueued;
   int lane = -1;
@@ -25,6 +27,7 @@ struct Progress {
 // that the operation settled.
 struct ClientRecord {
   std::uint64_t serial = 0;  // the client's own number for it
+  Tag tag;                   // set by the client, before it posts
   Ref ref;
   Progress outcome;
   Failure failure;

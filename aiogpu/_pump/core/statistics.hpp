@@ -24,21 +24,42 @@ struct Counters {
   struct Row {
     std::uint64_t launches = 0, failures = 0, cancellations = 0;
     Durations total, queued, device;
+
+    void add(const Progress& progress) {
+      failures += progress.state == State::kFailed;
+      if (progress.state != State::kFinished) return;
+      ++launches;
+      total.add(progress.settled_at - progress.submitted_at);
+      if (progress.started_at) queued.add(progress.started_at - progress.submitted_at);
+      if (progress.device_time >= 0) device.add(progress.device_time);
+    }
   };
 
+  // Tags may come from a service's clients, so there may be any number. Later ones share a row.
+  static constexpr std::size_t kMaxTags = 100;
+
   std::unordered_map<const Label*, Row> rows;
+  std::unordered_map<std::string, Row> tags;
   std::uint64_t uploaded = 0, downloaded = 0, copied = 0;
 
-  void add(const Work& work, const ClientRecord& record) {
-    const Progress& progress = record.outcome;
-    Row& row = rows[work.label];
-    row.failures += progress.state == State::kFailed;
-    if (progress.state != State::kFinished) return;
+  // Null for untagged work, and for aiogpu's own, whose labels end in "()".
+  Row* row_of_tag(const Label* label, const Tag& tag) {
+    if (!tag || (label->text.size() > 2 && label->text.rfind("()") == label->text.size() - 2)) {
+      return nullptr;
+    }
+    return &tags[tags.size() < kMaxTags || tags.count(*tag) ? *tag : "(other)"];
+  }
 
-    ++row.launches;
-    row.total.add(progress.settled_at - progress.submitted_at);
-    if (progress.started_at) row.queued.add(progress.started_at - progress.submitted_at);
-    if (progress.device_time >= 0) row.device.add(progress.device_time);
+  void add_cancellation(const Label* label, const Tag& tag) {
+    ++rows[label].cancellations;
+    if (Row* row = row_of_tag(label, tag)) ++row->cancellations;
+  }
+
+  void add(const Work& work, const ClientRecord& record) {
+    rows[work.label].add(record.outcome);
+    if (Row* row = row_of_tag(work.label, record.tag)) row->add(record.outcome);
+    if (record.outcome.state != State::kFinished) return;
+
     for (const Transfer& each : work.uploads) uploaded += each.host.bytes;
     if (!record.incomplete) {
       for (const Transfer& each : work.downloads) downloaded += each.host.bytes;
@@ -55,6 +76,7 @@ struct Trace {
   struct Entry {
     std::uint64_t serial;
     const Label* label;
+    Tag tag;
     Progress progress;
   };
 
@@ -64,7 +86,7 @@ struct Trace {
   void add(const Work& work, const ClientRecord& record) {
     if (capacity == 0 || record.outcome.lane < 0) return;
     if (entries.size() == capacity) entries.pop_front();
-    entries.push_back({record.serial, work.label, record.outcome});
+    entries.push_back({record.serial, work.label, record.tag, record.outcome});
   }
 };
 

@@ -5,6 +5,7 @@
 
 #include "../devices/devices.hpp"
 #include "frontend.hpp"
+#include "tag.hpp"
 
 namespace aiogpu {
 namespace {
@@ -130,11 +131,11 @@ NB_MODULE(_native, module) {
   // What a closed runtime leaves in use on the device is leaked on purpose.
   nanobind::set_leak_warnings(false);
   pthread_atfork(nullptr, nullptr, [] { ++aiogpu::fork_generation; });
-  module.attr("MAX_RESERVED_LANES") = aiogpu::kMaxReservedLanes;
   module.attr("MAX_SKIPS") = aiogpu::ReadyQueue::kMaxSkips;
   aiogpu::define_work(module);
   aiogpu::define_bound(module);
   aiogpu::define_plan(module);
+  aiogpu::define_tag(module);
   aiogpu::define_ticket(module);
   aiogpu::define_device(module);
   aiogpu::define_frontend(module);

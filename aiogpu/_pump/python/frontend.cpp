@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "tag.hpp"
+
 namespace aiogpu {
 namespace {
 
@@ -114,6 +116,8 @@ void Frontend::read_external(nb::handle external, std::vector<External>& handles
 
 nb::object Frontend::post(Inbox::Entry& entry, nb::handle keep, nb::handle plan) {
   static PyObject* const kTicket = intern("_ticket");
+  Tag tag = current_tag();
+  entry.tag = tag.get();
   const bool held = entry.held;
   bool spins = schedule_turn_ && !held && spin_policy_.expect(entry.work, shared->pending);
 
@@ -121,6 +125,7 @@ nb::object Frontend::post(Inbox::Entry& entry, nb::handle keep, nb::handle plan)
   Ticket& ticket = *new (nb::inst_ptr<Ticket>(handle)) Ticket;
   nb::inst_mark_ready(handle);
   ticket.serial = ++serial_;
+  ticket.tag = std::move(tag);
   ticket.shared = shared;
   ticket.label = entry.work.label;
   ticket.keep = nb::borrow(keep);

@@ -13,21 +13,23 @@ nb::tuple counters(Frontend& frontend, bool reset) {
   const auto times = [](const Durations& each) {
     return nb::make_tuple(each.count, each.total, each.least, each.most);
   };
-  nb::list rows;
-  for (const auto& [label, row] : all.rows) {
-    rows.append(nb::make_tuple(label->text, row.launches, row.failures, row.cancellations,
-                               times(row.total), times(row.queued), times(row.device)));
-  }
-  return nb::make_tuple(rows, all.uploaded, all.downloaded, all.copied);
+  const auto named = [&](const std::string& name, const Counters::Row& row) {
+    return nb::make_tuple(name, row.launches, row.failures, row.cancellations, times(row.total),
+                          times(row.queued), times(row.device));
+  };
+  nb::list rows, tags;
+  for (const auto& [label, row] : all.rows) rows.append(named(label->text, row));
+  for (const auto& [tag, row] : all.tags) tags.append(named(tag, row));
+  return nb::make_tuple(rows, tags, all.uploaded, all.downloaded, all.copied);
 }
 
 nb::list trace(Frontend& frontend) {
   Pump& pump = frontend.pump();
   const auto entries = pump.with_scheduler([&](Scheduler&) { return pump.trace.entries; });
   nb::list rows;
-  for (const auto& [serial, label, p] : entries) {
-    rows.append(nb::make_tuple(serial, label->text, static_cast<int>(p.state), p.submitted_at,
-                               p.started_at, p.settled_at, p.device_time, p.lane));
+  for (const auto& [serial, label, tag, p] : entries) {
+    rows.append(nb::make_tuple(serial, label->text, tag ? *tag : "", static_cast<int>(p.state),
+                               p.submitted_at, p.started_at, p.settled_at, p.device_time, p.lane));
   }
   return rows;
 }

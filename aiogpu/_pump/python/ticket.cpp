@@ -35,7 +35,7 @@ void Ticket::cancel() {
   Pump& pump = *shared->pump;
   pump.with_scheduler([&](Scheduler& scheduler) {
     scheduler.cancel(ref);
-    ++pump.counters.rows[label].cancellations;
+    pump.counters.add_cancellation(label, tag);
   });
   uncount();
   if (std::exchange(shared->room_wanted, false)) pump.outbox.wake();
@@ -57,6 +57,7 @@ void define_ticket(nb::module_& module) {
       .def("uncount", &Ticket::uncount)
       .def_prop_ro("id", [](const Ticket& ticket) { return ticket.serial; })
       .def_prop_ro("label", [](const Ticket& ticket) { return ticket.label->text; })
+      .def_prop_ro("tag", [](const Ticket& ticket) { return ticket.tag ? *ticket.tag : ""; })
       .def_prop_ro("state", [](const Ticket& ticket) { return name_of(ticket.progress().state); })
       .def_prop_ro("progress",
                    [](const Ticket& ticket) {
