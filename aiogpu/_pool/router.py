@@ -6,12 +6,12 @@ import contextlib
 from typing import Any, NamedTuple
 
 from aiogpu._errors import AiogpuError, ArgumentError, Overloaded, RuntimeClosed, WorkerLost
+from aiogpu._pool.context import read_context
 from aiogpu._pool.handle import Recipe, WorkerHandle
 from aiogpu._pool.pickling import Failure, Pickled, unpack
 from aiogpu._pool.supervisor import Supervisor
 from aiogpu._pool.transport import Transport, Unfinished
 from aiogpu._pool.worker import Settings
-from aiogpu._tags import current_name
 
 # How long workers may take to close, once no call is awaited any more.
 CLOSE_TIMEOUT = 10.0
@@ -37,6 +37,7 @@ class Router:
 
     async def live(self, settings: Settings) -> None:
         """Open, and serve until `stop`. A failure to open is told once all is cleaned up."""
+        self._has_spans = bool(settings.runtime_options.get("spans"))
         try:
             pickled = self._pack("Pool: setup", settings)
             recipe = Recipe(self._transport, pickled, self._start_timeout, settings.grace)
@@ -96,7 +97,8 @@ class Router:
                 raise Overloaded(
                     f"call: {pending} calls are pending. Try again later, or raise max_pending."
                 )
-            return await self._deliver(self._pack("call: fn", (fn, args, current_name())), retries)
+            call = self._pack("call: fn", (fn, args, read_context(self._has_spans)))
+            return await self._deliver(call, retries)
         except Exception as error:
             return Outcome(error=error)
         finally:

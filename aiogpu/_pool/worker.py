@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from aiogpu._errors import ArgumentError, DeviceFault, WorkerLost
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._loops.loop import listen
+from aiogpu._pool.context import within
 from aiogpu._pool.pickling import Failure, Packer, Pickled, unpack
 from aiogpu._pool.transport import Reply, Unfinished
 from aiogpu._runtime.runtime import Runtime
-from aiogpu._tags import tag
 
 
 class Settings(NamedTuple):
@@ -101,8 +101,8 @@ class Worker:
     async def _run(self, call: Pickled) -> Reply:
         reply: Reply
         try:
-            fn, args, tag_name = _unpack_or_explain("the call", call)
-            with tag(tag_name):
+            fn, args, caller = _unpack_or_explain("the call", call)
+            with within(caller):
                 result = await _awaitable("call: fn", fn(self._gpu, *self._state, *args))
             reply = self._pack_result(result)
         except asyncio.CancelledError:

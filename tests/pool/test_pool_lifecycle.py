@@ -7,6 +7,10 @@ import signal
 
 import anyio
 import pytest
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from support.polling import until
 
 import aiogpu
@@ -123,3 +127,31 @@ async def test_a_replacement_whose_setup_fails_is_tried_again(make_pool, gate, c
         gate.open()
         assert (await waiting)[0] == gate.pids()[-1]
     await until(lambda: not any(map(alive, gate.pids())))
+
+
+async def test_a_workers_operations_are_spans_under_the_callers_own(make_pool):
+    async def setup(gpu):
+        provider, exporter = TracerProvider(), InMemorySpanExporter()
+        provider.add_span_processor(SimpleSpanProcessor(exporter))
+        trace.set_tracer_provider(provider)
+        return exporter
+
+    async def exported(gpu, exporter):
+        return {
+            each.attributes.get("aiogpu.tag"): each.parent and each.parent.span_id
+            for each in exporter.get_finished_spans()
+        }
+
+    async def request(name):
+        with tracer.start_as_current_span(name) as span, aiogpu.tag(name):
+            await pool.call(round_trip)
+        return name, span.get_span_context().span_id
+
+    async def round_trip(gpu, exporter):
+        await gpu.download(await gpu.zeros(4))
+
+    tracer = TracerProvider(shutdown_on_exit=False).get_tracer("app")
+    async with make_pool(1, setup=setup, runtime_options={"spans": True}) as pool:
+        parents = dict(await asyncio.gather(*map(request, "abc")))
+        await pool.call(round_trip)
+        assert await pool.call(exported) == parents | {None: None}
