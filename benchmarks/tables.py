@@ -279,3 +279,25 @@ def soak(figures):
         "growth.device.mib": "device",
     }
     return table(list(columns.values()), [[show(figures, f"soak.{key}") for key in columns]])
+
+
+def pools(figures):
+    calls = {
+        "an empty call": "empty.{}.median_us",
+        "1 MiB there and back": "1_mib.{}.median_us",
+        "64 MiB there and back": "64_mib.{}.median_us",
+        "the longest loop stall meanwhile": "64_mib.{}.stall_us",
+    }
+    peer = "`ProcessPoolExecutor`"
+    rows = [
+        (title, f"pool.{key.format('aiogpu')}", f"pool.{key.format('executor')}", peer)
+        for title, key in calls.items()
+    ]
+    losses = {"fault": "an illegal address", "kill": "SIGKILL", "overrun": "the end of `grace`"}
+    columns = {
+        "time_ms": "until the next answer",
+        "slowest_after_ms": "slowest call while a new spare starts",
+    }
+    takeovers = grid(figures, "from", losses, columns, "pool.takeover.{row}.{column}")
+    renewal = f"A new spare is ready after {show(figures, 'pool.new_spare.median_s')}."
+    return "\n\n".join([versus(figures, rows), takeovers, renewal])
