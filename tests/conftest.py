@@ -1,5 +1,7 @@
 """Runs each test that takes `gpu` or `device` on both devices, and each async one on every loop.
 
+"pooled" is the CPU device with a GPU's rules for memory, and runs on asyncio alone.
+
 Mark a test `anyio` for asyncio, uvloop and trio, or `asyncio` for the first two. Anything that
 reaches a loop's exception handler, or that aiogpu logs as a warning, fails the test unless the
 test takes `caplog`.
@@ -11,6 +13,7 @@ import os
 
 import pytest
 import uvloop
+from support.busy import kept_busy
 
 import aiogpu
 from aiogpu._devices.cuda.discovery import gpu_present
@@ -29,7 +32,12 @@ def pytest_configure(config):
         raise pytest.UsageError("--require-gpu: this machine has no NVIDIA GPU")
 
 
+@pytest.hookimpl(tryfirst=True)  # so that -m sees the marks
 def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if not ("pooled" in ids(item) and on_another_loop(item))]
+    for item in items:
+        if "torch" in item.fixturenames:
+            item.add_marker(pytest.mark.torch)
     if config.getoption("--quick"):
         config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
         items[:] = filter(is_quick, items)
@@ -42,7 +50,15 @@ def pytest_collection_modifyitems(config, items):
 def is_quick(item):
     if item.get_closest_marker("slow") or item.get_closest_marker("gpu"):
         return False
-    return not (hasattr(item, "callspec") and {"uvloop", "trio"} & {*item.callspec.id.split("-")})
+    return not on_another_loop(item) and "pooled" not in ids(item)
+
+
+def on_another_loop(item):
+    return bool({"uvloop", "trio"} & ids(item))
+
+
+def ids(item):
+    return {*item.callspec.id.split("-")} if hasattr(item, "callspec") else set()
 
 
 def pytest_asyncio_loop_factories():
@@ -60,9 +76,14 @@ def anyio_backend(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
+@pytest.fixture(params=["cpu", "pooled", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    if request.param != "pooled":
+        return request.param
+    from support.pooled_cpu import pool_the_cpu_device
+
+    pool_the_cpu_device(monkeypatch)
+    return "cpu"
 
 
 @pytest.fixture
@@ -76,6 +97,26 @@ async def gpu(device):
 async def latch(gpu):
     async with Latch(gpu) as latch:
         yield latch
+
+
+@pytest.fixture
+async def busy(gpu):
+    async with kept_busy(gpu):
+        yield
+
+
+@pytest.fixture
+def cp():
+    return pytest.importorskip("cupy")
+
+
+@pytest.fixture
+def torch(device):
+    """Taking it marks a test `torch`."""
+    torch = pytest.importorskip("torch")
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs PyTorch for CUDA")
+    return torch
 
 
 @pytest.fixture(autouse=True)

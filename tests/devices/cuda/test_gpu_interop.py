@@ -28,19 +28,6 @@ def device():
 
 
 @pytest.fixture
-def cp():
-    return pytest.importorskip("cupy")
-
-
-@pytest.fixture
-def torch():
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("needs PyTorch for CUDA")
-    return torch
-
-
-@pytest.fixture
 async def external(gpu, cp):
     await gpu.load(MODULE)
     external = ExternalWork(cp, gpu, await new_latch(gpu))
