@@ -2,21 +2,29 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from aiogpu._errors import ArgumentError
+from aiogpu._pump import register_arg
 
 Access = Literal["read", "write", "atomic", "none"]
 
+# `run` unwraps an `Arg`, so a type checker must take one for whatever its function expects.
+if TYPE_CHECKING:
+    _Anything = Any
+else:
+    _Anything = object
+
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Arg:
+class Arg(_Anything):  # type: ignore[misc]
     """An argument of `launch` or `run`, with how it is used.
 
     `access` replaces what the signature implies. Work with "atomic" access to a buffer runs side
     by side, yet stays in order with reads and writes; "none" is not ordered at all. `strided`
-    allows a device view with gaps, of which the kernel gets the first element's address. `reads`
-    and `writes` name the device arrays that are reached through pointers inside `value`.
+    says that the kernel follows the array's strides, so it gets the first element's address and
+    the layout is kept. `reads` and `writes` name the device arrays that are reached through
+    pointers inside `value`.
     """
 
     value: Any
@@ -34,6 +42,9 @@ class Arg:
             if not isinstance(arrays, list | tuple):
                 raise ArgumentError(f"Arg: {name} must be a list of arrays, as in {name}=[x].")
             object.__setattr__(self, name, tuple(arrays))
+
+
+register_arg(Arg)  # native code then makes and reads the usual forms
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -1,11 +1,21 @@
 """What a kernel takes, as its compiler sees it."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 Kind = Literal[
     "bool", "int", "uint", "float", "bfloat16", "complex", "struct", "void", "opaque", "token"
 ]
+
+
+class Field(NamedTuple):
+    """Numbers of one type that lie side by side in a struct. A pointer is a "uint" of 8 bytes."""
+
+    offset: int
+    kind: Kind
+    """It is "struct" for members whose own contents are not known."""
+    size: int
+    length: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +34,8 @@ class Parameter:
     pointer_depth: int = 0
     const: bool = False
     """Whether the kernel can only read through this pointer."""
+    fields: tuple[Field, ...] = ()
+    """A struct's contents, if the compiler could tell them."""
 
     @property
     def size(self) -> int:
@@ -36,6 +48,14 @@ class Parameter:
 
     def __str__(self) -> str:
         return f"{self.type_name} {self.name}" if self.name else self.type_name
+
+
+def _restore(parameter: Parameter, state: list[Any]) -> None:
+    Parameter.__init__(parameter, *state)  # which gives an older pickle's missing fields defaults
+
+
+# Set here, because `dataclass` replaces the method in Python before 3.11.4.
+Parameter.__setstate__ = _restore  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True, slots=True)

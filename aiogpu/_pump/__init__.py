@@ -19,6 +19,7 @@ from aiogpu._pump._native import (
     WorkKind,
     bind_as_is,
     current_tag,
+    register_arg,
 )
 
 __all__ = [
@@ -40,4 +41,5 @@ __all__ = [
     "WorkKind",
     "bind_as_is",
     "current_tag",
+    "register_arg",
 ]

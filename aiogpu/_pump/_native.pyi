@@ -65,6 +65,9 @@ class Streams: ...
 def bind_as_is(bound_type: type[_T], types: set[type], /, *fields: object) -> _T | None:
     """The fields as that tuple class, or None if a value or a dimension has none of the types."""
 
+def register_arg(arg_type: type, /) -> None:
+    """Have native code make and read the usual instances of `Arg`."""
+
 class Device:
     @staticmethod
     def cuda(ordinal: int, /) -> Device: ...
@@ -84,7 +87,7 @@ class Plan:
         *,
         name: str,
         handle: int,
-        layouts: Sequence[tuple[ParameterKind, int, int, object, int, int, Mode]],
+        layouts: Sequence[tuple[ParameterKind, int, int, tuple[object, int, int], int, int, Mode]],
         offsets: Sequence[int],
         token_offsets: Sequence[int],
         parameter_bytes: int,

@@ -6,7 +6,6 @@ This is the whole of the rules. `Plan::bind` in the pump is a short cut for the 
 import contextlib
 import inspect
 import numbers
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,11 +15,14 @@ from aiogpu._program.arguments import Arg, Pointer
 from aiogpu._program.module import BoundKernel
 from aiogpu._program.signature import Parameter
 from aiogpu._pump import Mode, Plan, Work
-from aiogpu._work.arrays import Array, External, Space
+from aiogpu._work.arrays import Array, External, Space, gaps, loaded
+from aiogpu._work.carray import CArray, as_carray
+from aiogpu._work.elements import check_array
 from aiogpu._work.geometry import Triple, resolve_geometry
 from aiogpu._work.plan import Target, alignment_of, passed_parameters
-from aiogpu._work.staging import Staged, stage
-from aiogpu._work.values import Mismatch, check_array, pack_value
+from aiogpu._work.sizes import warn_of_size
+from aiogpu._work.staging import Staged, stage, with_layout
+from aiogpu._work.values import Mismatch, pack_value
 
 _MODES = {"read": Mode.READ, "write": Mode.UPDATE, "atomic": Mode.ATOMIC, "none": None}
 
@@ -48,6 +50,20 @@ class Uses:
         if mode is not None:
             self.accesses.append((pointer.address, pointer.nbytes, mode))
 
+    def add_texture(self, value: Any, mode: Mode | None) -> bool:
+        """Record the memory behind a CuPy texture or surface object. False for anything else."""
+        if isinstance(value, loaded("cupy.cuda.texture", "TextureObject")):
+            mode = None if mode is None else Mode.READ
+        elif not isinstance(value, loaded("cupy.cuda.texture", "SurfaceObject")):
+            return False
+        self.keep.append(value)
+        resource = value.ResDesc
+        if (array := self.space.describe(resource.arr)) is not None:
+            self.add(array, mode)
+        elif mode is not None:  # a CUDAarray has no address, so the object stands for it
+            self.accesses.append((id(resource.cuArr), 1, mode))
+        return True
+
     def unwrap(self, value: Any, mode: Mode | None) -> tuple[Any, Mode | None]:
         """The value inside an `Arg`, and the access that then applies."""
         if not isinstance(value, Arg):
@@ -56,6 +72,8 @@ class Uses:
             for each in arrays:
                 if isinstance(each, Pointer):
                     self.add_pointer(each, indirect)
+                    continue
+                if self.add_texture(each, indirect):
                     continue
                 array = self.space.describe(each)
                 if array is None or not array.on_device:
@@ -73,6 +91,8 @@ class Uses:
             self.add_pointer(value, chosen)
         elif (array := self.space.describe(value)) is not None:
             self.add(array, Mode.READ if array.read_only and chosen is not None else chosen)
+        else:
+            self.add_texture(value, chosen)
         return value
 
     def flush(self, work: Work) -> None:
@@ -106,7 +126,7 @@ def bind_launches(
     running = [each for each in checked if 0 not in each.grid]
     stage(work, [value for each in running for value in each.values if isinstance(value, Staged)])
     for each in running:
-        values = [value.address if isinstance(value, Staged) else value for value in each.values]
+        values = [v.address + v.start if isinstance(v, Staged) else v for v in each.values]
         work.launch(each.plan, each.grid, each.block, each.shared, values)
         uses.keep.append(each.plan)
         for access in each.accesses:
@@ -143,11 +163,11 @@ def _check(
     kernel = _Name(prefix, function.signature)
     parameters = passed_parameters(function)
     values: list[int | bytes | Staged] = []
-    lengths: list[int] = []
+    arrays: list[Array] = []
     given = _in_order(kernel, parameters, launch.args)
     for index, (parameter, value) in enumerate(zip(parameters, given, strict=True)):
         try:
-            bound = _bind_value(uses, parameter, value, lengths)
+            bound = _bind_value(uses, parameter, value, arrays)
             if isinstance(bound, Staged):
                 if not host_arrays:
                     raise Mismatch("is a host array. Upload it, and pass new values as inputs.")
@@ -162,24 +182,11 @@ def _check(
         )
     except ArgumentError as error:
         raise ArgumentError(f"{prefix}{error}") from None
-    if lengths and threads > max(lengths) and not plan.warned_of_size:
-        plan.warned_of_size = True
-        warnings.warn(
-            f"{kernel}: size is {threads}, but the longest array has {max(lengths)} elements. "
-            "If that is meant, pass grid= and block= instead.",
-            RuntimeWarning,
-            stacklevel=_callers_level(),
-        )
+    if not plan.warned_of_size:
+        plan.warned_of_size = True  # first, since the warning may be raised
+        plan.warned_of_size = warn_of_size(kernel, launch.size, threads, arrays)
     accesses, uses.accesses = uses.accesses, []
     return _Checked(plan, grid, block, shared, values, accesses)
-
-
-def _callers_level() -> int:
-    """The `stacklevel` of the first frame outside aiogpu, which depends on the way in."""
-    level, frame = 0, inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("aiogpu."):
-        level, frame = level + 1, frame.f_back
-    return level
 
 
 @dataclass(slots=True)
@@ -214,61 +221,87 @@ def _in_order(kernel: object, parameters: list[Parameter], args: Any) -> Sequenc
 
 
 def _bind_value(
-    uses: Uses, parameter: Parameter, given: Any, lengths: list[int]
+    uses: Uses, parameter: Parameter, given: Any, arrays: list[Array]
 ) -> int | bytes | Staged:
-    value, mode = uses.unwrap(given, Mode.READ if parameter.const else Mode.UPDATE)
+    """The parameter's value. An array is also added to `arrays`."""
+    carray = as_carray(parameter) if parameter.kind == "struct" else None
+    pointer = parameter if carray is None else carray.pointer
+    value, mode = uses.unwrap(given, Mode.READ if pointer.const else Mode.UPDATE)
     may_point = parameter.pointer_depth or (parameter.kind == "opaque" and parameter.size == 8)
     if may_point and value is None:
         return 0
     if may_point and isinstance(value, Pointer):
         uses.add_pointer(value, mode)
         return value.address
-    is_raw_value = not parameter.pointer_depth and isinstance(value, bytes)
-    array = uses.space.describe(value) if may_point and not is_raw_value else None
-    if array is None:
-        if not parameter.pointer_depth:
-            return _pack(uses, parameter, value)
-        remedy = "Wrap an address in aiogpu.Pointer" if type(value) is int else "Pass an array"
-        if inspect.isawaitable(value):
-            remedy = "Await it first"
+    is_plain_value = not parameter.pointer_depth and isinstance(value, int | float | bytes)
+    array = None if is_plain_value else uses.space.describe(value)
+    if array is not None and (may_point or (carray is not None and array.on_device)):
+        arrays.append(array)
+        if array.typed:
+            check_array(pointer, array, is_tensor=isinstance(value, loaded("torch", "Tensor")))
+        strided = carray is not None or (isinstance(given, Arg) and given.strided)
+        bound = _bind_array(uses, pointer, array, mode, strided)
+        return bound if carray is None else carray.pack(array)
+    if parameter.pointer_depth:
         raise Mismatch(
-            f"has type {type(value).__name__}, but the kernel takes a pointer. {remedy}."
+            f"has type {type(value).__name__}, but the kernel takes a pointer. {_remedy(value)}."
         )
+    if array is not None:
+        _check_by_value(parameter, array, carray)
+    elif not is_plain_value and uses.add_texture(value, mode):
+        if parameter.size != 8 or parameter.kind not in ("uint", "opaque"):
+            raise Mismatch(
+                f"is a {type(value).__name__}, but the kernel takes {parameter.type_name}. "
+                f"Declare the parameter cuda{type(value).__name__}_t."
+            )
+        return int(value.ptr)
+    return pack_value(parameter, value)
 
-    if array.typed:
-        check_array(parameter, array.native_dtype, array.nbytes)
-    writes = not parameter.const if mode is None else mode is not Mode.READ
+
+def _bind_array(
+    uses: Uses, pointer: Parameter, array: Array, mode: Mode | None, strided: bool
+) -> int | Staged:
+    writes = not pointer.const if mode is None else mode is not Mode.READ
+    alignment = alignment_of(pointer)
     if writes and array.read_only:
         raise Mismatch(
             f"{array.read_only_text}, but the kernel may write to it. Pass an array that can be "
             "written. If the kernel only reads it, declare the parameter const, or pass "
             'aiogpu.Arg(x, access="read").'
         )
-    lengths.append(array.nbytes // max(array.dtype.itemsize, 1))
     if not array.on_device:
         # Each launch has its own copy of a host array, so no two can update one side by side.
         uses.add(array, Mode.UPDATE if writes else mode)
-        return Staged(array, writes, "", alignment_of(parameter))
-    if array.strides is not None and not (isinstance(given, Arg) and given.strided):
+        if strided:
+            return with_layout(array, writes, alignment)
+        return Staged(array, writes, "", alignment)
+    if array.strides is not None and not strided:
+        is_fortran = gaps(array.shape[::-1], array.strides[::-1], array.dtype.itemsize) is None
         raise Mismatch(
-            "is a strided view, but the kernel gets only an address. Pass a C-contiguous copy, "
-            "or aiogpu.Arg(x, strided=True) if the kernel allows for the strides."
+            f"is {'in Fortran order' if is_fortran else 'a strided view'}, but the kernel gets "
+            "only an address. Pass aiogpu.Arg(x, strided=True) if the kernel expects this layout, "
+            "or else a C-contiguous copy."
         )
-    if array.nbytes and array.address % alignment_of(parameter):
+    if array.nbytes and array.address % alignment:
         raise Mismatch(
-            f"starts at an address that is not a multiple of {alignment_of(parameter)} bytes, "
-            f"which {parameter.type_name} needs. Slice it elsewhere, or pass a copy."
+            f"starts at an address that is not a multiple of {alignment} bytes, "
+            f"which {pointer.type_name} needs. Slice it elsewhere, or pass a copy."
         )
     uses.add(array, mode)
     return array.address
 
 
-def _pack(uses: Uses, parameter: Parameter, value: Any) -> bytes:
-    if not isinstance(value, int | float):
-        array = uses.space.describe(value)
-        if array is not None and array.on_device:
-            raise Mismatch(
-                f"is a device array, but the kernel takes {parameter.type_name} by value. "
-                "Download it, or make the parameter a pointer."
-            )
-    return pack_value(parameter, value)
+def _check_by_value(parameter: Parameter, array: Array, carray: CArray | None) -> None:
+    if array.on_device:
+        raise Mismatch(
+            f"is a device array, but the kernel takes {parameter.type_name} by value. "
+            "Download it, or make the parameter a pointer."
+        )
+    if carray is not None and not array.dtype.names:
+        raise Mismatch("is a host array, but a CArray takes a device array. Upload it first.")
+
+
+def _remedy(value: object) -> str:
+    if type(value) is int:
+        return "Wrap an address in aiogpu.Pointer" if value else "Pass None for a null pointer"
+    return "Await it first" if inspect.isawaitable(value) else "Pass an array"

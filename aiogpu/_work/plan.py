@@ -8,7 +8,8 @@ from aiogpu._program.function import Function
 from aiogpu._program.module import Kernel
 from aiogpu._program.signature import Parameter
 from aiogpu._pump import Mode, ParameterKind, Plan
-from aiogpu._work.values import array_dtype
+from aiogpu._work.elements import usual_format
+from aiogpu._work.values import DLPACK_FORMATS
 
 _SCALARS = {
     "bool": (ParameterKind.BOOL, "b"),
@@ -16,6 +17,11 @@ _SCALARS = {
     "uint": (ParameterKind.UNSIGNED, "u"),
     "float": (ParameterKind.FLOAT, "f"),
 }
+_DLPACK_CODES = {"int": 0, "uint": 1, "float": 2, "complex": 5, "bool": 6}
+_DLPACK_CODES |= {name: code for code, name in DLPACK_FORMATS.items()}
+
+_Element = tuple[object, int, int]
+"""As `ElementType` in the pump. No value has Ellipsis for its type or its dtype."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,11 +54,11 @@ def make_plan(kernel: Kernel, function: Function, target: Target) -> Plan:
         if is_token(parameter):
             token_offsets.append(offset)
             continue
-        kind, numpy_type = _usual_value(parameter)
-        element_size = 8 if parameter.pointer_depth > 1 else max(parameter.element_size, 1)
+        kind, element = _usual_value(parameter)
+        whole_size = 8 if parameter.pointer_depth > 1 else max(parameter.element_size, 1)
         mode = Mode.READ if parameter.const else Mode.UPDATE
         layouts.append(
-            (kind, offset, parameter.size, numpy_type, element_size, alignment_of(parameter), mode)
+            (kind, offset, parameter.size, element, whole_size, alignment_of(parameter), mode)
         )
     return Plan(
         name=kernel.name,
@@ -83,12 +89,21 @@ def alignment_of(parameter: Parameter) -> int:
     return max(parameter.element_alignment, 1) if parameter.pointer_depth else 1
 
 
-def _usual_value(parameter: Parameter) -> tuple[ParameterKind, object]:
-    # No value has Ellipsis for its type or dtype.
+def _usual_value(parameter: Parameter) -> tuple[ParameterKind, _Element]:
     if parameter.pointer_depth:
-        dtype = array_dtype(parameter)
-        return ParameterKind.ARRAY, ... if dtype is None else dtype
+        return ParameterKind.ARRAY, _usual_element(parameter)
     if parameter.kind in _SCALARS and parameter.lanes == 1 and parameter.size <= 8:
         kind, code = _SCALARS[parameter.kind]
-        return kind, np.dtype(f"{code}{parameter.size}").type
-    return ParameterKind.OTHER, ...
+        return kind, (np.dtype(f"{code}{parameter.size}").type, 0, 0)
+    return ParameterKind.OTHER, (..., 0, 0)
+
+
+def _usual_element(pointer: Parameter) -> _Element:
+    if pointer.pointer_depth == 1 and not pointer.element_size:
+        return ..., 0, 0
+    if (usual := usual_format(pointer)) is None:
+        return ..., 0, 1
+    name, size = usual
+    code = _DLPACK_CODES[name if name in _DLPACK_CODES else name.rstrip("0123456789")]
+    # NumPy has bfloat16 and the 8-bit floats only once ml_dtypes is imported.
+    return np.dtype(name) if name in np.sctypeDict else ..., 256 * code + 8 * size, size

@@ -12,7 +12,8 @@ import numpy as np
 from aiogpu._errors import ArgumentError
 from aiogpu._pump import STAGING_BYTES, Direction, Work
 from aiogpu._work.aliasing import suspects
-from aiogpu._work.arrays import Array
+from aiogpu._work.arrays import Array, gaps
+from aiogpu._work.values import Mismatch
 
 # Telling whether two strided views overlap can take exponential time.
 _OVERLAP_EFFORT: Any = 10_000
@@ -25,6 +26,8 @@ class Staged:
     where: str
     """How to name the argument in an error."""
     alignment: int
+    start: int = 0
+    """Bytes from the array's address to the one that the kernel gets."""
     address: int = 0
 
 
@@ -32,6 +35,25 @@ class Staged:
 class _Region:
     array: Array
     members: list[Staged] = field(default_factory=list)
+
+
+def with_layout(array: Array, writes: bool, alignment: int) -> Staged:
+    """For a kernel that follows the strides: all from the lowest element to the highest."""
+    if array.strides is None:
+        return Staged(array, writes, "", alignment)
+    (begin, nbytes), itemsize = array.extent, array.dtype.itemsize
+    start = array.address - begin
+    if start % alignment or any(step % itemsize for step in array.strides):
+        raise Mismatch("is a host view whose strides misalign its elements. Pass a copy.")
+    axes = sorted(zip(map(abs, array.strides), array.shape, strict=True), reverse=True)
+    steps, counts = zip(*axes, strict=True)
+    if writes and gaps(counts, steps, itemsize) is not None:
+        raise Mismatch(
+            "is a host view with gaps, which cannot keep its layout if it is written. Upload the "
+            "whole array and pass a view of that, or pass a contiguous copy."
+        )
+    span = replace(array, address=begin, shape=(nbytes // itemsize,), strides=None)
+    return Staged(span, writes, "", alignment, start)
 
 
 def stage(work: Work, arguments: list[Staged]) -> None:

@@ -65,7 +65,10 @@ def array_shape(where: str, shape: Any) -> tuple[int, ...]:
 
 
 def check_match(where: str, source: Array, target: Array) -> None:
-    if source.shape == target.shape and source.native_dtype == target.native_dtype:
+    # A format that NumPy lacks matches itself, and plain bytes of its size.
+    formats = {each.dtype_name for each in (source, target)} - {""}
+    same_dtype = source.native_dtype == target.native_dtype and len(formats) < 2
+    if source.shape == target.shape and same_dtype:
         return
     # Host bytes have no shape or type of their own.
     host = source if target.on_device else target
@@ -73,8 +76,9 @@ def check_match(where: str, source: Array, target: Array) -> None:
     if is_bytes and isinstance(host.owner.base, memoryview) and source.nbytes == target.nbytes:
         return
     raise ArgumentError(
-        f"{where}: cannot copy {source.dtype} of shape {source.shape} into {target.dtype} of shape "
-        f"{target.shape}. Copies do not convert or broadcast, so make the two alike."
+        f"{where}: cannot copy {source.dtype_name or source.dtype} of shape {source.shape} into "
+        f"{target.dtype_name or target.dtype} of shape {target.shape}. Copies do not convert or "
+        "broadcast, so make the two alike."
     )
 
 

@@ -1,19 +1,22 @@
-"""Converts values to a parameter's type, and checks arrays against a pointer's."""
+"""Converts values to a parameter's type."""
 
+import contextlib
 import ctypes
 import enum
 import math
 import numbers
 import struct
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
-from aiogpu._program.signature import Parameter
+from aiogpu._program.signature import Kind, Parameter
+from aiogpu._work import fields
 
-_DTYPE_CODES = {"bool": "b", "int": "i", "uint": "u", "float": "f", "complex": "c"}
 _FLOAT_FORMATS = {2: "<e", 4: "<f", 8: "<d"}
+_HALVES: dict[str, Kind] = {"float16": "float", "bfloat16": "bfloat16"}
 _LARGEST_BFLOAT16 = float.fromhex("0x1.fep127")
 
 DLPACK_FORMATS = {
@@ -42,6 +45,8 @@ def pack_value(parameter: Parameter, value: object) -> bytes:
         value = value.reshape(())[()]
     if parameter.kind == "token":
         raise Mismatch("is the cancel token, which aiogpu fills in. Leave it out.")
+    if isinstance(value, numbers.Real) and (name := fields.class_format(parameter)) in _HALVES:
+        parameter = replace(parameter, kind=_HALVES[name])
     if parameter.kind in ("struct", "opaque") or _is_bytes_for(parameter, value):
         return _pack_raw(parameter, value)
     if parameter.lanes > 1 or _is_sequence_for_one_lane(parameter, value):
@@ -54,66 +59,6 @@ def is_native(dtype: np.dtype[Any]) -> bool:
     if dtype.names is None:
         return dtype.base.isnative
     return all(is_native(dtype[name].base) for name in dtype.names)
-
-
-def array_dtype(parameter: Parameter) -> np.dtype[Any] | None:
-    """The dtype with which an array of any length fits this pointer, if there is a usual one."""
-    if parameter.pointer_depth > 1:
-        return np.dtype(np.uint64)
-    return _lane_dtype(parameter) if parameter.pointer_depth and parameter.lanes == 1 else None
-
-
-def check_array(parameter: Parameter, dtype: np.dtype[Any], nbytes: int) -> None:
-    """Raise `Mismatch` unless an array of this native-order dtype may be passed."""
-    if dtype.hasobject:
-        raise Mismatch("is an array of Python objects. Convert it to a numeric dtype.")
-    if not parameter.pointer_depth:
-        if parameter.kind != "opaque" or parameter.size != 8:
-            raise Mismatch(f"is an array, but the kernel takes {parameter.type_name} by value.")
-    elif parameter.pointer_depth > 1:
-        if dtype.kind not in "iu" or dtype.itemsize != 8:
-            raise Mismatch(
-                f"is {_an(dtype)} array, but the kernel reads pointers. "
-                "Pass device addresses in a uint64 array."
-            )
-    elif parameter.element_size:
-        if not _holds_elements(parameter, dtype):
-            raise Mismatch(_wrong_dtype(parameter, dtype))
-        if nbytes % parameter.element_size:
-            raise Mismatch(
-                f"has {nbytes} bytes, which is not a whole number of {_element(parameter)} "
-                f"({parameter.element_size} bytes each). Pad or trim it."
-            )
-
-
-def _holds_elements(parameter: Parameter, dtype: np.dtype[Any]) -> bool:
-    size = parameter.element_size
-    is_bytes = dtype.itemsize == 1 and dtype.kind in "iuSV"
-    if parameter.kind in ("struct", "token"):
-        return dtype.itemsize == size or is_bytes
-    if parameter.lanes > 1 and dtype.names:
-        fields = [dtype[name].base for name in dtype.names]
-        return dtype.itemsize == size and all(_holds_elements(parameter, each) for each in fields)
-    if parameter.kind == "bfloat16":
-        return dtype.name in ("bfloat16", "void16", "uint16")
-    if _element(parameter) == "char" or (size == 1 and parameter.kind == "uint" and dtype == "S1"):
-        return is_bytes
-    if _is_complex_pair(parameter) and dtype.kind == "c":
-        return dtype.itemsize == size
-    return bool(dtype == _lane_dtype(parameter))
-
-
-def _wrong_dtype(parameter: Parameter, dtype: np.dtype[Any]) -> str:
-    start = f"is {_an(dtype)} array, but the kernel {'reads' if parameter.const else 'takes'}"
-    if parameter.kind == "bfloat16":
-        return f"{start} bfloat16. Use ml_dtypes.bfloat16, or pass the bits as uint16."
-    wanted = _lane_dtype(parameter)
-    if wanted is None:
-        return (
-            f"{start} {_element(parameter)}, of {parameter.element_size} bytes, not "
-            f"{dtype.itemsize}. Use a structured dtype of that size (align=True pads as C does)."
-        )
-    return f'{start} {wanted}. Convert it with {parameter.name or "array"}.astype("{wanted}").'
 
 
 def _pack_scalar(parameter: Parameter, size: int, value: object) -> bytes:
@@ -184,7 +129,7 @@ def _round_to_bfloat16(number: float) -> float:
 
 
 def _pack_vector(parameter: Parameter, value: Any) -> bytes:
-    if _is_complex_pair(parameter) and isinstance(value, complex | np.complexfloating):
+    if is_complex_pair(parameter) and isinstance(value, complex | np.complexfloating):
         value = (value.real, value.imag)
     elif isinstance(value, np.void):
         value = value.item()
@@ -201,11 +146,20 @@ def _pack_vector(parameter: Parameter, value: Any) -> bytes:
 
 def _pack_raw(parameter: Parameter, value: object) -> bytes:
     size, opaque = parameter.element_size, parameter.kind == "opaque"
-    if isinstance(value, np.generic) and value.dtype.kind in ("Vbiufc" if opaque else "V"):
+    takes_numbers = fields.uniform_number(parameter) is not None
+    kinds = "Vbiufc" if opaque or takes_numbers else "V"
+    dtype = None
+    if isinstance(value, (np.generic, np.ndarray) if takes_numbers else np.generic) and (
+        value.dtype.kind in kinds
+    ):
         if value.dtype.hasobject or not is_native(value.dtype):
             raise _wrong_type(parameter, value, "Use fields that are numbers in native byte order.")
-        data = value.tobytes()
-    elif isinstance(value, bytes | bytearray | memoryview | ctypes.Structure):
+        data, dtype = value.tobytes(), value.dtype
+    elif isinstance(value, ctypes.Structure):
+        data = bytes(value)
+        with contextlib.suppress(NotImplementedError, TypeError):  # bit fields, or typed pointers
+            dtype = np.dtype(type(value))
+    elif isinstance(value, bytes | bytearray | memoryview):
         data = bytes(value)
     elif opaque:
         example = f"np.int{8 * size}(...)" if size in (1, 2, 4, 8) else "a structured scalar"
@@ -222,6 +176,8 @@ def _pack_raw(parameter: Parameter, value: object) -> bytes:
         raise Mismatch(
             f"has {len(data)} bytes, but {subject} has {size}. Pass a value of that size{hint}."
         )
+    if dtype is not None and (problem := fields.contradiction(parameter, dtype)):
+        raise Mismatch(f"{problem}. Give it the struct's fields, in their order.")
     return data
 
 
@@ -233,18 +189,9 @@ def _is_sequence_for_one_lane(parameter: Parameter, value: object) -> bool:
     return isinstance(value, tuple | list) and parameter.type_name.endswith("1")  # as in float1
 
 
-def _is_complex_pair(parameter: Parameter) -> bool:
+def is_complex_pair(parameter: Parameter) -> bool:
     """cuFloatComplex and cuDoubleComplex are float2 and double2."""
     return parameter.kind == "float" and parameter.lanes == 2 and parameter.element_size >= 8
-
-
-def _lane_dtype(parameter: Parameter) -> np.dtype[Any] | None:
-    code = _DTYPE_CODES.get(parameter.kind)
-    return np.dtype(f"{code}{parameter.element_size // parameter.lanes}") if code else None
-
-
-def _element(parameter: Parameter) -> str:
-    return parameter.type_name.removeprefix("const ").rstrip("*")
 
 
 def _wrong_type(parameter: Parameter, value: object, remedy: str) -> Mismatch:
@@ -264,8 +211,8 @@ def _describe(value: object) -> str:
     if isinstance(value, int | float | complex | np.number):
         return f"the {type(value).__name__} {_show(value)}"
     if isinstance(value, tuple | list):
-        return f"{_an(type(value).__name__)} of {len(value)}"
-    return "an array" if isinstance(value, np.ndarray) else _an(type(value).__name__)
+        return f"{an(type(value).__name__)} of {len(value)}"
+    return "an array" if isinstance(value, np.ndarray) else an(type(value).__name__)
 
 
 def _show(number: object) -> str:
@@ -274,5 +221,5 @@ def _show(number: object) -> str:
     return str(number)
 
 
-def _an(thing: object) -> str:
+def an(thing: object) -> str:
     return f"{'an' if str(thing)[0] in 'aeioAEIO' else 'a'} {thing}"

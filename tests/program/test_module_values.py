@@ -9,7 +9,9 @@ import pytest
 
 from aiogpu._program.binary import declared
 from aiogpu._program.signature import Parameter
-from aiogpu._work.values import Mismatch, array_dtype, check_array, pack_value
+from aiogpu._work.arrays import Array
+from aiogpu._work.elements import check_array, usual_format
+from aiogpu._work.values import Mismatch, pack_value
 
 PAIR = np.dtype([("a", "i4"), ("b", "f8")], align=True)
 SPECIAL = {
@@ -29,6 +31,11 @@ class DeviceScalar:
 
     def __index__(self):
         raise AssertionError("this would wait for the device")
+
+
+def array_of(dtype, nbytes):
+    dtype = np.dtype(dtype)
+    return Array(None, 0, (nbytes // dtype.itemsize,), None, dtype, on_device=True)
 
 
 def parameter(text):
@@ -122,35 +129,36 @@ def test_values_that_do_not_fit_are_refused(declaration, value, advice):
         ("char*", "i1", ["i1", "u1", "S1"], ["?", "i2"]),
         ("signed char*", "i1", ["i1"], ["u1"]),
         ("__half*", "f2", ["f2"], ["u2"]),
-        ("__nv_bfloat16*", None, ["u2", "V2"], ["f2", "f4"]),
+        ("__nv_bfloat16*", "bfloat16", ["u2", "V2"], ["f2", "f4"]),
         ("complex<float>*", "c8", ["c8"], ["f8", "c16"]),
-        ("float2*", None, ["f4", "c8", "f4,f4"], ["f8", "c16", "i4,i4"]),
+        ("float2*", "f4", ["f4", "c8", "f4,f4"], ["f8", "c16", "i4,i4"]),
         ("float**", "u8", ["u8", "i8"], ["f4", "f8"]),
         ("Pair*", None, [PAIR, "u1"], ["i4,f8", "f4"]),
         ("void*", None, ["f4", PAIR], ["O"]),
         ("struct Hidden*", None, ["f4", PAIR], ["O"]),
         ("8", None, ["f4"], ["O"]),
-        ("4", None, [], ["f4"]),
     ],
 )
 def test_which_arrays_a_pointer_takes(declaration, usual, accepted, refused):
     pointer = parameter(declaration)
-    assert str(array_dtype(pointer)) == str(usual and np.dtype(usual))
+    assert (usual_format(pointer) or [None])[0] == (
+        usual if usual in (None, "bfloat16") else np.dtype(usual).name
+    )
     for dtype in accepted:
-        check_array(pointer, np.dtype(dtype), 48)
+        check_array(pointer, array_of(dtype, 48))
     for dtype in refused:
         with pytest.raises(Mismatch):
-            check_array(pointer, np.dtype(dtype), 48)
+            check_array(pointer, array_of(dtype, 48))
 
 
 def test_array_errors_give_the_remedy():
     with pytest.raises(Mismatch) as caught:
-        check_array(parameter("const float*"), np.dtype("f8"), 8)
+        check_array(parameter("const float*"), array_of("f8", 8))
     assert str(caught.value) == (
         'is a float64 array, but the kernel reads float32. Convert it with x.astype("float32").'
     )
     with pytest.raises(Mismatch, match="whole number of float4"):
-        check_array(parameter("float4*"), np.dtype("f4"), 24)
+        check_array(parameter("float4*"), array_of("f4", 24))
 
 
 def test_bfloat16_agrees_with_ml_dtypes():
@@ -160,4 +168,4 @@ def test_bfloat16_agrees_with_ml_dtypes():
     assert b"".join(pack_value(target, v) for v in values) == values.astype(bfloat16).tobytes()
     assert pack_value(target, bfloat16(1)) == b"\x80\x3f"
     assert pack_value(declared.opaque(2), bfloat16(1)) == b"\x80\x3f"
-    check_array(parameter("__nv_bfloat16*"), np.dtype(bfloat16), 2)
+    check_array(parameter("__nv_bfloat16*"), array_of(bfloat16, 2))

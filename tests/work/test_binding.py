@@ -329,3 +329,23 @@ def test_a_bound_struct_keeps_what_its_attributes_hold():
     owner, bound = weakref.ref(view.owner), count.bind((view,), size=1)
     del view
     assert bound.args[0].owner is owner()
+
+
+async def test_following_an_errors_advice_gives_what_was_meant(gpu):
+    module = lasting(
+        aiogpu.Module("""
+        __global__ void second_byte(const char* p, int* out) { *out = p[1]; }
+        __global__ void set(unsigned* p) { *p = 7; }""")
+    )
+    words, out = np.array([0x0201, 0x0403], "u4"), np.zeros(1, "i4")
+    with pytest.raises(ArgumentError, match=r'same bytes with p.view\("int8"\).$'):
+        await gpu.launch(module["second_byte"], (words, out), **ONE_THREAD)
+    await gpu.launch(module["second_byte"], (words.view("int8"), out), **ONE_THREAD)
+    assert out[0] == 2
+    for value, advice in [
+        (out, r'p.view\("uint32"\)'),  # a converted copy would take the write
+        (0, "Pass None for a null pointer"),
+        ((await gpu.zeros((2, 3), "u4")).T, "is in Fortran order.*strided=True"),
+    ]:
+        with pytest.raises(ArgumentError, match=advice):
+            await gpu.launch(module["set"], (value,), **ONE_THREAD)

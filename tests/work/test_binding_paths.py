@@ -8,7 +8,7 @@ import pytest
 from support.arrays import ints
 
 import aiogpu
-from aiogpu import ArgumentError
+from aiogpu import Arg, ArgumentError
 from aiogpu._pump._native import Work
 
 pytestmark = pytest.mark.anyio
@@ -71,13 +71,16 @@ def random_array(rng, host, device, odd):
     start = rng.randrange(0, 40, 2)
     array = rng.choice([host, device, device])[start : start + rng.choice([2, 8, 16])]
     if not odd:
-        return array
+        array = rng.choice([array, array, array.reshape(2, -1)])
+        access = rng.choice([None, "write", "atomic"])
+        wrapped = Arg(array, access=access, strided=rng.random() < 0.5, reads=[device[::3]])
+        return rng.choice([array, array, wrapped])
     frozen = host[start:]
     frozen.flags.writeable = False
     whole = rng.choice([host, device])
-    return rng.choice(
-        [None, frozen, whole[::2], whole.view("f4"), whole.view("u4"), whole.reshape(8, 8), 0]
-    )
+    views = [whole[::2], whole.view("f4"), whole.view("u4"), whole.reshape(8, 8).T]
+    value = rng.choice([None, frozen, *views, 0])
+    return rng.choice([value, value, Arg(value, strided=True), Arg(array, writes=[value])])
 
 
 def random_geometry(rng, odd):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 from support.arrays import ints
-from support.kernels import MODULE, ONE_THREAD, add, add_serially, address_of, affine
+from support.kernels import MODULE, ONE_THREAD, add, add_serially, address_of, affine, gather
 
 from aiogpu import Arg, ArgumentError
 
@@ -156,3 +156,21 @@ async def test_an_array_over_4_gib_is_uploaded_copied_filled_and_downloaded(gpu)
     assert np.count_nonzero(host) == len(marks)
     del first, second
     await gpu.trim()
+
+
+async def test_a_strided_host_argument_keeps_its_layout(gpu):
+    table, out = np.asfortranarray(ints(6).reshape(2, 3)), np.zeros(3, "i4")
+    for view, step, expected in [
+        (table, 2, [0, 1, 2]),
+        (table.astype(">i4"), 2, [0, 1, 2]),
+        (table[1], 2, [3, 4, 5]),
+        (table[:, ::-1], -2, [2, 1, 0]),
+        (np.broadcast_to(table[1, 1], 3), 0, [4, 4, 4]),
+    ]:
+        await gpu.launch(gather, (Arg(view, strided=True), step, out, 3), size=3)
+        assert out.tolist() == expected
+    await gpu.launch(affine, (Arg(table, strided=True), 1, 10, 3), size=3)
+    assert table.tolist() == [[10, 11, 2], [13, 4, 5]]
+    for view, reason in [(table[0], "view with gaps"), (np.zeros(3, "i4,i1")["f0"], "misalign")]:
+        with pytest.raises(ArgumentError, match=reason):
+            gpu.launch(affine, (Arg(view, strided=True), 1, 10, 3), size=3)

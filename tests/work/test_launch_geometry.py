@@ -114,3 +114,14 @@ async def test_a_size_beyond_every_array_warns_once_at_the_callers_line(gpu):
         await gpu.launch(idle, args, size=(3, 3))
     assert caught[0].filename == __file__
     await gpu.launch(idle, args, size=9)
+
+
+async def test_a_size_in_the_order_of_a_shape_warns(gpu):
+    await gpu.unload(MODULE)
+    await gpu.load(MODULE)
+    image, square = await gpu.zeros((40, 600), "i4"), await gpu.zeros((160, 160), "i4")
+    await gpu.launch(idle, (image, image), size=(600, 40))
+    await gpu.launch(idle, (square, square), size=square.shape)
+    await gpu.launch(idle, (image, image.reshape(600, 40)), size=image.shape)  # as in a transpose
+    with pytest.warns(RuntimeWarning, match=r"Pass size=\(600, 40\)"):
+        await gpu.launch(idle, (image, image), size=image.shape)

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from typing import Any, TypeVar, get_args
 
 from aiogpu._errors import CompileError
-from aiogpu._program.signature import Kind, Parameter, Signature
+from aiogpu._program.signature import Field, Kind, Parameter, Signature
 from aiogpu._program.source import Entry, Image, ImageKind, Source
 
 Value = TypeVar("Value")
@@ -139,11 +139,21 @@ def _decode_parameter(fields: Any) -> Parameter:
         lanes=_typed(fields["lanes"], int),
         pointer_depth=_typed(fields["pointer_depth"], int),
         const=_typed(fields["const"], bool),
+        fields=tuple(map(_decode_field, _typed(fields.get("fields", []), list))),
     )
+    ends = (each.offset + each.size * each.length for each in parameter.fields)
+    _require(max(ends, default=0) <= parameter.element_size)
     _require(parameter.kind in get_args(Kind) and 1 <= parameter.lanes <= 4)
     _require(parameter.element_size >= 0 and parameter.pointer_depth >= 0)
     _require(parameter.size > 0 and parameter.element_alignment > 0)
     return parameter
+
+
+def _decode_field(listed: Any) -> Field:
+    offset, kind, size, length = _typed(listed, list)
+    field = Field(_typed(offset, int), kind, _typed(size, int), _typed(length, int))
+    _require(kind in get_args(Kind) and offset >= 0 and size > 0 and length > 0)
+    return field
 
 
 def _rooted(path: Any) -> str:

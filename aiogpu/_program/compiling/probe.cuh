@@ -1,5 +1,6 @@
 // Folds each parameter of a kernel into an integer that shows in a mangled name, where probe.py
-// reads it. Every name has a prefix, because the user's -D macros apply to this text too.
+// reads it. fields.cuh adds the members of structs, and makes the name. Every name has a prefix,
+// because the user's -D macros apply to this text too.
 struct __half;
 struct __half2;
 struct __nv_bfloat16;
@@ -161,16 +162,6 @@ AIOGPU_PEEL_ARRAY(const)
 #undef AIOGPU_PEEL
 #undef AIOGPU_PEEL_ARRAY
 // clang-format on
-
-template <aiogpu_code...>
-struct aiogpu_codes {};
-template <class...>
-struct aiogpu_signature {};
-
-template <class... aiogpu_t>
-__device__ aiogpu_signature<aiogpu_codes<aiogpu_peel<aiogpu_t>::aiogpu_value...>,
-                            typename aiogpu_peel<aiogpu_t>::aiogpu_element...>
-aiogpu_describe(void (*)(aiogpu_t...));
 
 // NVRTC has no typeid, but it tells the mangled name of a variable or a kernel.
 #if defined(__CUDACC_RTC__) && __cplusplus >= 201402L

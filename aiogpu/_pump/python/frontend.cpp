@@ -36,7 +36,9 @@ void Frontend::start(std::shared_ptr<StreamStock> streams, nb::object device_key
 }
 
 // No Python may run between this and the post: it could launch in its turn, and take the draft.
-Inbox::Entry* Frontend::draft_fast_path(nb::handle priority_name) {
+// What has to run some belongs in `prepare`, which returns false to decline.
+template <class Prepare>
+Inbox::Entry* Frontend::draft_fast_path(nb::handle priority_name, Prepare prepare) {
   Priority priority;
   if (!fast_path || shared->inherited() || shared->pending >= max_pending_ ||
       !read_priority(priority_name, priority) || !call(running_loop_).is(loop_)) {
@@ -44,6 +46,7 @@ Inbox::Entry* Frontend::draft_fast_path(nb::handle priority_name) {
   }
   if (++launches_since_collect_ >= kLongRun) resolve_early();
   const std::uint64_t check = on_default_stream_ ? pump().request_check() : 0;
+  if (!prepare()) return nullptr;
   const nb::object external = call(caller_streams_);
   Inbox::Entry& entry = pump().draft();
   entry.priority = priority;
@@ -54,17 +57,24 @@ Inbox::Entry* Frontend::draft_fast_path(nb::handle priority_name) {
 nb::object Frontend::launch(nb::handle kernel, nb::handle args, nb::handle size, nb::handle grid,
                             nb::handle block, nb::handle shared_bytes, nb::handle priority) {
   const nb::object found = fast_path ? find_plan(kernel, device_key_) : nb::object();
-  Inbox::Entry* entry = found ? draft_fast_path(priority) : nullptr;
-  if (!entry) return nb::none();
+  if (!found) return nb::none();
   Plan& plan = *nb::inst_ptr<Plan>(found);
-  entry->work.label = plan.kernel.label;
-  if (!plan.bind(entry->work, args, {size, grid, block, shared_bytes}, true)) return nb::none();
-  return post(*entry, args, found);
+  Work work = std::move(spare_work_);
+  nb::object keep;
+  Inbox::Entry* entry = draft_fast_path(priority, [&] {
+    work.clear();
+    work.label = plan.kernel.label;
+    keep = plan.bind(work, args, {size, grid, block, shared_bytes}, true);
+    return keep.is_valid();
+  });
+  if (entry) std::swap(entry->work, work);
+  spare_work_ = std::move(work);
+  return entry ? post(*entry, keep, found) : nb::none();
 }
 
 nb::object Frontend::replay(const Work& work, nb::handle keep, nb::handle result,
                             nb::handle priority) {
-  Inbox::Entry* entry = draft_fast_path(priority);
+  Inbox::Entry* entry = draft_fast_path(priority, [] { return true; });
   if (!entry) return nb::none();
   entry->work = work;
   const nb::object future = post(*entry, keep, {});

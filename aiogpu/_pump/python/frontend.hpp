@@ -63,7 +63,8 @@ class Frontend {
   bool fast_path = false;
 
  private:
-  Inbox::Entry* draft_fast_path(nb::handle priority);
+  template <class Prepare>
+  Inbox::Entry* draft_fast_path(nb::handle priority, Prepare prepare);
   nb::object post(Inbox::Entry& entry, nb::handle keep, nb::handle plan);
   void address(Inbox::Entry& entry, nb::handle external, std::uint64_t check);
   void read_external(nb::handle external, std::vector<External>& handles);
@@ -84,6 +85,7 @@ class Frontend {
   nb::object schedule_turn_, ready_callbacks_, new_spinning_future_;
   bool turn_scheduled_ = false;
   SpinPolicy spin_policy_;
+  Work spare_work_;  // only for its buffers
   std::vector<Message> messages_;
   nb::list for_python_, last_references_;  // until on_collected has returned
   std::size_t resolved_early_ = 0;         // and still counted as pending

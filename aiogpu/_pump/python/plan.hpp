@@ -7,7 +7,7 @@
 #include <array>
 #include <optional>
 
-#include "common.hpp"
+#include "arguments.hpp"
 
 namespace aiogpu {
 
@@ -17,8 +17,8 @@ struct ParameterLayout {
   ParameterKind kind;
   std::uint32_t offset;
   std::uint32_t size;
-  nb::object type;  // an array's dtype, or a scalar's NumPy type
-  std::uint32_t element_size;
+  ElementType element;       // for a scalar, `dtype` is its NumPy type
+  std::uint32_t whole_size;  // an array's bytes are a multiple of this
   std::uint32_t alignment;
   Mode mode;
 };
@@ -40,15 +40,14 @@ struct Plan {
   std::vector<ParameterLayout> layouts;
   Limits limits;
   nb::object function;
-  nb::object device_array_type;
-  nb::object host_array_type;
-  int ordinal;  // of the GPU, or -1 where device arrays are host memory
+  ArrayTypes array_types;
   bool warned_of_size = false;
 
   // Null if the shape is invalid or empty. `threads` is what `size` asks for, or 0.
   std::optional<Geometry> geometry(const LaunchShape& shape, std::uint64_t& threads) const;
-  // Leaves the work unusable if it declines.
-  bool bind(Work& work, nb::handle args, const LaunchShape& shape, bool allow_host_arrays);
+  // Returns what keeps the arrays alive. If it declines, that is a null object and the work is
+  // unusable. This may run Python.
+  nb::object bind(Work& work, nb::handle args, const LaunchShape& shape, bool allow_host_arrays);
 };
 
 // The kernel's plan for a device, or a null object if it is not loaded there.

@@ -35,9 +35,9 @@ void add_launch(Work& work, Plan& plan, Triple grid, Triple block, std::uint32_t
   }
 }
 
-// Returns the plans used, or None if any launch is declined.
+// Returns what must be kept besides the launches, or None if any launch is declined.
 nb::object bind_all(Work& work, nb::handle device_key, const nb::tuple& launches) {
-  nb::list plans;
+  nb::list keep;
   nb::handle last_kernel;
   Plan* plan = nullptr;
   work.commands.reserve(launches.size());
@@ -52,14 +52,16 @@ nb::object bind_all(Work& work, nb::handle device_key, const nb::tuple& launches
     if (!field(0).is(last_kernel)) {
       const nb::object found = find_plan(field(0), device_key);
       if (!found) return nb::none();
-      plans.append(found);
+      keep.append(found);
       plan = nb::cast<Plan*>(found);
       last_kernel = field(0);
     }
     const LaunchShape shape{field(2), field(3), field(4), field(5)};
-    if (!plan->bind(work, field(1), shape, launches.size() == 1)) return nb::none();
+    const nb::object owners = plan->bind(work, field(1), shape, launches.size() == 1);
+    if (!owners) return nb::none();
+    if (!owners.is(field(1))) keep.append(owners);
   }
-  return plans;
+  return keep;
 }
 
 void add_transfer(Work& work, Direction direction, Address data, std::size_t bytes, std::size_t run,

@@ -1,0 +1,202 @@
+#include "arguments.hpp"
+
+#include <cstdlib>
+
+namespace aiogpu {
+namespace {
+
+// As in dlpack.h, version 1.
+constexpr std::int32_t kDlCpu = 1, kDlCuda = 2;
+constexpr std::uint8_t kDlComplex = 5;
+
+struct DlTensor {
+  void* data;
+  std::int32_t device_type, device_id, rank;
+  std::uint8_t code, bits;
+  std::uint16_t lanes;
+  std::int64_t *shape, *strides;
+  std::uint64_t byte_offset;
+};
+
+struct DlExchange {
+  std::uint32_t major, minor;
+  void *older, *allocate, *export_owned, *import_owned;
+  int (*describe)(void* object, DlTensor* tensor);  // borrows, and touches no stream
+};
+
+struct Torch {
+  PyObject *tensor = nullptr, *parameter = nullptr;
+  const DlExchange* exchange = nullptr;  // null before PyTorch 2.10
+};
+
+const Torch& find_torch() {
+  static PyObject *const kTorch = intern("torch"), *const kParameters =
+                                                       intern("torch.nn.parameter");
+  static Torch torch;
+  if (torch.tensor) return torch;
+  const auto class_in = [](PyObject* module_name, const char* name) {
+    const nb::handle module = PyDict_GetItem(PyImport_GetModuleDict(), module_name);
+    return module ? nb::getattr(module, name, nb::handle()) : nb::object();
+  };
+  nb::object tensor = class_in(kTorch, "Tensor"), parameter = class_in(kParameters, "Parameter");
+  if (!tensor || !parameter) return torch;
+  const nb::object capsule = nb::getattr(tensor, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) {
+    const auto* exchange =
+        static_cast<DlExchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+    if (exchange->major == 1 && exchange->describe) torch.exchange = exchange;
+  }
+  torch.tensor = tensor.release().ptr();
+  torch.parameter = parameter.release().ptr();
+  return torch;
+}
+
+nb::object call_method(nb::handle object, PyObject* name) {
+  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), name);
+  if (!result) PyErr_Clear();
+  return nb::steal(result);
+}
+
+// `axis(i)` gives a count and a step in bytes.
+template <class Axis>
+void measure(ArrayView& view, std::size_t item_size, int rank, Axis axis) {
+  view.extent = {view.address, item_size};
+  view.count = 1;
+  for (int i = rank - 1; i >= 0; --i) {
+    const auto [count, step] = axis(i);
+    if (count > 1 && step != static_cast<std::int64_t>(view.count * item_size)) view.packed = false;
+    if (step < 0) view.extent.begin += (count - 1) * step;
+    view.extent.bytes += (count - 1) * std::abs(step);
+    view.count *= count;
+    if (i < 3) view.shape[i] = count;
+  }
+  view.bytes = view.count * item_size;
+}
+
+using CountAndStep = std::pair<std::int64_t, std::int64_t>;
+
+bool read_cupy(nb::handle array, int ordinal, std::size_t item_size, bool with_shape,
+               ArrayView& view) {
+  static PyObject *const kContiguous = intern("_c_contiguous"), *const kData = intern("data"),
+                         *const kPointer = intern("ptr"), *const kDevice = intern("device_id"),
+                         *const kSize = intern("size"), *const kItemSize = intern("itemsize"),
+                         *const kShape = intern("shape"), *const kStrides = intern("strides");
+  const nb::object data = attribute(array, kData);
+  std::uint64_t device;
+  if (!data || !read_count(attribute(data, kDevice), device) ||
+      static_cast<int>(device) != ordinal || !read_count(attribute(data, kPointer), view.address) ||
+      (!item_size && !read_count(attribute(array, kItemSize), item_size))) {
+    return false;
+  }
+  if (!with_shape && attribute(array, kContiguous).ptr() == Py_True) {
+    if (!read_count(attribute(array, kSize), view.count)) return false;
+    view.bytes = view.count * item_size;
+    view.extent = {view.address, view.bytes};
+    return true;
+  }
+  const nb::object shape = attribute(array, kShape), strides = attribute(array, kStrides);
+  if (!shape || !strides) return false;
+  measure(view, item_size, PyTuple_GET_SIZE(shape.ptr()), [&](int i) {
+    return CountAndStep{PyLong_AsLongLong(PyTuple_GET_ITEM(shape.ptr(), i)),
+                        PyLong_AsLongLong(PyTuple_GET_ITEM(strides.ptr(), i))};
+  });
+  return true;
+}
+
+bool read_numpy(nb::handle array, bool any_dtype, ArrayView& view) {
+  Py_buffer buffer;
+  if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_STRIDES | (any_dtype ? PyBUF_FORMAT : 0))) {
+    PyErr_Clear();
+    return false;
+  }
+  // A longer format has a byte order or fields, and "O" is for Python objects.
+  const bool plain = !any_dtype || (buffer.format[0] != 'O' && !buffer.format[1]);
+  view.address = reinterpret_cast<Address>(buffer.buf);
+  view.read_only = buffer.readonly;
+  measure(view, buffer.itemsize, buffer.ndim,
+          [&](int i) { return CountAndStep{buffer.shape[i], buffer.strides[i]}; });
+  PyBuffer_Release(&buffer);
+  return plain;
+}
+
+// The caller's PyTorch stream is waited for by every launch, so the tensor needs no export.
+bool read_tensor(nb::handle value, int ordinal, const ElementType& element, ArrayView& view) {
+  static PyObject *const kIsNegated = intern("is_neg"), *const kIsConjugated = intern("is_conj"),
+                         *const kStorage = intern("untyped_storage");
+  const Torch& torch = find_torch();
+  const PyObject* type = value.type().ptr();
+  if (!torch.exchange || (type != torch.tensor && type != torch.parameter)) return false;
+  DlTensor tensor;
+  if (torch.exchange->describe(value.ptr(), &tensor)) {  // a sparse or a nested one, for example
+    PyErr_Clear();
+    return false;
+  }
+  view.on_device = tensor.device_type != kDlCpu;
+  if (view.on_device && (tensor.device_type != kDlCuda || tensor.device_id != ordinal))
+    return false;
+  if (tensor.lanes != 1 || tensor.bits % 8 || (tensor.rank > 0 && !tensor.strides)) return false;
+  if (element.size && element.dlpack != tensor.code * 256u + tensor.bits) return false;
+  const std::int64_t item_size = tensor.bits / 8;
+  view.address = reinterpret_cast<Address>(tensor.data) + tensor.byte_offset;
+  measure(view, item_size, tensor.rank,
+          [&](int i) { return CountAndStep{tensor.shape[i], tensor.strides[i] * item_size}; });
+
+  if (call_method(value, kIsNegated).ptr() != Py_False) return false;
+  if (tensor.code == kDlComplex && call_method(value, kIsConjugated).ptr() != Py_False)
+    return false;
+  // Holding the storage keeps the memory if the tensor is pointed elsewhere meanwhile.
+  view.owner = call_method(value, kStorage);
+  return view.owner.is_valid();
+}
+
+}  // namespace
+
+bool read_array(nb::handle value, const ArrayTypes& types, const ElementType& element,
+                bool with_shape, ArrayView& view) {
+  static PyObject* const kDtype = intern("dtype");
+  view.on_device = value.type().is(types.device);
+  bool read;
+  if (view.on_device || value.type().is(types.host)) {
+    if (element.size && !attribute(value, kDtype).is(element.dtype)) return false;
+    view.owner = nb::borrow(value);
+    read = view.on_device && types.ordinal >= 0
+               ? read_cupy(value, types.ordinal, element.size, with_shape, view)
+               : read_numpy(value, !element.size, view);
+  } else {
+    read = read_tensor(value, types.ordinal, element, view);
+  }
+  return read && view.address != 0 && view.bytes != 0;
+}
+
+bool read_bytes(nb::handle value, Span& span) {
+  Py_buffer buffer;
+  if (PyObject_GetBuffer(value.ptr(), &buffer, PyBUF_C_CONTIGUOUS)) {
+    PyErr_Clear();
+    return false;
+  }
+  span = {reinterpret_cast<Address>(buffer.buf), static_cast<std::size_t>(buffer.len)};
+  PyBuffer_Release(&buffer);
+  return true;
+}
+
+bool read_count(nb::handle value, std::uint64_t& count) {
+  if (!value || !PyLong_CheckExact(value.ptr())) return false;
+  int overflow;
+  const long long number = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
+  count = number;
+  return number >= 0;
+}
+
+bool read_dimensions(nb::handle value, Dimensions& dimensions) {
+  dimensions = {1, 1, 1};
+  if (!PyTuple_CheckExact(value.ptr())) return read_count(value, dimensions[0]) && dimensions[0];
+  const Py_ssize_t rank = PyTuple_GET_SIZE(value.ptr());
+  if (rank < 1 || rank > 3) return false;
+  for (Py_ssize_t i = 0; i < rank; ++i) {
+    if (!read_count(PyTuple_GET_ITEM(value.ptr(), i), dimensions[i]) || !dimensions[i])
+      return false;
+  }
+  return true;
+}
+
+}  // namespace aiogpu
