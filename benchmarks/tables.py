@@ -13,14 +13,26 @@ _UNITS = {"us": " µs", "ms": " ms", "percent": "%", "gb_per_s": " GB/s", "mib":
 
 
 def number(value):
-    if abs(value) >= 100_000:
-        return f"{value / 1000:,.0f}k"
-    return f"{value:,.0f}" if abs(value) >= 100 or value == int(value) else f"{value:.3g}"
+    """With two significant digits, since repeats agree on no more."""
+    rounded = float(f"{value:.2g}")
+    if abs(rounded) >= 1e6:
+        return f"{rounded / 1e6:.2g}M"
+    if abs(rounded) >= 100_000:
+        return f"{rounded / 1000:.0f}k"
+    if abs(rounded) >= 10 or value == int(value):
+        return f"{rounded:,.0f}"
+    return f"{rounded:#.2g}"
+
+
+def ratio(value):
+    return f"{number(value)}×"  # noqa: RUF001
 
 
 def show(figures, key):
     value, measure = figures[key], key.rpartition(".")[2]
-    if measure.endswith("_us") and value >= 10_000:
+    if measure == "count":
+        return f"{value:,.0f}"
+    if measure.endswith("_us") and value >= 1000:
         return f"{number(value / 1000)} ms"
     if measure.endswith("per_s") and not measure.endswith("gb_per_s"):
         return f"{number(value)}/s"
@@ -46,11 +58,9 @@ def versus(figures, rows):
     """Each row is a title, aiogpu's figure, the peer's, and the peer's name."""
     body = []
     for title, ours, theirs, peer in rows:
-        ratio = figures[ours] / figures[theirs]
-        speed = ratio if ours.endswith("per_s") else 1 / ratio
-        body.append(
-            [title, show(figures, ours), f"{show(figures, theirs)}, {peer}", f"{speed:.2f}"]
-        )
+        quotient = figures[ours] / figures[theirs]
+        speed = ratio(quotient if ours.endswith("per_s") else 1 / quotient)
+        body.append([title, show(figures, ours), f"{show(figures, theirs)}, {peer}", speed])
     return table(["work", "aiogpu", "peer", "speed-up"], body)
 
 
