@@ -127,7 +127,7 @@ def _survey_gpus(report: Report) -> None:
 def _survey_cpu(report: Report) -> None:
     loader = CpuLoader()
     Library(loader).load(Module("__global__ void nothing() {}"))  # needs the host's compiler
-    report["devices"].append({"device": loader.key, **asdict(loader.properties)})
+    report["devices"].append({"device": "cpu", **asdict(loader.properties)})
 
 
 def _installed_version(package: str) -> str | None:

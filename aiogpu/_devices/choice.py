@@ -2,10 +2,9 @@
 
 import os
 import re
-import sys
-import traceback
 import warnings
 
+from aiogpu._checks import callers_level
 from aiogpu._devices.cpu.device import CpuDevice
 from aiogpu._devices.cpu.strict import StrictCpuDevice
 from aiogpu._devices.cuda.device import cuda_device
@@ -46,13 +45,7 @@ def _fall_back() -> str:
             "No NVIDIA GPU was found, so aiogpu runs kernels on the CPU, which is for developing "
             "and testing. Set AIOGPU_DEVICE=cpu to choose that without this warning.",
             RuntimeWarning,
-            stacklevel=_frames_of_ours() + 1,
+            stacklevel=callers_level(),
         )
         _warned = True  # afterwards, so that a warning that is an error stays one
     return "cpu"
-
-
-def _frames_of_ours() -> int:
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames)
-    return next((depth for depth, name in enumerate(packages) if name != "aiogpu"), 0)

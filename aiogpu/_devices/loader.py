@@ -40,10 +40,6 @@ class Program(Protocol):
 
 class Loader(Protocol):
     @property
-    def key(self) -> str:
-        """Either "cpu" or "cuda:N"."""
-
-    @property
     def properties(self) -> DeviceProperties: ...
 
     def load(self, source: Source, names: Sequence[str]) -> Program:

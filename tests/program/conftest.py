@@ -19,7 +19,8 @@ class Rig:
     """A library whose loads are recorded, and which can run a function on one block."""
 
     def __init__(self, loader):
-        self.key, self.properties, self._backend = loader.key, loader.properties, loader
+        self.properties, self._backend = loader.properties, loader
+        self.key = "cpu" if isinstance(loader, CpuLoader) else "cuda"
         self.loads = []
         self.before_load = lambda: None
         self.library = Library(self)

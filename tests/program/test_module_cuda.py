@@ -136,6 +136,21 @@ def test_limits_come_from_the_driver_and_shared_memory_is_opted_in(cuda_rig):
     assert out[0] == 18
 
 
+def test_local_memory_is_reserved_at_load(cuda_rig):
+    """Otherwise the first launch reserves it, and waits for running kernels to do so."""
+    stack = driver.api().CUlimit.CU_LIMIT_STACK_SIZE
+    text = """__global__ void k(int* x) {
+        volatile int a[1000];
+        for (int i = 0; i < 1000; ++i) a[i] = i;
+        *x = a[*x + 9];
+    }"""
+    with driver.current(driver.primary_context(0)):
+        driver.call("cuCtxSetLimit", stack, 1024)
+        function = cuda_rig.library.function(kernel := Module(text)["k"])
+        assert driver.call("cuCtxGetLimit", stack) >= function.local_bytes >= 4000
+    assert cuda_rig.answer(kernel) == 9
+
+
 def test_dropped_code_is_unloaded_in_the_background(cuda_rig, monkeypatch):
     real, done, threads = loader._unload, threading.Event(), []
 

@@ -57,6 +57,7 @@ def test_a_fork_during_a_scan(cpu_rig):
         assert in_child(lambda: cpu_rig.answer(new_kernel())) == 7
 
 
+@pytest.mark.slow
 def test_a_fork_during_an_unload(cpu_rig):
     for _ in range(10):
         kernels = [new_kernel() for _ in range(5)]

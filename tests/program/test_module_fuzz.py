@@ -7,6 +7,7 @@ import json
 import struct
 from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -18,6 +19,8 @@ from aiogpu._program.module import Module
 from aiogpu._program.names import canonical
 from aiogpu._program.scan import scan
 from aiogpu._program.source import Source
+
+pytestmark = pytest.mark.slow
 
 seeded = settings(
     derandomize=True,

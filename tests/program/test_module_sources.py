@@ -1,7 +1,10 @@
 """Sources as people write them: the usual headers, host code, and errors by the hundred."""
 
 import math
+import os
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -80,6 +83,13 @@ def test_a_users_own_header_wins_over_ours(rig, tmp_path):
     assert rig.answer(Module(text, include_dirs=[tmp_path])["k"]) == 5
 
 
+def test_a_forced_include_sees_every_macro_option(rig, tmp_path):
+    (tmp_path / "first.h").write_text("enum { kValue = VALUE };")
+    options = ["--pre-include=first.h", "-DVALUE=6"]
+    text = "__global__ void k(int* out) { *out = kValue; }"
+    assert rig.answer(Module(text, options=options, include_dirs=[tmp_path])["k"]) == 6
+
+
 def test_tensor_core_headers_compile(cupy):
     text = """#include <mma.h>
         using namespace nvcuda::wmma;
@@ -109,7 +119,7 @@ __global__ void k(int* out) {
 
 @pytest.mark.slow
 def test_the_documented_cub_and_thrust_headers_compile(cupy):
-    assert "shfl" in Module(CUB_AND_THRUST).ptx("sm_80")
+    assert "bar.sync" in Module(CUB_AND_THRUST).ptx("sm_80")
 
 
 @pytest.mark.gpu
@@ -166,3 +176,30 @@ def test_a_long_log_is_cut_in_the_message_from_its_first_error(failure):
     assert "absent_39" not in str(error)
     assert "noise_0" in error.log
     assert "absent_39" in error.log
+
+
+@pytest.mark.slow
+def test_a_read_only_home_works_or_names_the_setting(device, tmp_path):
+    code = f"""
+import asyncio, numpy as np, aiogpu
+async def main():
+    async with aiogpu.Runtime({device!r}) as gpu:
+        x = await gpu.zeros(1, "i4")
+        module = aiogpu.Module("__global__ void k(int* x) {{ *x = 5; }}")
+        await gpu.launch(module["k"], (x,), size=1)
+        print(await gpu.download(x))
+try:
+    asyncio.run(main())
+except aiogpu.AiogpuError as error:
+    print(error)"""
+    environment = {name: value for name, value in os.environ.items() if "CACHE" not in name}
+
+    def output(**more):
+        variables = environment | {"HOME": "/proc/absent"} | more  # not even root can write there
+        return subprocess.check_output([sys.executable, "-c", code], env=variables, text=True)
+
+    if device == "cpu":
+        assert output() == "[5]\n"
+    else:
+        assert "Set CUPY_CACHE_DIR" in output()
+        assert output(CUPY_CACHE_DIR=str(tmp_path)) == "[5]\n"

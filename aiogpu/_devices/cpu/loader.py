@@ -40,8 +40,6 @@ class CpuProgram:
 
 
 class CpuLoader:
-    key = "cpu"
-
     def __init__(self) -> None:
         self.properties = DeviceProperties(
             name="CPU",

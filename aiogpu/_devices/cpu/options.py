@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from aiogpu._errors import CompileError
+from aiogpu._program.text.headers import split_forced_includes
 
 _OPTION = re.compile(r"\s*(?:-([DU])\s*|--?([\w-]+)(?:=|\s+|\Z))(.*)", re.DOTALL)
 _MACRO = re.compile(r"([A-Za-z_]\w*(?:\([\w\s,.]*\))?)(?:=([^\r\n]*))?")
@@ -38,7 +39,8 @@ class HostOptions:
 def translate(options: Sequence[str]) -> HostOptions:
     standard = "c++17"
     lines = []
-    for option in options:
+    includes, others = split_forced_includes(options)
+    for option in others:
         match = _OPTION.fullmatch(option)
         name, value = (match[1] or match[2], match[3]) if match else ("", "")
         macro = _MACRO.fullmatch(value)
@@ -46,8 +48,6 @@ def translate(options: Sequence[str]) -> HostOptions:
             lines.append(f"#define {macro[1]} {'1' if macro[2] is None else macro[2]}")
         elif name in ("U", "undefine-macro") and value.isidentifier():
             lines.append(f"#undef {value}")
-        elif name in ("include", "pre-include") and re.fullmatch(r'[^"\r\n]+', value):
-            lines.append(f'#include "{value}"')
         elif name == "std" and value in _STANDARDS:
             standard = _STANDARDS[value]
         elif name not in _IGNORED:
@@ -55,7 +55,7 @@ def translate(options: Sequence[str]) -> HostOptions:
                 f"Cannot compile with the option {option!r}: it is unknown or malformed. Give each "
                 "NVRTC option as one string, such as '-DN=4', '--std=c++17' or '--use_fast_math'."
             )
-    return HostOptions(standard, "".join(f"{line}\n" for line in lines))
+    return HostOptions(standard, "".join(f"{line}\n" for line in lines) + includes)
 
 
 def _stays_on_its_line(definition: str) -> bool:

@@ -62,12 +62,11 @@ class CudaLoader:
         """
         discovery.require_cuda(ordinal)
         self._forget_kernels = forget_kernels
-        self.key = f"cuda:{ordinal}"
         try:
             self.properties = discovery.read_properties(ordinal)
             self.context = driver.primary_context(ordinal)
         except driver.DriverError as error:
-            raise explain_refusal(self.key, error) from error
+            raise explain_refusal(f"cuda:{ordinal}", error) from error
         major, minor = self.properties.compute_capability
         self.chip = 10 * major + minor
         self._cupy_thread = JobThread("aiogpu-loader")

@@ -9,12 +9,8 @@ from aiogpu._program.scan import split_list
 
 
 @functools.cache
-def _runtime() -> tuple[Any, Any] | None:
-    try:
-        library = ctypes.CDLL("libstdc++.so.6")
-    except OSError:
-        return None
-    demangler, free = library["__cxa_demangle"], ctypes.CDLL(None).free
+def _runtime() -> tuple[Any, Any]:
+    demangler, free = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"], ctypes.CDLL(None).free
     demangler.argtypes = [ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]
     demangler.restype = ctypes.c_void_p
     free.argtypes, free.restype = [ctypes.c_void_p], None
@@ -23,10 +19,9 @@ def _runtime() -> tuple[Any, Any] | None:
 
 def demangle(symbol: str) -> str | None:
     """The C++ spelling of a mangled symbol or type, or None if it cannot be read."""
-    runtime = _runtime()
-    if runtime is None or not re.fullmatch(r"[\w$.]+", symbol):
+    if not re.fullmatch(r"[\w$.]+", symbol):
         return None
-    demangler, free = runtime
+    demangler, free = _runtime()
     address = demangler(symbol.encode(), None, None, ctypes.byref(ctypes.c_int()))
     if not address:
         return None

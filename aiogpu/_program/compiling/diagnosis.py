@@ -38,8 +38,9 @@ def refuse_host_code(source: Source, log: str) -> None:
     if found:
         listed = ", ".join(f"{what} at line {number}" for what, number in [*found.items()][:3])
         raise CompileError(
-            f"Cannot compile {source.name}: it has host code ({listed}). Keep the kernels and the "
-            "__device__ functions, and remove the rest or put it under `#ifndef __CUDACC_RTC__`.",
+            f"Cannot compile {source.name}: it has host code or launches kernels ({listed}). "
+            "Remove the launches and the host functions, or put them under "
+            "`#ifndef __CUDACC_RTC__`.",
             log,
             show_log=False,
         ) from None

@@ -145,7 +145,7 @@ def test_a_missing_kernel_is_blamed():
     ("text", "message"),
     [
         ('\n__global__ void k() { asm volatile("exit;"); }', "(?s)run inline PTX.*<source>:2:"),
-        ("__global__ void k() { k<<<1, 1>>>(); }", "cannot run a launch from a kernel"),
+        ("__global__ void k() { k<<<1, 1>>>(); }", "Remove the launches"),
         ("#include <cub/cub.cuh>", "cannot run code that needs <cub/cub.cuh>"),
         ("#include <mma.h>", "cannot run code that needs <mma.h>"),
         ("__global__ void k(cudaTextureObject_t t) {}", "needs cudaTextureObject_t"),
