@@ -20,7 +20,7 @@ from aiogpu._work.carray import CArray, as_carray
 from aiogpu._work.elements import check_array
 from aiogpu._work.geometry import Triple, resolve_geometry
 from aiogpu._work.plan import Target, alignment_of, passed_parameters
-from aiogpu._work.sizes import warn_of_size
+from aiogpu._work.sizes import warn_caller, warn_of_size
 from aiogpu._work.staging import Staged, stage, with_layout
 from aiogpu._work.values import Mismatch, pack_value
 
@@ -162,6 +162,8 @@ def _check(
     function = plan.function
     kernel = _Name(prefix, function.signature)
     parameters = passed_parameters(function)
+    while function.warnings:
+        warn_caller(function.warnings.pop())
     values: list[int | bytes | Staged] = []
     arrays: list[Array] = []
     given = _in_order(kernel, parameters, launch.args)

@@ -87,9 +87,9 @@ def _in_whole_clusters(name: str, grid: Triple, cluster: Triple, *, may_grow: bo
 def _check_resident(function: Function, blocks: int, threads: int, shared: int) -> None:
     if blocks > (limit := function.residency().blocks(threads, shared)):
         raise ArgumentError(
-            f"{function.signature.name}: this cooperative launch has {blocks} blocks, but only "
-            f"{limit} of {threads} threads can be resident at once on this device. Launch fewer, "
-            "and loop inside the kernel."
+            f"{function.signature.name}: this cooperative launch has {blocks} blocks of {threads} "
+            f"threads, but only {limit} can be resident at once on this device. Launch fewer, and "
+            "loop inside the kernel."
         )
 
 

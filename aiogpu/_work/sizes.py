@@ -27,17 +27,13 @@ def warn_of_size(kernel: object, size: Any, threads: int, arrays: Sequence[Array
         )
     else:
         return False
-    warnings.warn(
-        f"{kernel}: {problem} If the size is meant, pass grid= and block= instead.",
-        RuntimeWarning,
-        stacklevel=_callers_level(),
-    )
+    warn_caller(f"{kernel}: {problem} If the size is meant, pass grid= and block= instead.")
     return True
 
 
-def _callers_level() -> int:
-    """The `stacklevel` of the first frame outside aiogpu, which depends on the way in."""
-    level, frame = 0, inspect.currentframe()
+def warn_caller(message: str) -> None:
+    """At the first frame outside aiogpu, whose depth depends on the way in."""
+    level, frame = 1, inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith("aiogpu."):
         level, frame = level + 1, frame.f_back
-    return level
+    warnings.warn(message, RuntimeWarning, stacklevel=level)

@@ -79,6 +79,9 @@ class Assembly:
         bounds = (_BOUND.search(self._symbols[name].body) for name in self._reachable(function))
         return next((int(bound[1]) for bound in bounds if bound), None)
 
+    def synchronizes_grid(self, function: str) -> bool:
+        return any("__aiogpu_sync_grid" in name for name in self._reachable(function))
+
     def _reachable(self, root: str) -> Iterator[str]:
         seen, pending = {root}, [root]
         while pending:

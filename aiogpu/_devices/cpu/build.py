@@ -49,6 +49,7 @@ class Kernel:
     mangled_signature: str
     static_shared: int
     thread_bound: int | None
+    cooperative: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,6 +137,7 @@ def _compile(compiler: Compiler, source: Source, names: Sequence[str]) -> bytes:
             mangled_signature=assembly.target(f"__aiogpu_signature_{index}"),
             static_shared=assembly.shared_bytes(entry, rewritten.dynamic_arrays),
             thread_bound=assembly.thread_bound(entry),
+            cooperative=assembly.synchronizes_grid(entry),
         )
         for index in range(len(names))
     ]

@@ -92,6 +92,7 @@ def _function(source: Source, name: str, kernel: Kernel, library: ctypes.CDLL) -
         local_bytes=0,
         owner=library,
         residency=lambda: _ONE_BLOCK,
+        cooperative=kernel.cooperative,
     )
 
 

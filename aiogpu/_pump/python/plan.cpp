@@ -34,9 +34,8 @@ using LayoutFields = std::tuple<ParameterKind, std::uint32_t, std::uint32_t, Ele
                                 std::uint32_t, std::uint32_t, Mode>;
 using Triple = std::array<std::uint32_t, 3>;
 
-}  // namespace
-
-std::optional<Geometry> Plan::geometry(const LaunchShape& shape, std::uint64_t& threads) const {
+std::optional<Geometry> choose_geometry(const Limits& limits, const LaunchShape& shape,
+                                        std::uint64_t& threads) {
   Dimensions grid, block, size;
   std::uint64_t shared;
   threads = 0;
@@ -63,6 +62,13 @@ std::optional<Geometry> Plan::geometry(const LaunchShape& shape, std::uint64_t& 
   if (block[0] * block[1] * block[2] > limits.max_threads) return {};
   geometry.shared = shared;
   return geometry;
+}
+
+}  // namespace
+
+std::optional<Geometry> Plan::geometry(const LaunchShape& shape, std::uint64_t& threads) const {
+  if (kernel.attributes.any()) return {};  // _work/geometry.py has more to check
+  return choose_geometry(limits, shape, threads);
 }
 
 nb::object find_plan(nb::handle kernel, nb::handle device_key) {
@@ -104,12 +110,15 @@ void define_plan(nb::module_& module) {
         plan.function = function;
         plan.array_types = {device_array_type, host_array_type, ordinal};
         plan.kernel.module = module_address;
+        const auto cluster = nb::cast<std::optional<Triple>>(function.attr("cluster"));
+        plan.kernel.attributes = {nb::cast<bool>(function.attr("cooperative")),
+                                  cluster.value_or(Triple{})};
       };
 
   const auto geometry = [](const Plan& plan, nb::handle size, nb::handle grid, nb::handle block,
                            nb::handle shared) -> nb::object {
     std::uint64_t threads;
-    const auto chosen = plan.geometry({size, grid, block, shared}, threads);
+    const auto chosen = choose_geometry(plan.limits, {size, grid, block, shared}, threads);
     if (!chosen) return nb::none();
     const auto triple = [](const std::uint32_t* axes) {
       return nb::make_tuple(axes[0], axes[1], axes[2]);

@@ -151,11 +151,6 @@ def test_a_missing_kernel_is_blamed():
         ("__global__ void k(cudaTextureObject_t t) {}", "needs cudaTextureObject_t"),
         ("__device__ int absent(); __global__ void k() { absent(); }", "absent"),
         ("__global__ void k() { __shared__ volatile int s[12289]; s[0] = 1; }", "49156 bytes"),
-        (
-            "#include <cooperative_groups.h>\n"
-            "__global__ void k() { cooperative_groups::this_grid().sync(); }",
-            "cannot synchronize a grid",
-        ),
     ],
 )
 def test_what_cannot_run_says_so(text, message):

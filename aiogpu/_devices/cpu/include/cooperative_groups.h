@@ -14,13 +14,11 @@ struct thread_block {
   static dim3 group_dim() { return blockDim; }
 };
 
+// A kernel that can reach this function gets a cooperative launch, which here is of one block.
+__noinline__ inline void __aiogpu_sync_grid() { __syncthreads(); }
+
 struct grid_group {
-  template <bool _Possible = false>
-  static void sync() {
-    static_assert(_Possible,
-                  "the CPU device cannot synchronize a grid, because it runs one block at a time: "
-                  "split the kernel in two");
-  }
+  static void sync() { __aiogpu_sync_grid(); }
   static unsigned long long block_rank() {
     return blockIdx.x + gridDim.x * (blockIdx.y + 1ull * gridDim.y * blockIdx.z);
   }
