@@ -16,9 +16,10 @@ triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
 from support import triton_kernels as kernels  # noqa: E402
+from support import triton_layers as layers  # noqa: E402
 
 # Translating needs of a device only its name, and what arrays are.
-GPU = types.SimpleNamespace(key="cuda:0", describe=describe_host)
+GPU = types.SimpleNamespace(key="cuda:0", has_cuda_streams=True, describe=describe_host)
 CHIP = 90
 
 
@@ -70,7 +71,7 @@ def test_a_launch_is_specialized_as_triton_would(kernel, args):
     _, kinds, constants, attributes = kernel._pack_args(backend, {}, *bind(*as_triton_takes(args)))
     ours = translated(kernel, args).kernel.module._source.specialization
     assert (ours.types, ours.constants) == (kinds, constants)
-    assert ours.attributes == {path: each for path, each in attributes.items() if each}
+    assert ours.divisors == {path: each[0][1] for path, each in attributes.items() if each}
 
 
 def test_a_kernel_is_shared_only_by_launches_that_compile_alike():
@@ -130,6 +131,12 @@ def test_the_block_and_the_shared_memory_come_from_the_compiler():
     assert not code.writes_computed_addresses
 
 
+def test_block_pointers_are_followed_through_a_loop():
+    half = aligned("f2")
+    code = compiled(layers.attention.fn, (half, half, half, half, 0.5, 64, 16, 16))
+    assert [each.const for each in code.signature.parameters[:4]] == [True, True, True, False]
+
+
 def test_a_pointer_is_const_only_if_nothing_can_write_through_it():
     code = compiled(kernels.writes_every_way, (*[aligned("i4")] * 12, 7))
     assert [each.name for each in code.signature.parameters if each.const] == [
@@ -147,6 +154,22 @@ def test_heuristics_and_a_single_config_set_the_constants():
     wanted = launch.kernel.module._source.specialization
     assert (wanted.constants, wanted.options["num_warps"]) == ({(4,): 32}, 2)
     assert launch.grid == (4 * 2,)
+
+
+def test_pruning_finds_an_argument_by_position_and_by_keyword():
+    def prune(configs, named, **keywords):
+        return [each for each in configs if named["n"] == keywords["n"] < each.kwargs["BLOCK"]]
+
+    configs = [triton.Config({"BLOCK": size}) for size in (32, 64, 128, 256)]
+    by = {"early_config_prune": prune, "perf_model": lambda n, BLOCK, **_: BLOCK % n, "top_k": 2}
+    launch = translated(triton.autotune(configs, ["n"], by)(kernels.add), (X, X, X, 50))
+    assert [each.kwargs["BLOCK"] for each in launch._launches] == [256, 64]
+
+
+def test_an_unknown_version_of_triton_is_refused(monkeypatch):
+    monkeypatch.setattr(triton, "__version__", "4.0.0+git1")
+    with pytest.raises(ArgumentError, match=r"but this is 4\.0\.0.* capture"):
+        translated(kernels.fresh(kernels.put), (X, 1))
 
 
 def test_what_triton_cannot_compile_or_we_cannot_launch_is_a_compile_error():
@@ -188,7 +211,7 @@ class OwnLauncher(triton.JITFunction):
         (kernels.put, {"out": X, "value": 1, "warps": 1}, "no parameter 'warps'"),
         (kernels.put, (X, "1"), "argument 'value' has type str"),
         (kernels.put, (aligned("c8"), 1), "array of complex64, which Triton lacks"),
-        (kernels.put, (aiogpu.Pointer(16), 1), "Pointer, which has no dtype"),
+        (kernels.put, (aiogpu.Pointer(16), 1), "has type Pointer. Pass an array"),
         (kernels.put_constant, (X, [1]), "is a list, which cannot be a constant"),
         (kernels.put_constant, (X, ([1],)), "is a list, which cannot be a constant"),
         (with_pre_run_hook(), (X, 1), "has a pre-run hook, which launch does not support"),

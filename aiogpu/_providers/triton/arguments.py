@@ -2,18 +2,19 @@
 
 Triton compiles a kernel again for each combination of constants and types, and for whether each
 integer and address is a multiple of 16. `None`, and an integer equal to 1, become constants. These
-are Triton's own rules, written out because its binder takes only PyTorch's tensors.
+are Triton's own rules, written out because its binder takes only PyTorch's tensors, and its
+first call would stall the loop while it imports PyTorch.
 """
 
-import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiogpu._program.arguments import Arg, Pointer
+from aiogpu._program.arguments import Arg
 from aiogpu._providers.provider import cached_by_type, is_subclass
+from aiogpu._third_party.triton_internals import Declared, is_constant_type
 from aiogpu._work.arrays import Space
 from aiogpu._work.values import Mismatch
 
@@ -43,27 +44,26 @@ class TupleKey(NamedTuple):
     kind: type
 
 
-@dataclass(frozen=True, slots=True)
 class Rule:
-    """What a kernel's definition says about one parameter."""
+    """A parameter's keys in pairs: for a value that is not a multiple of 16, and one that is."""
 
-    name: str
-    is_constexpr: bool
-    annotation: str
-    """The type that it has whatever is passed, or ""."""
-    specializes: bool
-    on_alignment: bool
+    def __init__(self, declared: Declared) -> None:
+        self.name, self.is_constexpr = declared.name, declared.is_constexpr
+        self.annotation, self.on_alignment = declared.annotation, declared.on_alignment
+        self.folds_one = declared.specializes and not declared.annotation
+        self.int32 = self.keys("i32")
+        self.pointers: dict[object, tuple[str, str]] = {}  # by dtype
 
-    @classmethod
-    def of(cls, parameter: Any) -> "Rule":
-        specializes = not parameter.do_not_specialize
-        return cls(
-            parameter.name,
-            parameter.is_constexpr,
-            parameter.annotation_type.replace("*k", "*"),
-            specializes,
-            specializes and not parameter.do_not_specialize_on_alignment,
-        )
+    def keys(self, inferred: str) -> tuple[str, str]:
+        name = self.annotation or inferred
+        is_whole = name != "u1" and not name.startswith(("fp", "bf"))
+        return name, name + DIVISIBLE if self.on_alignment and is_whole else name
+
+    def add_pointer_keys(self, dtype: object) -> tuple[str, str]:
+        name = str(dtype).removeprefix("torch.")
+        if name not in _ELEMENT_TYPES:
+            raise Mismatch(f"is an array of {name}, which Triton lacks. View it as another dtype.")
+        return self.pointers.setdefault(dtype, self.keys("*" + _ELEMENT_TYPES[name]))
 
 
 def specialize(value: Any, rule: Rule, passed: list[Any], space: Space) -> Key:
@@ -93,9 +93,7 @@ def specializer_for(kind: type) -> Callable[[Any, Rule, list[Any], Space], Key]:
         return _tensor
     if is_subclass(kind, "cupy", "ndarray"):
         return _cupy_array
-    if is_subclass(kind, "triton.language", "constexpr") or is_subclass(
-        kind, "triton", "JITFunction"
-    ):
+    if is_constant_type(kind):
         return _constant
     for base, specializer in _BY_BASE_CLASS.items():
         if issubclass(kind, base):
@@ -121,15 +119,11 @@ def _float(value: float, rule: Rule, passed: list[Any], space: Space) -> Key:
 
 
 def _integer(value: int, rule: Rule, passed: list[Any], space: Space) -> Key:
-    name = rule.annotation
-    if not name:
-        if value == 1 and rule.specializes:
-            return 1
-        name = "i32" if -(2**31) <= value < 2**31 else "i64" if value < 2**63 else "u64"
+    if value == 1 and rule.folds_one:
+        return 1
     passed.append(value)
-    if value % DIVISOR or not rule.on_alignment or name.startswith(("fp", "bf")) or name == "u1":
-        return name
-    return name + DIVISIBLE
+    keys = rule.int32 if -(2**31) <= value < 2**31 else rule.keys("i64" if value < 2**63 else "u64")
+    return keys[not value % DIVISOR]
 
 
 def _numpy_scalar(value: np.generic, rule: Rule, passed: list[Any], space: Space) -> Key:
@@ -149,12 +143,14 @@ def _tensor(value: Any, rule: Rule, passed: list[Any], space: Space) -> Key:
     except RuntimeError as error:
         raise Mismatch(f"is not a dense tensor ({error}). Pass x.to_dense().") from None
     passed.append(value if is_contiguous else Arg(value, strided=True))
-    return _pointer_key(rule, value.dtype, address)
+    keys = rule.pointers.get(value.dtype) or rule.add_pointer_keys(value.dtype)
+    return keys[not address % DIVISOR]
 
 
 def _cupy_array(value: Any, rule: Rule, passed: list[Any], space: Space) -> Key:
     passed.append(value if value.flags.c_contiguous else Arg(value, strided=True))
-    return _pointer_key(rule, value.dtype, value.data.ptr)
+    keys = rule.pointers.get(value.dtype) or rule.add_pointer_keys(value.dtype)
+    return keys[not value.data.ptr % DIVISOR]
 
 
 def _any_array(value: Any, rule: Rule, passed: list[Any], space: Space) -> Key:
@@ -167,17 +163,9 @@ def _any_array(value: Any, rule: Rule, passed: list[Any], space: Space) -> Key:
             "them, or declare the parameter tl.constexpr."
         )
     passed.append(value if array.strides is None else Arg(value, strided=True))
-    return _pointer_key(rule, array.dtype_name or array.native_dtype, array.address)
-
-
-def _pointer(value: Pointer, rule: Rule, passed: list[Any], space: Space) -> Key:
-    if not rule.annotation:
-        raise Mismatch(
-            "is a Pointer, which has no dtype. Pass an array, or annotate the parameter, as in "
-            "x: tl.pointer_type(tl.float32)."
-        )
-    passed.append(value)
-    return _pointer_key(rule, None, value.address)
+    dtype = array.dtype_name or array.native_dtype
+    keys = rule.pointers.get(dtype) or rule.add_pointer_keys(dtype)
+    return keys[not array.address % DIVISOR]
 
 
 def _wrapped(value: Arg, rule: Rule, passed: list[Any], space: Space) -> Key:
@@ -191,19 +179,6 @@ def _wrapped(value: Arg, rule: Rule, passed: list[Any], space: Space) -> Key:
     return key
 
 
-def _pointer_key(rule: Rule, dtype: Any, address: int) -> Key:
-    name = rule.annotation or _pointer_type(dtype)
-    return name if address % DIVISOR or not rule.on_alignment else name + DIVISIBLE
-
-
-@functools.lru_cache(maxsize=256)
-def _pointer_type(dtype: Any) -> str:
-    name = str(dtype).removeprefix("torch.")
-    if name not in _ELEMENT_TYPES:
-        raise Mismatch(f"is an array of {name}, which Triton lacks. View it as another dtype.")
-    return "*" + _ELEMENT_TYPES[name]
-
-
 _BY_BASE_CLASS: dict[type, Callable[[Any, Rule, list[Any], Space], Key]] = {
     type(None): _constant,
     bool: _bool,
@@ -213,5 +188,4 @@ _BY_BASE_CLASS: dict[type, Callable[[Any, Rule, list[Any], Space], Key]] = {
     np.bool_: _numpy_scalar,
     tuple: _tuple,
     Arg: _wrapped,
-    Pointer: _pointer,
 }

@@ -1,25 +1,27 @@
 """Follows a Triton launch through the kernel's decorators, down to one specialization."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from aiogpu._devices.device import Device
 from aiogpu._errors import ArgumentError
+from aiogpu._program.arguments import Arg
 from aiogpu._program.module import BoundKernel, Kernel
-from aiogpu._providers.provider import Provider, Untuned, cached_by_type, is_subclass
-from aiogpu._providers.triton.autotuning import UntunedLaunch, chosen_config, configured
-from aiogpu._providers.triton.function import JitFunction, unsupported, unwrapped
+from aiogpu._providers.provider import Provider, Untuned
+from aiogpu._providers.triton.autotuning import UntunedLaunch
+from aiogpu._providers.triton.function import JitFunction
+from aiogpu._third_party.triton_internals import Heuristics, Jit, Tuner, is_kernel_type, take_apart
+
+Layers = Sequence[Tuner | Heuristics]
 
 # Ours is stored on Triton's object, so that the loaded code lives just as long as that does.
-_ATTRIBUTE = "_aiogpu_function"
+_ATTRIBUTE = "_aiogpu_parts"
 
 
 class TritonProvider(Provider):
     def recognizes(self, kind: type) -> bool:
-        return is_subclass(kind, "triton", "KernelInterface") or is_subclass(
-            kind, "triton.runtime.interpreter", "InterpretedFunction"
-        )
+        return is_kernel_type(kind)
 
     def kernel(self, candidate: Any) -> Kernel:
         raise ArgumentError(
@@ -30,8 +32,8 @@ class TritonProvider(Provider):
 
     def translate(self, launch: BoundKernel, device: Device) -> BoundKernel | Untuned:
         kernel, args, size, grid, block, shared_mem = launch
-        function = _function_of(kernel)
-        if device.key == "cpu":
+        function, layers = _parts(kernel)
+        if not device.has_cuda_streams:
             raise ArgumentError(
                 f"The CPU device cannot run {function.name}, which is a Triton kernel. Use a GPU."
             )
@@ -40,61 +42,54 @@ class TritonProvider(Provider):
                 f"{function.name}: give a Triton kernel grid= alone. Its block and shared memory "
                 "follow from num_warps and the code."
             )
-        return _bind(function, kernel, _named(function, args), grid, device)
+        named, wrapped = _named(function, args), {}
+        if Arg in map(type, named.values()):
+            # A grid function, a heuristic and the tuner expect the values themselves.
+            wrapped = {name: each for name, each in named.items() if type(each) is Arg}
+            named |= {name: each.value for name, each in wrapped.items()}
+        return _bind(function, layers, wrapped, grid, device, named)
 
 
 def _bind(
-    function: JitFunction, kernel: Any, named: dict[str, Any], grid: Any, device: Device
+    function: JitFunction,
+    layers: Layers,
+    wrapped: dict[str, Arg],
+    grid: Any,
+    device: Device,
+    named: dict[str, Any],
 ) -> BoundKernel | Untuned:
-    while (role := _role(type(kernel))) != "jit":
-        if role == "heuristics":
-            for name, heuristic in kernel.values.items():
-                named[name] = heuristic(unwrapped(named))
-        elif (config := chosen_config(function.name, kernel, named)) is not None:
-            named = configured(function.name, named, config)
+    for layer in layers:
+        if not isinstance(layer, Tuner):
+            for name, heuristic in layer.items():
+                named[name] = heuristic(named)
+        elif (config := layer.chosen(layer.key(named))) is not None:
+            named = layer.configured(named, config)
         else:
-            bind = functools.partial(_bind, function, kernel.fn, grid=grid, device=device)
-            return UntunedLaunch(function.name, kernel, named, bind)
-        kernel = kernel.fn
-    return function.bind(named, grid, device)
+            inner = layers[layers.index(layer) + 1 :]
+            bind = functools.partial(_bind, function, inner, wrapped, grid, device)
+            return UntunedLaunch(function.name, layer, named, grid, bind)
+    return function.bind(named, wrapped, grid, device)
 
 
-def _function_of(kernel: Any) -> JitFunction:
-    function: JitFunction | None = getattr(kernel, _ATTRIBUTE, None)
-    if function is None:
-        roles, inner = [], kernel
-        while (role := _role(type(inner))) in ("autotune", "heuristics"):
-            roles.append(role)
-            inner = inner.fn
-        name = getattr(inner, "__name__", type(inner).__name__)
-        if role != "jit" or inner.is_gluon():
-            raise unsupported(name, f"has type {type(inner).__name__}")
-        if roles.count("autotune") > 1:
-            raise unsupported(name, "is autotuned twice")
-        function = JitFunction(inner) if inner is kernel else _function_of(inner)
-        setattr(kernel, _ATTRIBUTE, function)
-    return function
-
-
-@cached_by_type
-def _role(kind: Any) -> str | None:
-    """None for a class with a way of launching of its own, which we would bypass."""
-    from triton.runtime import Autotuner, Heuristics, JITFunction
-
-    roles = {JITFunction.run: "jit", Autotuner.run: "autotune", Heuristics.run: "heuristics"}
-    return roles.get(getattr(kind, "run", None))
+def _parts(kernel: Any) -> tuple[JitFunction, Layers]:
+    parts: tuple[JitFunction, Layers] | None = getattr(kernel, _ATTRIBUTE, None)
+    if parts is None:
+        layers, inner = take_apart(kernel)
+        parts = _parts(inner)[0] if layers else JitFunction(Jit(inner)), layers
+        setattr(kernel, _ATTRIBUTE, parts)
+    return parts
 
 
 def _named(function: JitFunction, args: Any) -> dict[str, Any]:
     names = function.parameter_names
-    if isinstance(args, tuple | list):
+    if isinstance(args, (tuple, list)):
         if len(args) > len(names):
             raise ArgumentError(
                 f"{function.name}({', '.join(names)}) takes {len(names)} arguments, but got "
                 f"{len(args)}. To give options such as num_warps, pass a dict."
             )
-        return dict(zip(names, args, strict=False))
-    if isinstance(args, Mapping):
+        return dict(zip(names, args))  # noqa: B905, since a keyword would slow every launch
+    if isinstance(args, (dict, Mapping)):
         return dict(args)
     raise ArgumentError(
         f"{function.name}: args has type {type(args).__name__}. Pass a tuple, as in (x,), or a "

@@ -1,7 +1,7 @@
 """One specialization of a Triton kernel, which Triton compiles when a device first needs it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,9 +11,7 @@ from aiogpu._program.signature import Kind, Parameter, Signature
 from aiogpu._program.source import Entry, Image, ProvidedSource
 from aiogpu._providers.triton.arguments import DIVISIBLE, DIVISOR, Key, TupleKey
 from aiogpu._providers.triton.writes import Writes, find_writes
-
-SCRATCH_NAMES = ("global_scratch", "profile_scratch")
-"""Triton adds these pointers after a kernel's own parameters. We pass them as zeros."""
+from aiogpu._third_party.triton_internals import SCRATCH_NAMES, Binary, Jit
 
 _KINDS: dict[str, tuple[Kind, str]] = {
     "i": ("int", "int"),
@@ -30,7 +28,7 @@ class Specialization:
 
     types: dict[str, Any] = field(default_factory=dict)
     constants: dict[tuple[int, ...], Any] = field(default_factory=dict)
-    attributes: dict[tuple[int, ...], Any] = field(default_factory=dict)
+    divisors: dict[tuple[int, ...], int] = field(default_factory=dict)
     parameters: list[Parameter] = field(default_factory=list)
     """Those of the compiled kernel, without the scratch pointers."""
     options: dict[str, Any] = field(default_factory=dict)
@@ -51,7 +49,7 @@ class Specialization:
             return "constexpr"
         type_name, divisible = key.removesuffix(DIVISIBLE), key.endswith(DIVISIBLE)
         if divisible:
-            self.attributes[path] = [["tt.divisibility", DIVISOR]]
+            self.divisors[path] = DIVISOR
         parameter = _parameter(name, type_name, divisible)
         self.parameters.append(_as_const(parameter) if const else parameter)
         return type_name.replace("*", "*k") if const else type_name
@@ -68,7 +66,7 @@ class Compiled:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TritonSource(ProvidedSource):
-    function: Any
+    jit: Jit
     specialization: Specialization
     compiled: dict[int, Compiled] = field(default_factory=dict)
     """By compute capability, such as 90."""
@@ -106,50 +104,37 @@ class TritonSource(ProvidedSource):
         )
         return replace(program, functions={self.name: function})
 
-    def _run_compiler(self, chip: int) -> Any:
-        import triton
-        from triton.backends.compiler import GPUTarget
-
+    def _run_compiler(self, chip: int) -> Binary:
         wanted = self.specialization
-        source = triton.compiler.ASTSource(
-            self.function, wanted.types, wanted.constants, wanted.attributes
-        )
-        debug = wanted.options.get("debug", self.function.debug) or triton.knobs.runtime.debug
         try:
-            return triton.compile(
-                source, GPUTarget("cuda", chip, 32), wanted.options | {"debug": debug}
+            return self.jit.compile(
+                wanted.types, wanted.constants, wanted.divisors, wanted.options, chip
             )
         except Exception as error:  # Triton raises many kinds, AssertionError among them
             raise CompileError(f"Triton cannot compile {self.name}.", _log(error)) from error
 
-    def _describe(self, kernel: Any, chip: int) -> Compiled:
-        metadata, parameters = kernel.metadata, self.specialization.parameters
-        if any(getattr(metadata, f"{name}_size") for name in SCRATCH_NAMES):
+    def _describe(self, binary: Binary, chip: int) -> Compiled:
+        parameters = self.specialization.parameters
+        if binary.needs_scratch:
             raise CompileError(
                 f"The Triton kernel {self.name} needs memory from Triton's allocator, as "
                 "tl.make_tensor_descriptor does. Call it inside capture or run."
             )
-        writes = _writes(kernel.asm, len(parameters))
+        everything = Writes(frozenset(range(len(parameters))), computed_addresses=True)
+        writes = everything if binary.ir is None else find_writes(binary.ir)
         own = [
             each if i in writes.parameters else _as_const(each) for i, each in enumerate(parameters)
         ]
         scratch = [_parameter(name, "u64", divisible=False) for name in SCRATCH_NAMES]
         signature = Signature(self.name, (*own, *scratch))
-        entries = {self.name: Entry(metadata.name, signature)}
+        entries = {self.name: Entry(binary.symbol, signature)}
         return Compiled(
-            Image("cubin", kernel.asm["cubin"], f"sm_{chip}", entries),
+            Image("cubin", binary.cubin, f"sm_{chip}", entries),
             signature,
-            threads=metadata.num_warps * metadata.warp_size,
-            shared=metadata.shared,
-            writes_computed_addresses=writes.computed_addresses,
+            binary.threads,
+            binary.shared,
+            writes.computed_addresses,
         )
-
-
-def _writes(stages: Mapping[str, Any], count: int) -> Writes:
-    # TRITON_STORE_BINARY_ONLY keeps no IR.
-    return (
-        find_writes(stages["ttir"]) if "ttir" in stages else Writes(frozenset(range(count)), True)
-    )
 
 
 def _parameter(name: str, type_name: str, divisible: bool) -> Parameter:
