@@ -42,9 +42,11 @@ __device__ aiogpu_is<1> aiogpu_try(aiogpu_list<aiogpu_a...>, aiogpu_list<aiogpu_
 template <class aiogpu_t>
 __device__ aiogpu_is<0> aiogpu_try(...);
 
+// Every conversion is for rvalues, so that a constructor template that takes anything is never the
+// better match. Choosing it could instantiate its body.
 struct aiogpu_any {
   template <class aiogpu_u>
-  __device__ operator aiogpu_u() const;
+  __device__ operator aiogpu_u() &&;
 };
 
 // Whether `count` members, after the first `skip`, can be initialized from an `init`.
@@ -72,10 +74,12 @@ __device__ constexpr aiogpu_code aiogpu_numbers(aiogpu_code aiogpu_kind, aiogpu_
 template <class aiogpu_number>
 struct aiogpu_only {
   template <class aiogpu_u, class = decltype((aiogpu_u*)nullptr == (aiogpu_number*)nullptr)>
-  __device__ operator aiogpu_u() const;
-  // A union would otherwise count as its first member.
-  template <class aiogpu_u, typename aiogpu_if<__is_union(aiogpu_u), int>::aiogpu_type = 0>
-  __device__ operator aiogpu_u() const = delete;
+  __device__ operator aiogpu_u() &&;
+  // A union would otherwise count as its first member, and a class might have a constructor.
+  template <class aiogpu_u, typename aiogpu_if<__is_union(aiogpu_u) || (__is_class(aiogpu_u) &&
+                                                                        !__is_aggregate(aiogpu_u)),
+                                               int>::aiogpu_type = 0>
+  __device__ operator aiogpu_u() && = delete;
 };
 
 // The kind and the size of the numbers, if the struct holds nothing but those at any depth.
@@ -120,11 +124,11 @@ struct aiogpu_matching {
   template <class aiogpu_u,
             typename aiogpu_if<(aiogpu_member<aiogpu_u>::aiogpu_value & aiogpu_mask) == aiogpu_bits,
                                int>::aiogpu_type = 0>
-  __device__ operator aiogpu_u() const;
+  __device__ operator aiogpu_u() &&;
   template <class aiogpu_u,
             typename aiogpu_if<(aiogpu_member<aiogpu_u>::aiogpu_value & aiogpu_mask) != aiogpu_bits,
                                long>::aiogpu_type = 0>
-  __device__ operator aiogpu_u() const = delete;
+  __device__ operator aiogpu_u() && = delete;
 };
 
 // The code of the member after the first `skip`, read a bit at a time.

@@ -56,7 +56,7 @@ aiogpu_class_kind(aiogpu_c<aiogpu_t>*);
 __device__ aiogpu_is<aiogpu_struct> aiogpu_class_kind(...);
 
 template <class aiogpu_t, bool = __is_enum(aiogpu_t)>
-struct aiogpu_kind_of : decltype(aiogpu_class_kind((aiogpu_t*)nullptr)){};
+struct aiogpu_kind_of : decltype(aiogpu_probe::aiogpu_class_kind((aiogpu_t*)nullptr)){};
 template <class aiogpu_t>
 struct aiogpu_kind_of<aiogpu_t, true> : aiogpu_kind_of<__underlying_type(aiogpu_t)> {};
 
