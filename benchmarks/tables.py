@@ -311,3 +311,20 @@ def pools(figures):
     takeovers = grid(figures, "from", losses, columns, "pool.takeover.{row}.{column}")
     renewal = f"A new spare is ready after {show(figures, 'pool.new_spare.median_s')}."
     return "\n\n".join([versus(figures, rows), takeovers, renewal])
+
+
+def triton_kernels(figures):
+    kernels = {
+        "add": "a vector sum",
+        "tuned_add": "the same, autotuned",
+        "tuned_matmul": "an autotuned matrix product with 15 parameters",
+    }
+    rows = [
+        (f"{title}, {crowd}", key.format("aiogpu"), key.format("poll_0"), "Triton and polling")
+        for crowd, figure in (("256 tasks", "tasks.{}.per_s"), ("one task", "alone.{}.mean_us"))
+        for name, title in kernels.items()
+        for key in [f"triton_kernels.{name}.{figure}"]
+    ]
+    stall = max((f"triton_kernels.{name}.first.stall_ms" for name in kernels), key=figures.get)
+    note = f"While they compiled and were tuned, the longest loop stall was {show(figures, stall)}."
+    return f"{versus(figures, rows)}\n\n{note}"

@@ -166,7 +166,8 @@ def _pack_raw(parameter: Parameter, value: object) -> bytes:
         example += f" or np.float{8 * size}(...)" if size in (2, 4, 8) else ""
         raise Mismatch(
             f"is {_describe(value)}, but compiled code shows only that the parameter has {size} "
-            f"bytes. Pass {example}, or declare its type with Module(..., signatures=...)."
+            f"bytes. Pass {example}, or declare its type with Module(..., signatures=...) or "
+            "as_kernel(..., signature=...)."
         )
     else:
         raise _wrong_type(parameter, value, f"Pass a NumPy structured scalar or {size} bytes.")
