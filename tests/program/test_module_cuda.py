@@ -8,7 +8,7 @@ import threading
 import numpy as np
 import pytest
 
-from aiogpu._devices.cuda import discovery, loader
+from aiogpu._devices.cuda import discovery, driver, loader
 from aiogpu._errors import AiogpuError, ArgumentError, CompileError
 from aiogpu._program.compiling import nvrtc
 from aiogpu._program.module import Module
