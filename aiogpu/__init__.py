@@ -5,6 +5,7 @@ from aiogpu._devices.loader import DeviceProperties
 from aiogpu._errors import (
     AiogpuError,
     ArgumentError,
+    CaptureError,
     CompileError,
     DependencyError,
     DeviceFault,
@@ -19,6 +20,7 @@ from aiogpu._pool.local.pool import Pool, WorkerStatus
 from aiogpu._program.arguments import Arg, Pointer
 from aiogpu._program.module import BoundKernel, Kernel, Module
 from aiogpu._providers.registry import as_kernel
+from aiogpu._runtime.capture.captured import Captured
 from aiogpu._runtime.default import current_runtime, launch
 from aiogpu._runtime.graph import Copy, Graph
 from aiogpu._runtime.module_methods import KernelInfo
@@ -33,6 +35,8 @@ __all__ = [
     "ArgumentError",
     "Batcher",
     "BoundKernel",
+    "CaptureError",
+    "Captured",
     "CompileError",
     "Copy",
     "DependencyError",

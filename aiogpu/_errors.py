@@ -57,3 +57,7 @@ def _excerpt(log: str) -> str:
     start = max(0, min(next(errors, 0), len(lines) - _LOG_LINES))
     shown = "\n".join(line[:_LOG_COLUMNS] for line in lines[start : start + _LOG_LINES])
     return log if shown == log else f"{shown}\n[Cut. The error's `log` has all {len(lines)} lines.]"
+
+
+class CaptureError(AiogpuError):
+    """A function cannot be captured, or its replays would not give its results."""

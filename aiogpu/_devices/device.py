@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from aiogpu import _pump
+from aiogpu._devices.graphs import Arrays
 from aiogpu._devices.library import Library
 from aiogpu._stats import MemoryStats
 from aiogpu._work.arrays import Array, External
@@ -68,7 +69,10 @@ class Device(Protocol):
     library: Library
     target: Target
     memory: Memory
+    arrays: Arrays
     default_stream: External
+    call_stream: int
+    """Where calls of library code run."""
 
     def open(self) -> None:
         """Blocks. Any thread may call it, any number of times."""
@@ -88,14 +92,17 @@ class Device(Protocol):
     def drops_freely(self, value: object) -> bool:
         """Whether dropping the last reference to `value` is known not to block."""
 
-    def using_stream(self, stream: int) -> AbstractContextManager[None]:
-        """Makes a pooled stream the current one."""
+    def using_stream(self, stream: int, *, may_block: bool = True) -> AbstractContextManager[None]:
+        """Makes one of our streams the current one, for a call of library code."""
 
-    def adopt(self, value: Any, callers: External, on_drop: Callable[[object], None]) -> Any:
-        """Make one of a function's results safe to use on the streams `callers`.
+    def hand_over(self, value: Any) -> Any:
+        """One of a call's results, as its caller should get it. May block."""
 
-        If its memory must outlive it, `on_drop` gets that memory, on any thread.
-        """
+    def wait_for_driver(self) -> None:
+        """Blocks for as long as something, such as a module load, holds up every thread."""
+
+    def replay_error(self, status: int) -> BaseException | None:
+        """What a captured function raised, on a device that replays one by calling it."""
 
     def start_range(self, name: str) -> Callable[[], None]:
         """Open a profiler range, and return what closes it."""

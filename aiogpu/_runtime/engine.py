@@ -15,9 +15,10 @@ from aiogpu._devices.device import Device
 from aiogpu._errors import ArgumentError, DeviceFault, Overloaded, RuntimeClosed
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._loops.loop import Loop, WorkView, listen, wrong_loop
-from aiogpu._pump import Frontend, Streams, Ticket, Work
+from aiogpu._pump import Cause, Frontend, Streams, Ticket, Work
 from aiogpu._runtime import debugging, outcomes
 from aiogpu._runtime.admission import Admission, Lease, OwnStream, Priority
+from aiogpu._runtime.call_queue import CallQueue
 from aiogpu._runtime.delivery import Delivery
 from aiogpu._runtime.held import Held
 from aiogpu._runtime.options import Options, usable_cores
@@ -66,6 +67,7 @@ class Engine:
         # These return None, having done nothing, unless all is plainly right.
         self.fast_launch, self.fast_replay = frontend.launch, frontend.replay
         self.expect_launches, self.tickets = frontend.expect_launches, frontend.tickets
+        self.batch_counters = frontend.batch_counters
         self.collect = frontend.collect
         self.waiters = Waiters(frontend, loop, options.max_pending)
         self._delivery = Delivery(
@@ -75,11 +77,11 @@ class Engine:
         for observer in (options.nvtx and self._mark_range, spans, self._origins):
             if observer:
                 self.observe(observer)
-        # Apart, so that slow compiles or functions hold up no allocation.
+        # Apart, so that slow compiles hold up no allocation.
         self.gil_yield = GilYield(loop)
-        self.loaders = Workers("load", 4, loop, self.gil_yield)
-        self.allocators = Workers("memory", 2, loop, self.gil_yield)
-        self.callers = Workers("run", options.max_streams + 4, loop, self.gil_yield)
+        self.loaders = Workers("load", 4, loop, self.gil_yield, frontend.check_health)
+        self.allocators = Workers("memory", 2, loop, self.gil_yield, frontend.check_health)
+        self._call_queues: dict[str | int, CallQueue] = {}
         loop.watch(frontend.descriptor, frontend.on_wake)
 
     # Changes of state
@@ -115,12 +117,12 @@ class Engine:
             )
         self.loop.unwatch(frontend.descriptor)
         frontend.detach()
-        for workers in (self.loaders, self.allocators, self.callers):
+        for workers in self._threads:
             workers.close()
 
     def join(self, timeout: float) -> bool:
         """Whether every thread has ended. It is also what ends the CPU device's streams."""
-        pools = (self.loaders, self.allocators, self.callers)
+        pools = self._threads
         return self._frontend.join(int(timeout * 1e9)) and all(each.ended for each in pools)
 
     def stop_threads(self, pump_deadline: float, loader_deadline: float) -> None:
@@ -129,6 +131,10 @@ class Engine:
         self.loaders.abandon()
         self._frontend.join(int(max(pump_deadline - time.monotonic(), 0) * 1e9))
         self.loaders.join(loader_deadline)
+
+    @property
+    def _threads(self) -> tuple[Workers | CallQueue, ...]:
+        return self.loaders, self.allocators, *self._call_queues.values()
 
     def _advance(self, state: State) -> None:
         self.state = max(self.state, state)
@@ -140,6 +146,11 @@ class Engine:
     def inherited(self) -> bool:
         """Whether this process is a fork of the one that opened the engine."""
         return self._frontend.inherited
+
+    @property
+    def is_healthy(self) -> bool:
+        """It asks the device, since another library may have broken it."""
+        return self.state <= State.OPEN and not self.inherited and self._frontend.check_health()
 
     @property
     def is_idle(self) -> bool:
@@ -249,6 +260,14 @@ class Engine:
         """Control of an operation that was submitted as held, or that will be granted a stream."""
         return Held(self._frontend, future._ticket)
 
+    def call_queue(self, owner: str | int) -> CallQueue:
+        """For "run", for "capture", or for the handle of a leased stream."""
+        if owner not in self._call_queues:
+            name = owner if isinstance(owner, str) else "lease"
+            queue = CallQueue(name, self.device, self.gil_yield, overlaps=owner == "run")
+            self._call_queues[owner] = queue
+        return self._call_queues[owner]
+
     def reorder(self) -> None:
         self._frontend.reorder()
 
@@ -284,6 +303,8 @@ class Engine:
     def _error_for(self, ticket: Ticket) -> BaseException:
         if self.open_error is not None:
             return outcomes.duplicate(self.open_error)
+        if ticket.cause is Cause.REFUSED and (error := self.device.replay_error(ticket.status)):
+            return outcomes.duplicate(error)
         return outcomes.error_for(ticket, self._describe, self.fault or "")
 
     def _describe(self, status: int) -> str:

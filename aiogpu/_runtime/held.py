@@ -3,13 +3,16 @@
 An operation is held when it is submitted with `held=True`, and again when the pump grants it a
 stream. It stays held until `proceed`, `drop` or `fail`. A step that raises fails its own operation
 and no other, so none is left held for ever.
+
+A call is granted no stream, only leave to begin. The thread that makes it then uses `begin_call`,
+and `end_call` or `fail_call`, without going back to the loop.
 """
 
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from aiogpu._pump import Frontend, Ticket, Verdict, Work
+from aiogpu._pump import Frontend, Ticket, Verdict, Work, begin_call, end_call
 from aiogpu._runtime.workers import Workers
 from aiogpu._work.arrays import External
 
@@ -19,10 +22,11 @@ T = TypeVar("T")
 class Held:
     """The only caller of the pump's `amend` and `resume`. Use it on the loop's thread."""
 
-    __slots__ = ("_frontend", "ticket")
+    __slots__ = ("_frontend", "_is_calling", "ticket")
 
     def __init__(self, frontend: Frontend, ticket: Ticket) -> None:
         self._frontend, self.ticket = frontend, ticket
+        self._is_calling = False
 
     @property
     def unwanted(self) -> bool:
@@ -36,7 +40,7 @@ class Held:
         except Exception as error:
             self.fail(error)
         except BaseException as interrupt:
-            self.fail(RuntimeError(f"{self.ticket.label} was interrupted by {interrupt!r}"))
+            self.fail(interrupted(self.ticket, interrupt))
             raise
 
     def on_grant(self, step: Callable[[int], object]) -> None:
@@ -69,9 +73,38 @@ class Held:
         self._frontend.resume(self.ticket, Verdict.DROP, 0, ())
 
     def fail(self, error: BaseException) -> None:
+        self._set_error(error)
+        self._frontend.resume(self.ticket, Verdict.FAIL, 0, ())
+
+    # These are for the thread that makes a call, and may block.
+
+    def begin_call(self) -> bool:
+        """False if the call is no longer wanted."""
+        self._is_calling = begin_call(self.ticket)
+        return self._is_calling
+
+    def end_call(self, result: object) -> None:
+        """Resolve to `result` once the device has run what is now on the call's stream."""
+        if not self.ticket.reaped:
+            self.ticket.result = result
+        self._is_calling = False
+        end_call(self.ticket, False)
+
+    def fail_call(self, error: BaseException) -> None:
+        """Does nothing to a call that has ended."""
+        if self._is_calling or self.begin_call():
+            self._set_error(error)
+            self._is_calling = False
+            end_call(self.ticket, True)
+
+    def _set_error(self, error: BaseException) -> None:
         if isinstance(error, StopIteration):  # which a future cannot carry
             error, cause = RuntimeError(f"{self.ticket.label} raised StopIteration"), error
             error.__cause__ = cause
         if not self.ticket.reaped:
             self.ticket.error = error
-            self._frontend.resume(self.ticket, Verdict.FAIL, 0, ())
+
+
+def interrupted(ticket: Ticket, interrupt: BaseException) -> RuntimeError:
+    """For the operation's own caller. The interrupt itself goes on to the loop."""
+    return RuntimeError(f"{ticket.label} was interrupted by {interrupt!r}")

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,10 +16,11 @@ from aiogpu._runtime.admission import Admission, Priority
 from aiogpu._runtime.allocation import produce
 from aiogpu._runtime.engine import Engine
 from aiogpu._runtime.launcher import BATCH, Launcher
-from aiogpu._runtime.run import Calls
+from aiogpu._runtime.run import run
 from aiogpu._work import transfers
 from aiogpu._work.arrays import Array
 
+P = ParamSpec("P")
 T = TypeVar("T")
 After = Iterable[Any] | Any
 """Futures, and CuPy or PyTorch streams and events, that must end well first."""
@@ -34,7 +35,6 @@ class Operations(abc.ABC):
 
     _engine: Engine
     _launcher: Launcher
-    _calls: Calls
 
     @abc.abstractmethod
     def _admit(self, operation: str, priority: Priority, after: After) -> Admission: ...
@@ -158,21 +158,26 @@ class Operations(abc.ABC):
         array.record_access(work, Mode.UPDATE)
         return self._engine.submit(admission, work, [array.owner], array.external)
 
-    def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> LaunchFuture[T]:
-        """Call `fn` on a thread, with a pooled stream current in CuPy and PyTorch.
+    def run(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> LaunchFuture[T]:
+        """Call `fn` on a thread, with a stream current in CuPy and PyTorch.
+
+        Calls share one stream and one thread. Another thread steps in only while a call is
+        blocked on the host. A leased stream has its own.
 
         Resolves to its result once its GPU work is done. Arrays among the arguments count as
         written unless wrapped in `Arg(x, access="read")`. A cancel does not stop a call that has
         begun, but keeps everything it uses alive until it ends.
         """
-        return self._calls.submit(self._admit("run", "normal", ()), fn, args, kwargs, inline=False)
+        return run(self._engine, self._admit("run", "normal", ()), fn, args, kwargs, "run")
 
-    def run_inline(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> LaunchFuture[T]:
+    def run_inline(
+        self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> LaunchFuture[T]:
         """Like `run`, but on the loop's thread, for a function that only enqueues.
 
         It spares the wait for the GIL. Whatever blocks inside `fn` blocks the loop.
         """
-        return self._calls.submit(self._admit("run", "normal", ()), fn, args, kwargs, inline=True)
+        return run(self._engine, self._admit("run", "normal", ()), fn, args, kwargs, "loop")
 
     def wait(self, stream_or_event: Any) -> LaunchFuture[None]:
         """Wait for what is now on a CuPy or PyTorch stream, or for an event."""

@@ -18,6 +18,8 @@ from aiogpu._providers.registry import as_kernel, translate
 from aiogpu._pump import Work
 from aiogpu._runtime import graph, process, registry
 from aiogpu._runtime.admission import Admission, Priority
+from aiogpu._runtime.capture.captured import Captured, capture
+from aiogpu._runtime.capture.settings import Settings
 from aiogpu._runtime.engine import Engine, State
 from aiogpu._runtime.launcher import Launcher
 from aiogpu._runtime.lifecycle import Lifecycle
@@ -25,7 +27,6 @@ from aiogpu._runtime.module_methods import ModuleMethods
 from aiogpu._runtime.operations import NOTHING, After, Operations
 from aiogpu._runtime.options import Options, check_seconds
 from aiogpu._runtime.outcomes import out_of_memory
-from aiogpu._runtime.run import Calls
 from aiogpu._runtime.stream import Stream
 from aiogpu._stats import PendingOperation, Stats
 from aiogpu._work import transfers
@@ -90,14 +91,14 @@ class Runtime(Operations, ModuleMethods):
         self._lifecycle: Lifecycle | None = None
         self._fast_launch: Callable[..., LaunchFuture[None] | None] = lambda *_: None
         if not TYPE_CHECKING:
-            self._engine = self._launcher = self._calls = _NotOpen()
+            self._engine = self._launcher = _NotOpen()
 
     def _begin_opening(self) -> registry.Entry:
         """From here on launches are taken, although the device opens on another thread."""
         if self._lifecycle is not None:
             raise AiogpuError("A runtime opens only once. Make a new Runtime.")
         engine = Engine(running_loop(), choose_device(self._device_name), self._options)
-        self._engine, self._launcher, self._calls = engine, Launcher(engine), Calls(engine)
+        self._engine, self._launcher = engine, Launcher(engine)
         self._fast_launch = engine.fast_launch
         self._lifecycle = Lifecycle(engine)
         self._entry = registry.add(self._lifecycle)
@@ -204,6 +205,32 @@ class Runtime(Operations, ModuleMethods):
         """
         return await graph.record(self._engine, steps, inputs, outputs)
 
+    async def capture(
+        self,
+        fn: Callable[..., Any],
+        /,
+        *examples: Any,
+        max_batch: int | None = None,
+        lengths: Sequence[int] | None = None,
+        copies: int = 1,
+        reads: Sequence[Any] = (),
+        writes: Sequence[Any] = (),
+        check: bool = True,
+        eager: bool = False,
+    ) -> Captured:
+        """Turn a PyTorch, CuPy or Triton function into CUDA graphs that run without Python.
+
+        The examples fix the arguments' dtypes and ranks, and whether `fn` gets tensors. With
+        `max_batch`, axis 0 is independent rows, and concurrent calls are joined. With `lengths`,
+        axis 1 is padded with zeros to the next of them. Up to `copies` replays may overlap.
+        `reads` and `writes` are device arrays that `fn` reaches by itself.
+
+        Raises `CaptureError` if `fn` cannot be captured or, with `check`, if replays, batches or
+        padding would change its results. `eager` joins calls in the same way, but calls `fn`.
+        """
+        settings = Settings.checked(max_batch, lengths, copies, check, eager)
+        return await capture(self._engine, fn, examples, settings, reads, writes)
+
     async def empty_pinned(self, shape: Any, dtype: DTypeLike = "float32") -> np.ndarray[Any, Any]:
         """A NumPy array in pinned memory, which is copied without staging.
 
@@ -245,10 +272,9 @@ class Runtime(Operations, ModuleMethods):
 
     @property
     def healthy(self) -> bool:
-        """Whether the runtime is open and has met no device fault."""
+        """Whether the runtime is open and its device has not faulted, under whatever library."""
         with contextlib.suppress(RuntimeClosed):
-            engine = self._engine
-            return engine.state <= State.OPEN and not engine.inherited
+            return self._engine.is_healthy
         return False
 
     def stats(self, *, reset: bool = False) -> Stats:

@@ -63,7 +63,7 @@ class Stream(Operations, OwnStream):
 
     def __init__(self, runtime: Operations, lifecycle: Lifecycle, priority: Priority) -> None:
         self._engine, self._launcher = runtime._engine, runtime._launcher
-        self._calls, self._lifecycle, self._priority = runtime._calls, lifecycle, priority
+        self._lifecycle, self._priority = lifecycle, priority
         self._lease: _Lease | None = None
 
     async def __aenter__(self) -> Self:

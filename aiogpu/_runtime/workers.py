@@ -1,4 +1,4 @@
-"""Python threads for the calls that block: compiling, allocating, freeing and users' functions.
+"""Python threads for the calls that block: compiling, allocating and freeing.
 
 `ThreadPoolExecutor` would do, but that it waits for its threads at exit, and one of these may be
 stuck behind a kernel that never ends.
@@ -9,7 +9,7 @@ import queue
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sized
 from typing import Any, TypeVar
 
 from aiogpu._errors import RuntimeClosed
@@ -32,11 +32,24 @@ class GilYield:
     def __init__(self, loop: Loop) -> None:
         self.jobs = 0
         self._loop = loop
+        self._queues: dict[int, Sized] = {}
         self._ticking = False
         self._wall = self._cpu = 0.0
 
     def job_started(self) -> None:
         self.jobs += 1
+        self._start()
+
+    def serve(self, jobs: Sized) -> None:
+        """Like `job_started`, for jobs whose threads remove them without telling the loop."""
+        self._queues[id(jobs)] = jobs
+        self._start()
+
+    def stop(self) -> None:
+        self.jobs = 0
+        self._queues.clear()
+
+    def _start(self) -> None:
         if not self._ticking and not self._loop.is_closed():
             self._schedule(_BUSY_PERIOD)
 
@@ -47,7 +60,7 @@ class GilYield:
 
     def _tick(self) -> None:
         self._ticking = False
-        if self.jobs > 0:
+        if self.jobs > 0 or any(self._queues.values()):
             busy = time.thread_time() - self._cpu > (time.monotonic() - self._wall) / 2
             if busy:
                 time.sleep(_HANDOVER)
@@ -57,7 +70,10 @@ class GilYield:
 class Workers:
     """Threads start on demand. Work is submitted from the loop's thread."""
 
-    def __init__(self, name: str, limit: int, loop: Loop, gil_yield: GilYield) -> None:
+    def __init__(
+        self, name: str, limit: int, loop: Loop, gil_yield: GilYield, on_error: Callable[[], object]
+    ) -> None:
+        self._on_error = on_error
         self._name, self._limit, self._loop, self._gil_yield = name, limit, loop, gil_yield
         self._jobs: queue.SimpleQueue[tuple[Callable[[], object], Done] | None] = (
             queue.SimpleQueue()
@@ -125,7 +141,7 @@ class Workers:
     def close(self) -> None:
         self.abandon()
         self._backlogs.clear()
-        self._gil_yield.jobs = 0
+        self._gil_yield.stop()
         if not self._loop.is_closed():
             for waiter in self._waiters:
                 resolve(waiter, error=RuntimeClosed("The runtime closed first. Open a new one."))
@@ -170,4 +186,6 @@ class Workers:
             self._gil_yield.jobs -= 1
             result, error = outcome
             outcome.clear()  # the worker may still be holding this list
+            if error is not None:
+                self._on_error()
             done(result, error)

@@ -1,6 +1,8 @@
 """What we use of PyTorch beyond its documented API. Importing this does not import PyTorch."""
 
-from collections.abc import Callable
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from aiogpu._errors import AiogpuError
@@ -16,3 +18,35 @@ def raw_stream_getter(torch: Any) -> Callable[[int], int]:
             "order work after PyTorch's. Install PyTorch 2."
         ) from error
     return getter
+
+
+class PrivatePool:
+    """Memory that PyTorch hands out only within `receiving`, and never frees until `release`.
+
+    Dropping the public `MemPool` aborts the process if any thread is capturing at that moment.
+    """
+
+    def __init__(self, ordinal: int) -> None:
+        self._torch, self._ordinal = sys.modules["torch"], ordinal
+        self._id = self._torch.cuda.graph_pool_handle()
+        self._uses = 0
+
+    @contextlib.contextmanager
+    def receiving(self) -> Iterator[None]:
+        """Takes the calling thread's allocations."""
+        self._torch._C._cuda_beginAllocateCurrentThreadToPool(self._ordinal, self._id)
+        self._uses += 1
+        try:
+            yield
+        finally:
+            self._torch._C._cuda_endAllocateToPool(self._ordinal, self._id)
+
+    def segments(self) -> list[tuple[int, int]]:
+        """The address and the size of each."""
+        found = self._torch.cuda.memory_snapshot(self._id)
+        return [(each["address"], each["total_size"]) for each in found]
+
+    def release(self) -> None:
+        while self._uses:
+            self._uses -= 1
+            self._torch._C._cuda_releasePool(self._ordinal, self._id)

@@ -14,7 +14,9 @@ import numpy as np
 
 from aiogpu import _pump
 from aiogpu._devices.cpu.loader import CpuLoader
+from aiogpu._devices.cpu.recorder import CpuArrays
 from aiogpu._devices.device import Limits, Memory, Shape
+from aiogpu._devices.graphs import Arrays
 from aiogpu._devices.library import Library
 from aiogpu._stats import MemoryStats
 from aiogpu._work.arrays import Array, External, buffer_owner, describe_host
@@ -115,10 +117,13 @@ class CpuDevice:
     has_cuda_streams = False
     fault_remedy = "Only a new process recovers a GPU from this."
     default_stream: External = ()
+    call_stream = 0
 
     def __init__(self, *, reversed_threads: bool) -> None:
         self.native = _pump.Device.cpu(reversed_threads)
         self.memory: Memory = CpuMemory()
+        self._arrays = CpuArrays(CpuArray, self.memory.allocate)
+        self.arrays: Arrays = self._arrays
         self.library = _library()
         properties = self.library.loader.properties
         self.target = Target(CpuArray, -1, properties.max_block, properties.max_grid)
@@ -146,10 +151,10 @@ class CpuDevice:
     def drops_freely(self, value: object) -> bool:
         return True
 
-    def using_stream(self, stream: int) -> AbstractContextManager[None]:
+    def using_stream(self, stream: int, *, may_block: bool = True) -> AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def adopt(self, value: Any, callers: External, on_drop: Callable[[object], None]) -> Any:
+    def hand_over(self, value: Any) -> Any:
         # What NumPy makes here, CuPy would have made on the device.
         if type(value) is not np.ndarray or value.dtype.hasobject:
             return value
@@ -157,6 +162,12 @@ class CpuDevice:
         while isinstance(owner.base, np.ndarray):
             owner = owner.base
         return value if isinstance(owner, _HostCopy) else value.view(CpuArray)
+
+    def wait_for_driver(self) -> None:
+        """There is no driver."""
+
+    def replay_error(self, status: int) -> BaseException | None:
+        return self._arrays.error_for(status)
 
     def start_range(self, name: str) -> Callable[[], None]:
         return lambda: None

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from aiogpu._devices.cpu.device import CpuArray, CpuDevice, CpuMemory
+from aiogpu._devices.cpu.recorder import CpuArrays, Host
 from aiogpu._devices.device import Shape
-from aiogpu._work.arrays import Array, External
+from aiogpu._work.arrays import Array
 
 # What a CuPy array has in common with NumPy's, by what it gives.
 _HOST_ATTRIBUTES = {
@@ -146,7 +147,7 @@ def _unwrap(value: Any) -> Any:
 def _wrap(value: Any) -> Any:
     """Where NumPy gives a scalar, CuPy gives an array with no axes."""
     if isinstance(value, np.ndarray | np.generic):
-        return StrictArray(np.asarray(value))
+        return StrictArray(np.asanyarray(value))
     if isinstance(value, list | tuple):
         return getattr(value, "_make", type(value))(map(_wrap, value))
     return value
@@ -168,10 +169,25 @@ class _StrictMemory(CpuMemory):
         return StrictArray(super().allocate(shape, dtype).view(np.ndarray))
 
 
+class _StrictArrays(CpuArrays):
+    def wrap(self, values: Host) -> Any:
+        return StrictArray(values)
+
+    def unwrap(self, array: Any) -> Host:
+        return np.asarray(array._values)
+
+    def unreadable(self, array: Any) -> Any:
+        return StrictArray(super().unreadable(array._values))
+
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, StrictArray)
+
+
 class StrictCpuDevice(CpuDevice):
     def __init__(self) -> None:
         super().__init__(reversed_threads=False)
         self.memory = _StrictMemory()
+        self.arrays = self._arrays = _StrictArrays(np.ndarray, self.memory.allocate)
 
     def describe(self, value: object) -> Array | None:
         if not isinstance(value, StrictArray):
@@ -181,6 +197,6 @@ class StrictCpuDevice(CpuDevice):
         array.owner = value
         return array
 
-    def adopt(self, value: Any, callers: External, on_drop: Callable[[object], None]) -> Any:
+    def hand_over(self, value: Any) -> Any:
         """A NumPy array that a function makes stays on the host, as it does beside a GPU."""
         return value

@@ -10,6 +10,7 @@ import numpy as np
 
 from aiogpu._devices.cuda import dlpack, driver
 from aiogpu._devices.cuda.streams import current_streams, stream_entry
+from aiogpu._pump import CALL_STREAM
 from aiogpu._work.arrays import (
     IMMUTABLE,
     Array,
@@ -22,6 +23,8 @@ from aiogpu._work.arrays import (
 from aiogpu._work.arrays import loaded as loaded
 from aiogpu._work.values import Mismatch
 
+# PyTorch may have given a tensor memory that a running call has freed, but is still using.
+FOLLOWS_CALLS: External = ((CALL_STREAM, False, None),)
 _BYTE = np.dtype(np.uint8)
 
 
@@ -134,7 +137,16 @@ def _describe_tensor(tensor: Any, ordinal: int) -> Array:
     strides = None if tensor.is_contiguous() else tuple(s * dtype.itemsize for s in tensor.stride())
     # Holding the storage keeps the memory if the tensor is pointed elsewhere meanwhile.
     owner = tensor.untyped_storage()
-    return Array(owner, tensor.data_ptr(), shape, strides, dtype, True, dtype_name=dtype_name)
+    return Array(
+        owner,
+        tensor.data_ptr(),
+        shape,
+        strides,
+        dtype,
+        True,
+        external=FOLLOWS_CALLS,
+        dtype_name=dtype_name,
+    )
 
 
 def _describe_interface(value: Any, interface: Any, ordinal: int | None) -> Array:

@@ -7,10 +7,9 @@ from aiogpu._devices.cuda import driver
 from aiogpu._errors import AiogpuError, CompileError, DeviceFault
 from aiogpu._program.compiling.arch import runs_on
 from aiogpu._program.source import Image
+from aiogpu._pump import is_cuda_fault
 
 _LOG_BYTES = 1 << 16
-# After these, the context fails every call.
-_FAULTS = {214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719}
 _REMEDIES = {
     "CUDA_ERROR_OUT_OF_MEMORY": "Free some device memory and try again.",
     "CUDA_ERROR_DEVICE_UNAVAILABLE": (
@@ -32,7 +31,7 @@ def explain_refusal(
     name: str, error: driver.DriverError, image: Image | None = None, chip: int = 0
 ) -> AiogpuError:
     """The error to raise. With an `image`, the device's context must be current."""
-    if error.status in _FAULTS:
+    if is_cuda_fault(error.status):
         return DeviceFault(
             f"Cannot load {name}: an earlier kernel broke the device ({error}). "
             "Restart the process."

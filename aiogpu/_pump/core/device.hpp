@@ -34,6 +34,10 @@ inline Nanoseconds now() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
+// Among other people's streams, this stands for Device::call_stream. The driver's own special
+// handles end at 2.
+inline const Stream kCallStream = reinterpret_cast<Stream>(3);
+
 enum Priority : std::uint8_t { kHigh, kNormal, kLow };
 inline constexpr int kPriorities = 3;
 
@@ -85,6 +89,8 @@ class Device {
   virtual void enter_thread() = 0;
   virtual bool is_fatal(Status status) const = 0;
   virtual std::string describe(Status status) const = 0;
+  // A fatal status if the device is lost, whoever broke it. For any thread, and never blocks.
+  virtual Status health() const = 0;
   // Ends the device's own threads, if it has any. False if some outlast the timeout.
   virtual bool shut_down(Nanoseconds timeout) = 0;
 
@@ -109,10 +115,24 @@ class Device {
   virtual Status record(Stream stream, Event event) = 0;
   virtual Status wait(Stream stream, Event event) = 0;
   virtual Status query(Event event) = 0;
-  virtual Status query_stream(Stream stream) = 0;
   virtual Status synchronize(Event event) = 0;
   virtual Nanoseconds elapsed(Event start, Event end) = 0;
 
+  // For other people's streams. The null stream is the default one.
+  virtual Status query_external(Stream stream) = 0;
+  virtual Status record_external(Stream stream, Event event) = 0;
+
+  // The stream that library code shares, which the device orders with the default stream. Without
+  // one, calls get a stream of the pump's.
+  virtual Stream call_stream() const { return nullptr; }
+  // Makes `stream` wait for what is now on the default stream, and the other way round.
+  virtual Status follow_default_stream(Stream) { return kOk; }
+  virtual Status precede_default_stream(Stream) { return kOk; }
+  // Fails if library code has left `stream` capturing, and throws that capture away.
+  virtual Status end_capture(Stream) { return kOk; }
+
+  // A device that learns only later whether the replay worked writes that to `status`.
+  virtual Status launch_executable(Stream stream, void* executable, Status* status) = 0;
   virtual Status build_graph(const std::vector<KernelCall>& calls, bool parallel, Graph& graph) = 0;
   virtual Status update_graph(Graph graph, std::size_t node, const KernelCall& call) = 0;
   virtual Status launch_graph(Stream stream, Graph graph) = 0;

@@ -1,6 +1,7 @@
 // The scheduler as the pump's threads see it: what runs next, where, and what follows its end.
 #include <algorithm>
 
+#include "captured.hpp"
 #include "scheduler.hpp"
 
 namespace aiogpu {
@@ -23,12 +24,14 @@ Operation* pop(std::deque<Ref>& queue) {
   return operation && !operation->settled() && !operation->claimed ? operation : nullptr;
 }
 
+bool has_next_step(const Operation& operation) { return operation.enqueued && !operation.held; }
+
 }  // namespace
 
 bool Scheduler::can_issue() {
   if (halted_) return false;
   if (behind() || fences_.any_due()) return true;
-  if (running_alone_) return running_alone_->enqueued;
+  if (running_alone_) return has_next_step(*running_alone_);
   return !placed_.empty() || !stackable_.empty() ||
          (lanes_.available(false) && ready_.size() > 0) ||
          (lanes_.available(true) && (ready_.front(kHigh) || leases_.front(kHigh)));
@@ -41,6 +44,9 @@ Operation* Scheduler::next() {
     operation->claimed = true;
     // A fence that was added with its grant has failed.
     if (operation->failure) operation->run.failure = operation->failure;
+    if (operation->work.kind == WorkKind::kBatch && operation->run.step == Step::kStart) {
+      fill_batch(*operation);
+    }
     operation->run.may_build_graph = operation->work.commands.size() > 1 && device_is_quiet();
   }
   return operation;
@@ -60,7 +66,7 @@ bool Scheduler::device_is_quiet() {
 
 Operation* Scheduler::pick() {
   if (fences_.any_due()) return &fences_.take_due();
-  if (running_alone_) return running_alone_->enqueued ? running_alone_ : nullptr;
+  if (running_alone_) return has_next_step(*running_alone_) ? running_alone_ : nullptr;
 
   const auto start_afresh = [this](Operation& operation, bool reserved, Priority priority) {
     Lane& lane = lanes_.take(reserved);
@@ -99,7 +105,8 @@ Operation* Scheduler::pick_for_reserved_lane() {
 Lane* Scheduler::lane_behind_predecessors(Operation& operation) {
   const Work& work = operation.work;
   if (operation.lane || operation.held || operation.enqueued || operation.unissued > 0 ||
-      work.needs_grant() || !work.fits_staging() || !dependencies_.predecessors_known()) {
+      work.needs_grant() || work.kind == WorkKind::kRows || !work.fits_staging() ||
+      !dependencies_.predecessors_known()) {
     return nullptr;
   }
   auto& earlier = operation.predecessors;
@@ -183,7 +190,9 @@ void Scheduler::issued(Operation& operation, Issued outcome) {
     if (operation.run.step == Step::kEnd) {
       --lane.holds;
       const bool sound = !operation.run.failure && !operation.run.cut_short;
-      if (sound && !operation.work.interruptible()) dependencies_.open(operation);
+      // Nothing but calls may be queued on their stream.
+      if (sound && !operation.work.interruptible() && !lane.for_calls)
+        dependencies_.open(operation);
     }
   }
   absorb();
@@ -226,6 +235,11 @@ void Scheduler::conclude(Operation& operation, Nanoseconds time) {
   if (operation.fence) fences_.passed(operation);
   if (operation.work.kind == WorkKind::kLease) operation.lane->leased = false;
   if (operation.lane) lanes_.give_if_idle(*operation.lane, time);
+  operation.work.kind == WorkKind::kBatch ? conclude_batch(operation) : settle_started(operation);
+}
+
+void Scheduler::settle_started(Operation& operation) {
+  operation.abandoned = operation.run.untracked;
   operation.incomplete = operation.cancelled && operation.work.interruptible();
   if (operation.failure || operation.run.failure) {
     dependencies_.fail(operation, operation.failure ? operation.failure : operation.run.failure);
@@ -237,8 +251,12 @@ void Scheduler::conclude(Operation& operation, Nanoseconds time) {
 void Scheduler::report_overdue(Operation& operation) {
   if (halted_ || operation.reported_overdue) return;
   operation.reported_overdue = true;
-  Operation* group = operation.group.get();
-  notifications.push_back({Notification::kOverdue, group ? group : &operation});
+  Operation* reported = operation.group.get() ? operation.group.operation : &operation;
+  if (const Batch* batch = operation.work.batch.batch) {
+    if (batch->parts.empty()) return;
+    reported = batch->parts.front().call;
+  }
+  notifications.push_back({Notification::kOverdue, reported});
 }
 
 }  // namespace aiogpu

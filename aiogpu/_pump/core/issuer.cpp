@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "pacing.hpp"
+#include "packing.hpp"
 
 namespace aiogpu {
 namespace {
@@ -48,8 +49,11 @@ Issued Issuer::advance(Operation& operation, Status& fatal) {
     outcome = run.event && !operation.fence ? Issued::kOnDevice : Issued::kDone;
   }
   if (outcome == Issued::kOnDevice && !operation.fence && !run.flag) {
-    // Without this event we could never tell when that memory is free.
-    if ((status = device_.record(run.stream, run.event))) fatal = status;
+    if ((status = device_.record(run.stream, run.event))) {
+      if (device_.is_fatal(status)) fatal = status;
+      run.lose_track(status);
+      outcome = Issued::kDone;
+    }
     run.drained = false;
   }
   return outcome;
@@ -59,14 +63,14 @@ Status Issuer::place_fence(Operation& operation, Issued& outcome) {
   Run& run = operation.run;
   const auto [handle, is_event] = *operation.fence;
   run.step = Step::kEnd;
-  const Status status = is_event ? device_.query(handle) : device_.query_stream(handle);
+  const Status status = is_event ? device_.query(handle) : device_.query_external(handle);
   if (status != kNotReady) {
     outcome = Issued::kDone;
     return status;
   }
   if (is_event) return kOk;
   if (Status refused = resources_.take_event(timed_, run.event)) return refused;
-  return device_.record(handle, run.event);
+  return device_.record_external(handle, run.event);
 }
 
 Status Issuer::take_steps(Operation& operation, Issued& outcome) {
@@ -84,6 +88,8 @@ Status Issuer::take_steps(Operation& operation, Issued& outcome) {
     }
   } else if (operation.cancelled && (run.cursor < work.commands.size())) {
     run.cut_short = true;
+  } else if (work.is_call()) {
+    return end_call(operation);
   }
   if (run.failure || run.cut_short) {
     run.step = Step::kEnd;
@@ -99,6 +105,13 @@ Status Issuer::take_steps(Operation& operation, Issued& outcome) {
   if (run.step == Step::kGranted) {
     if (Status status = bind_memory(operation)) return status;
     run.step = Step::kUploads;
+    if (work.kind == WorkKind::kBatch && !work.uploads.empty()) {
+      if (is_slow_to_copy(work.uploads)) {
+        outcome = Issued::kCopying;
+        return kOk;
+      }
+      pack_inputs(*work.batch.batch);
+    }
   }
   // The copier's few threads must never wait behind a kernel, so the stream drains first.
   if (run.step == Step::kUploads) {
@@ -115,7 +128,8 @@ Status Issuer::take_steps(Operation& operation, Issued& outcome) {
     if (Status status = issue_slice(operation)) return status;
     if (run.cursor < work.commands.size()) return kOk;
     run.step = Step::kDownloads;
-    if (run.expected > kLongWork && !work.downloads.empty()) return kOk;
+    // A batch has the next one queued behind it, so it goes on the device whole.
+    if (run.expected > kLongWork && !work.downloads.empty() && !work.batch.batch) return kOk;
   }
   if (run.step == Step::kDownloads && !operation.cancelled) {
     const bool chunked = needs_copier(work, work.downloads);
@@ -130,15 +144,29 @@ Status Issuer::take_steps(Operation& operation, Issued& outcome) {
 Status Issuer::begin(Operation& operation) {
   Run& run = operation.run;
   Stream& stream = operation.lane->streams[run.stream_priority];
-  if (!stream) {
-    if (Status status = streams_.take(run.stream_priority, stream)) return status;
+  run.stream = operation.lane->for_calls ? device_.call_stream() : nullptr;
+  if (!run.stream) {
+    if (Status status = stream ? kOk : streams_.take(run.stream_priority, stream)) return status;
+    run.stream = stream;
   }
-  run.stream = stream;
+  // Libraries will reuse memory here that its last owner may have used on the default stream.
+  if (operation.work.is_call() && operation.leased_lane) {
+    if (Status status = device_.follow_default_stream(run.stream)) return status;
+  }
   if (!timed_ && is_lone_launch(operation.work)) return kOk;  // a flag may replace its event
   if (Status status = resources_.take_event(timed_, run.event)) return status;
   if (!timed_) return kOk;
   if (Status status = resources_.take_event(true, run.start_event)) return status;
   return device_.record(run.stream, run.start_event);
+}
+
+Status Issuer::end_call(Operation& call) {
+  Run& run = call.run;
+  run.step = Step::kEnd;
+  const Status status = device_.end_capture(run.stream);
+  // Some libraries launch on the default stream, whatever is current.
+  const Status followed = call.leased_lane ? device_.follow_default_stream(run.stream) : kOk;
+  return run.failure ? kOk : status != kOk ? status : followed;
 }
 
 Status Issuer::bind_memory(Operation& operation) {
@@ -210,9 +238,8 @@ Status Issuer::issue_slice(Operation& operation) {
   while (run.cursor < end) {
     const std::size_t begin = run.cursor;
     while (run.cursor < end && std::holds_alternative<Launch>(commands[run.cursor])) ++run.cursor;
-    const Status status = run.cursor > begin
-                              ? issue_launches(operation, begin, run.cursor)
-                              : issue_memory_command(run.stream, commands[run.cursor++]);
+    const Status status = run.cursor > begin ? issue_launches(operation, begin, run.cursor)
+                                             : issue_command(run.stream, commands[run.cursor++]);
     if (status != kOk) return status;
   }
   return kOk;
@@ -244,7 +271,10 @@ Status Issuer::issue_launches(Operation& operation, std::size_t begin, std::size
   return kOk;
 }
 
-Status Issuer::issue_memory_command(Stream stream, const Command& command) {
+Status Issuer::issue_command(Stream stream, const Command& command) {
+  if (const auto* replay = std::get_if<Replay>(&command)) {
+    return device_.launch_executable(stream, replay->graph->handle, replay->status);
+  }
   if (const auto* copy = std::get_if<Copy>(&command)) {
     return device_.copy(stream, copy->target, copy->source, copy->bytes, Direction::kOnDevice);
   }
@@ -261,6 +291,11 @@ void Issuer::finish_step(Operation& operation) {
   operation.graphs.clear();
   if (run.step != Step::kEnd || run.failure || run.cut_short) return;
   if (run.start_event) run.device_time = device_.elapsed(run.start_event, run.event);
+  if (const Batch* batch = operation.work.batch.batch) {
+    const auto& downloads = operation.work.downloads;
+    if (!downloads.empty() && !is_slow_to_copy(downloads)) unpack_outputs(*batch);
+    return;
+  }
   if (!operation.work.fits_staging()) return;
   for (const Transfer& each : operation.work.downloads) {
     if (each.pinned) continue;
@@ -270,6 +305,7 @@ void Issuer::finish_step(Operation& operation) {
 
 void Issuer::release(Operation& operation) {
   Run& run = operation.run;
+  if (operation.work.is_call()) --resources_.running_calls;
   operation.token_flag.store(nullptr, std::memory_order_relaxed);
   if (run.event) resources_.give_event(timed_, std::exchange(run.event, nullptr));
   if (run.start_event) resources_.give_event(true, std::exchange(run.start_event, nullptr));

@@ -28,11 +28,12 @@ class Issuer {
   Status place_fence(Operation& operation, Issued& outcome);
   Status take_steps(Operation& operation, Issued& outcome);
   Status begin(Operation& operation);
+  Status end_call(Operation& call);
   Status bind_memory(Operation& operation);
   Status transfer(Operation& operation, Direction direction);
   Status issue_slice(Operation& operation);
   Status issue_launches(Operation& operation, std::size_t begin, std::size_t end);
-  Status issue_memory_command(Stream stream, const Command& command);
+  Status issue_command(Stream stream, const Command& command);
 
   StreamStock& streams_;
   Resources& resources_;

@@ -25,6 +25,7 @@ struct Lane {
   std::deque<Operation*> in_flight;  // on the device, oldest first
   int holds = 0;                     // operations that have more to put on the stream
   bool leased = false;
+  bool for_calls = false;       // which share it, and use Device::call_stream
   Priority priority = kNormal;  // of the stream in use
   Nanoseconds head_since = 0;
   Nanoseconds busy_since = 0;
@@ -74,10 +75,20 @@ class Lanes {
     return lane;
   }
 
+  // It is no part of the pool, so calls never keep a stream from a launch.
+  Lane& take_for_call() {
+    if (!call_lane_) {
+      call_lane_ = &lanes_.emplace_back(static_cast<int>(lanes_.size()), true);
+      call_lane_->for_calls = true;
+    }
+    if (call_lane_->idle()) call_lane_->busy_since = now();
+    return *call_lane_;
+  }
+
   void give_if_idle(Lane& lane, Nanoseconds time) {
     if (!lane.idle()) return;
     lane.busy_time += time - lane.busy_since;
-    idle_[lane.reserved].push_back(&lane);
+    if (!lane.for_calls) idle_[lane.reserved].push_back(&lane);
   }
 
   std::deque<Lane>& all() { return lanes_; }
@@ -85,6 +96,7 @@ class Lanes {
  private:
   std::deque<Lane> lanes_;
   std::vector<Lane*> idle_[2];  // the pool's, and the reserved ones
+  Lane* call_lane_ = nullptr;
   const std::size_t max_streams_;
   std::size_t room_[2];  // for lanes that have not been needed yet
 };

@@ -83,12 +83,22 @@ struct Run {
   Address scratch = 0;
   Failure failure;
   bool cut_short = false;
+  bool untracked = false;  // there is no telling when the device is done with it
   // Of the slice now on the device, counted from when it became first on its stream.
   Nanoseconds expected = 0;
   Nanoseconds earliest_end = 0;  // see DurationHistory
   Nanoseconds seen_running = 0;  // at the last poll
   Nanoseconds device_time = -1;
   int lane_index = -1;
+  std::size_t rows_taken = 0;  // by batches, of a captured function's call
+  int batches = 0;             // those of them that have not ended
+
+  // Its event has failed, although the device lives. Its memory will be leaked rather than freed.
+  void lose_track(Status status) {
+    failure = {Cause::kRefused, status};
+    step = Step::kEnd;
+    untracked = true;
+  }
 
   Address resolve(Address address) const {
     return address & kScratch ? scratch + (address & ~kScratch) : address;
@@ -126,7 +136,8 @@ struct OperationFields {
   bool incomplete = false;  // ran, but a cancel may have spoiled its output
   bool abandoned = false;   // settled while the device may still be using its memory
   bool reported_overdue = false;
-  bool junction = false;  // see hazards.hpp
+  bool has_call_grant = false;  // one of the limited number
+  bool junction = false;        // see hazards.hpp
 
   Lane* lane = nullptr;
   Lane* leased_lane = nullptr;  // where it must run, if anywhere

@@ -24,6 +24,7 @@ Timed timed(const Command& command) {
   if (const auto* launch = std::get_if<Launch>(&command)) {
     return {&launch->kernel->durations, launch->blocks()};
   }
+  if (const auto* replay = std::get_if<Replay>(&command)) return {&replay->graph->durations, 1};
   return {};
 }
 

@@ -39,7 +39,7 @@ Status read_flags(std::vector<Query>& queries, Device& device) {
     if (query.flag_set && (!oldest || query.since < oldest->since)) oldest = &query;
   }
   const Status status = oldest ? device.query_idle(oldest->operation->run.stream) : kOk;
-  if (status != kNotReady) return status;
+  if (status == kOk || device.is_fatal(status)) return status;
   for (Query& query : queries) query.flag_set = false;
   return kOk;
 }
@@ -59,12 +59,13 @@ Sweep sweep(std::vector<Query>& queries, Device& device, Issuer& issuer, Nanosec
     Status status;
     std::size_t done = count_done(head, end - begin, device, status);
     if (status != kOk && status != kNotReady) {
-      if (!operation.fence || device.is_fatal(status)) {
+      if (device.is_fatal(status)) {
         result.fatal = status;
         break;
       }
-      operation.run.failure = {Cause::kRefused, status};
-      done = 1;
+      // A failed operation of several slices still holds its lane, and must ask again.
+      done = operation.run.step == Step::kEnd;
+      if (done) operation.run.lose_track(status);
     }
 
     const Nanoseconds age = now() - head->since;

@@ -2,24 +2,54 @@
 #include "pump.hpp"
 
 #include "memory_reserve.hpp"
+#include "packing.hpp"
 
 namespace aiogpu {
 
 void Pump::start(std::shared_ptr<StreamStock> streams) {
   streams_ = std::move(streams);
-  resources_ = streams_->resources;
+  with_scheduler([&](Scheduler&) { resources_ = streams_->resources; });
   issuer_.emplace(*streams_, options_.timed);
   const auto copied = [this](Operation& operation, Status status) {
-    const Visit visit(*this);
-    if (status != kOk) operation.run.failure = {Cause::kRefused, status};
-    if (resources_->device().is_fatal(status)) halt({Cause::kFault, status});
-    scheduler_.issued(operation, Issued::kContinue);
+    finish_copying(operation, status);
   };
   const int copy_threads = std::clamp((options_.cores - 1) / 2, 1, 8);
   uploader_.emplace(*resources_, Direction::kToDevice, copy_threads, copied);
   downloader_.emplace(*resources_, Direction::kToHost, copy_threads, copied);
   if (!threads_.spawn("aiogpu-pump", [self = shared_from_this()] { self->lead(); })) {
     throw std::runtime_error("the system refused to start the pump's thread");
+  }
+}
+
+void Pump::start_copying(Operation& operation) {
+  if (const Batch* batch = operation.work.batch.batch) {
+    const auto pack = [this, &operation, batch] {
+      pack_inputs(*batch);
+      finish_copying(operation, kOk);
+    };
+    if (!packer_.add(pack, shared_from_this())) finish_copying(operation, kOutOfMemory);
+  } else {
+    (operation.run.step == Step::kEnd ? downloader_ : uploader_)
+        ->add(operation, shared_from_this());
+  }
+}
+
+void Pump::finish_copying(Operation& operation, Status status) {
+  const Visit visit(*this);
+  if (status != kOk) operation.run.failure = {Cause::kRefused, status};
+  if (resources_->device().is_fatal(status)) halt({Cause::kFault, status});
+  scheduler_.issued(operation, Issued::kContinue);
+}
+
+void Pump::start_unpacking() {
+  for (const BatchRef& ref : std::exchange(scheduler_.to_unpack, {})) {
+    const auto unpack = [this, ref] {
+      unpack_outputs(*ref.batch);
+      with_scheduler([&](Scheduler& scheduler) { scheduler.batch_unpacked(ref); });
+    };
+    if (packer_.add(unpack, shared_from_this())) continue;
+    ref.batch->failure = {Cause::kRefused, kOutOfMemory};
+    scheduler_.batch_unpacked(ref);
   }
 }
 
@@ -42,7 +72,8 @@ Inbox::Entry& Pump::draft() {
 bool Pump::post() {
   Inbox::Entry& entry = *inbox_.draft();
   entry.submitted_at = now();
-  const bool urgent = entry.priority == kHigh;
+  // A call needs nothing of the pump's threads before it begins.
+  const bool urgent = entry.priority == kHigh || entry.work.kind == WorkKind::kCall;
   inbox_.post();
   // Both this and the post are sequentially consistent, as is the lead's going to sleep.
   const bool unwatched = inbox_unwatched_;
@@ -79,6 +110,7 @@ void Pump::admit(bool all) {
     if (entry.check > last_idle_check_ || (entry.check && scheduler_.uses_external(nullptr))) {
       entry.external.push_back({nullptr, false});
     }
+    order_after_calls(entry);
     auto* record = static_cast<ClientRecord*>(entry.client);
     record->ref = scheduler_.submit(entry);
     inbox_.pop(count);
@@ -86,6 +118,7 @@ void Pump::admit(bool all) {
 }
 
 bool Pump::publish() {
+  if (!scheduler_.to_unpack.empty()) start_unpacking();
   const bool halted = static_cast<bool>(scheduler_.halted());
   if (scheduler_.notifications.empty() && halted == halt_published_) return false;
   halt_published_ = halted;
@@ -139,6 +172,14 @@ void Pump::halt(Failure failure) {
   lead_wake_.notify_one();
 }
 
+bool Pump::check_health() {
+  const Status status = resources_ ? resources_->device().health() : kOk;
+  if (status == kOk || !resources_->device().is_fatal(status)) return true;
+  const Visit visit(*this);
+  halt({Cause::kFault, status});
+  return false;
+}
+
 void Pump::stop() {
   const Visit visit(*this);
   halt({Cause::kClosed});
@@ -147,7 +188,7 @@ void Pump::stop() {
 bool Pump::join(Nanoseconds timeout) {
   if (!resources_) return true;
   return threads_.join(timeout) && uploader_->join(timeout) && downloader_->join(timeout) &&
-         resources_->device().shut_down(timeout);
+         packer_.join(timeout) && resources_->device().shut_down(timeout);
 }
 
 }  // namespace aiogpu

@@ -15,6 +15,7 @@
 #include "linger.hpp"
 #include "outbox.hpp"
 #include "statistics.hpp"
+#include "task_thread.hpp"
 #include "thread_group.hpp"
 
 namespace aiogpu {
@@ -55,6 +56,14 @@ class Pump : public std::enable_shared_from_this<Pump> {
   // Gives every record so far its `ref`.
   void flush() { const Visit visit(*this); }
 
+  // In calls.cpp, for the thread that makes a granted call. They may block. If `begin_call` returns
+  // true, `end_call` must follow.
+  bool begin_call(const ClientRecord& record);
+  void end_call(const ClientRecord& record, bool failed);
+
+  // Halts if the device is lost, though no work of ours has met the fault. For any thread.
+  bool check_health();
+
   // Fails all that is left and tells the threads to end.
   void stop();
   bool join(Nanoseconds timeout);
@@ -81,6 +90,13 @@ class Pump : public std::enable_shared_from_this<Pump> {
   // Releases the lock before it makes any system call.
   void announce(Lock& lock);
   void halt(Failure failure);
+  // For an operation that the issuer has left as Issued::kCopying.
+  void start_copying(Operation& operation);
+  void finish_copying(Operation& operation, Status status);
+  void start_unpacking();
+
+  bool advance_call(Operation& call);
+  void order_after_calls(Submission& submission) const;
 
   // In pump_threads.cpp.
   void lead();
@@ -105,6 +121,8 @@ class Pump : public std::enable_shared_from_this<Pump> {
   std::shared_ptr<Resources> resources_;
   std::optional<Issuer> issuer_;
   std::optional<Copier> uploader_, downloader_;  // apart, since the bus goes both ways at once
+  TaskThread packer_;                            // of large batches
+  std::mutex call_lane_mutex_;                   // taken before `mutex_`
 
   alignas(64) std::mutex mutex_;
   Scheduler scheduler_;

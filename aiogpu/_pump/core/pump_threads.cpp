@@ -103,7 +103,7 @@ void Pump::read_inbox(Lock& lock) {
   lead_awake_until_ = std::max(lead_awake_until_, loop_awake_at_ + kBurstGap);
   if (const std::uint64_t check = inbox_.checks_requested(); check > last_check_) {
     lock.unlock();
-    const bool idle = resources_->device().query_stream(nullptr) == kOk;
+    const bool idle = resources_->device().query_external(nullptr) == kOk;
     acquire(lock);
     last_check_ = check;
     if (idle) last_idle_check_ = check;
@@ -131,10 +131,7 @@ bool Pump::issue_one(Lock& lock) {
 
   Status fatal = kOk;
   const Issued outcome = issuer_->advance(*operation, fatal);
-  if (outcome == Issued::kCopying) {
-    const bool last = operation->run.step == Step::kEnd;
-    (last ? downloader_ : uploader_)->add(*operation, shared_from_this());
-  }
+  if (outcome == Issued::kCopying) start_copying(*operation);
 
   acquire(lock);
   if (fatal != kOk) halt({Cause::kFault, fatal});
@@ -233,6 +230,7 @@ void Pump::wind_down(Lock& lock) {
   lock.unlock();
   uploader_->stop();
   downloader_->stop();
+  packer_.stop();
   if (!faulted) issuer_->close();
   // Nobody may be left to call join, as when the loop was closed first.
   resources_->device().shut_down(0);

@@ -149,7 +149,10 @@ class ReadyQueue {
   // Dropped operations pile up behind one that cannot start.
   void purge_beyond(std::size_t unsettled) {
     constexpr std::size_t kTolerated = 1024;
-    if (size() <= kTolerated + 2 * unsettled) return;
+    if (size() > kTolerated + 2 * unsettled) purge();
+  }
+
+  void purge() {
     for (FairQueue& queue : queues_) queue.purge();
   }
 

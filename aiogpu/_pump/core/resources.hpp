@@ -67,6 +67,9 @@ class Resources {
   void give_staging(StagingBlock staging) { staging_.give(staging); }
   void give_chunk(std::byte* chunk) { chunks_.give(chunk); }
 
+  // Of every pump, from their beginning until their work on the device ends.
+  std::atomic<int> running_calls{0};
+
  private:
   Status pin(std::size_t bytes, std::byte*& memory);
 

@@ -126,13 +126,23 @@ void Scheduler::absorb() {
   if (leases_.size() > 0) admit_leases();
   for (Operation* operation : dependencies_.settled) {
     notifications.push_back({Notification::kSettled, operation});
+    call_grants_left_ += operation->has_call_grant;
+    if (running_alone_ == operation) running_alone_ = nullptr;
   }
   dependencies_.settled.clear();
+  if (halted_) return;
+  if (calls_.size() > 0) grant_calls();
+  if (batch_wanted_.empty()) return;
+  for (const auto& function : batch_wanted_) request_batch(function);
+  batch_wanted_.clear();
+  absorb();
 }
 
 void Scheduler::enqueue(Operation& operation) {
-  if (operation.waiting > 0) return stackable_.push_back(operation.ref());
+  if (operation.waiting > 0 && !operation.lane) return stackable_.push_back(operation.ref());
   operation.enqueued = true;
+  if (operation.work.is_call()) return enqueue_call(operation);
+  if (operation.work.kind == WorkKind::kRows) return join(operation);
   if (operation.lane || operation.leased_lane) return placed_.push_back(operation.ref());
   ReadyQueue& queue = operation.work.kind == WorkKind::kLease ? leases_ : ready_;
   queue.purge_beyond(dependencies_.unsettled());
@@ -162,7 +172,9 @@ void Scheduler::halt(Failure failure) {
     if (operation->settled()) continue;
     operation->failure = failure;
     operation->interrupt();
-    if (operation->lane) running_at_halt_.push_back(operation->work.label);
+    if (operation->lane && operation->work.kind != WorkKind::kRows) {
+      running_at_halt_.push_back(operation->work.label);
+    }
   }
   // Even one that a thread has in hand: that thread may be stuck in the driver.
   for (Operation* operation = dependencies_.oldest(); operation; operation = operation->newer) {

@@ -38,8 +38,8 @@ enum class Issued : std::uint8_t {
   kOnDevice,  // an event or a flag follows what was issued
   kDone,      // nothing is left to wait for
   kGranted,   // the client has the next move
-  kCopying,   // the copier has the next move
-  kContinue,  // the copier is finished
+  kCopying,   // the copier or the packer has the next move
+  kContinue,  // and is finished
 };
 
 enum class Verdict : std::uint8_t { kProceed, kDrop, kFail };
@@ -56,7 +56,7 @@ class Scheduler {
  public:
   // A serial scheduler runs one operation at a time, so that a fault has one suspect.
   explicit Scheduler(std::size_t max_streams, bool serial = false)
-      : lanes_(max_streams), serial_(serial) {}
+      : lanes_(max_streams), serial_(serial), call_grants_left_(std::max(max_streams, kMaxDepth)) {}
 
   // For the client. `submit` and `amend` swap in the work, leaving empty buffers.
   Ref submit(Submission& submission);
@@ -67,6 +67,11 @@ class Scheduler {
   void resume(Ref ref, Verdict verdict, Address scratch, const std::vector<External>& external);
   void cancel(Ref ref);
   void reap(Operation& operation) { dependencies_.reap(operation); }
+
+  // In calls.cpp. Null if the call is no longer wanted.
+  Operation* start_call(Ref ref);
+  // In joining.cpp. For each of `to_unpack`, once its rows have been handed out.
+  void batch_unpacked(const BatchRef& ref);
 
   // For the pump's threads; in dispatch.cpp.
   bool can_issue();
@@ -90,6 +95,7 @@ class Scheduler {
   std::deque<Lane>& lanes() { return lanes_.all(); }
 
   std::deque<Notification> notifications;
+  std::vector<BatchRef> to_unpack;
   bool needs_polling = false;  // there is something on the device that the last poll did not know
   bool keeping_up = true;      // the last poll found that the device keeps nothing waiting
 
@@ -106,6 +112,21 @@ class Scheduler {
   Lane* lane_behind_predecessors(Operation& operation);
   Operation* start(Operation& operation, Lane& lane);
   void conclude(Operation& operation, Nanoseconds time);
+  void settle_started(Operation& operation);
+
+  // In calls.cpp.
+  void enqueue_call(Operation& call);
+  void grant_calls();
+  void grant_call(Operation& call);
+
+  // In joining.cpp.
+  void join(Operation& call);
+  void want_batch(const std::shared_ptr<CapturedFunction>& function);
+  void request_batch(const std::shared_ptr<CapturedFunction>& function);
+  void fill_batch(Operation& operation);
+  void start_beside(Operation& call, const Operation& batch);
+  void conclude_batch(Operation& operation);
+  void release_batch(const BatchRef& ref);
 
   Dependencies dependencies_;
   Lanes lanes_;
@@ -117,6 +138,9 @@ class Scheduler {
   std::vector<Ref> admitted_leases_;  // have gone on to `ready_`
   std::deque<Ref> placed_;            // have their lane already
   std::deque<Ref> stackable_;         // may be able to queue behind a predecessor
+  ReadyQueue calls_;                  // wait for a grant
+  std::size_t call_grants_left_;
+  std::vector<std::shared_ptr<CapturedFunction>> batch_wanted_;
   bool was_behind_ = false;
   bool has_tags_ = false;
   Failure halted_;

@@ -60,9 +60,12 @@ struct Counters {
     if (Row* row = row_of_tag(work.label, record.tag)) row->add(record.outcome);
     if (record.outcome.state != State::kFinished) return;
 
-    for (const Transfer& each : work.uploads) uploaded += each.host.bytes;
+    const auto total = [&](const Transfer& each, std::uint64_t& usual) -> std::uint64_t& {
+      return work.kind == WorkKind::kRows && each.device ? copied : usual;
+    };
+    for (const Transfer& each : work.uploads) total(each, uploaded) += each.host.bytes;
     if (!record.incomplete) {
-      for (const Transfer& each : work.downloads) downloaded += each.host.bytes;
+      for (const Transfer& each : work.downloads) total(each, downloaded) += each.host.bytes;
     }
     for (const Command& command : work.commands) {
       if (const auto* copy = std::get_if<Copy>(&command)) copied += copy->bytes;

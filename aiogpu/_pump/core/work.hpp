@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <memory>
 #include <string>
 #include <variant>
 #include <vector>
@@ -84,7 +85,18 @@ struct Prefetch {
   bool to_host;
 };
 
-using Command = std::variant<Launch, Copy, Fill, Prefetch>;
+// A graph that was captured elsewhere, and is ready to launch.
+struct Executable {
+  void* handle = nullptr;
+  DurationHistory durations;
+};
+
+struct Replay {
+  Executable* graph;
+  Status* status;  // see Device::launch_executable
+};
+
+using Command = std::variant<Launch, Copy, Fill, Prefetch, Replay>;
 
 // Marks an address as an offset into scratch memory, which is chosen when the operation starts.
 inline constexpr Address kScratch = Address{1} << 63;
@@ -101,10 +113,23 @@ struct Transfer {
 };
 
 enum class WorkKind : std::uint8_t {
-  kCommands,  // the pump issues them
-  kBorrow,    // the client is handed a stream, and enqueues the work itself
-  kLease,     // likewise, but it keeps that stream for as long as a user likes
-  kSignal,    // makes Work::signalled wait for this point of the operation's stream
+  kCommands,    // the pump issues them
+  kBorrow,      // the client is handed a stream, and enqueues the work itself
+  kLease,       // likewise, but it keeps that stream for as long as a user likes
+  kSignal,      // makes Work::signalled wait for this point of the operation's stream
+  kCall,        // a thread of the client's enqueues it on the call stream; see calls.cpp
+  kJoinedCall,  // likewise, but the client joins these, so it may be granted any number
+  kRows,        // a call of a captured function, whose transfers are its arrays; see joining.cpp
+  kBatch,       // runs the rows of several such calls. The scheduler makes these itself
+};
+
+struct Batch;
+struct CapturedFunction;
+struct GraphSet;
+
+struct BatchRef {
+  std::shared_ptr<CapturedFunction> function;
+  Batch* batch = nullptr;
 };
 
 // How several commands reach the device.
@@ -129,11 +154,19 @@ struct Work {
   WorkKind kind = WorkKind::kCommands;
   Batching batching = Batching::kSliced;
   bool uses_scratch = false;
+  bool follows_calls = false;  // as if it had kCallStream among its external streams
   Stream signalled = nullptr;
+  std::shared_ptr<GraphSet> graphs;  // for kRows, as are the next two
+  std::size_t rows = 0;
+  std::size_t length = 0;
+  BatchRef batch;
 
   bool fits_staging() const { return staged_bytes <= kStagingBytes; }
   bool needs_staging() const { return !tokens.empty() || (staged_bytes > 0 && fits_staging()); }
-  bool borrows_stream() const { return kind == WorkKind::kBorrow || kind == WorkKind::kLease; }
+  bool is_call() const { return kind == WorkKind::kCall || kind == WorkKind::kJoinedCall; }
+  bool borrows_stream() const {
+    return kind == WorkKind::kBorrow || kind == WorkKind::kLease || is_call();
+  }
   bool needs_grant() const { return borrows_stream() || (uses_scratch && !fits_staging()); }
   bool needs_stream() const {
     if (batching == Batching::kSpread) return false;
@@ -141,7 +174,9 @@ struct Work {
            !downloads.empty();
   }
   // Whether a cancel can leave the output incomplete, or the host has a part in finishing it.
-  bool interruptible() const { return !tokens.empty() || !downloads.empty(); }
+  bool interruptible() const {
+    return kind == WorkKind::kCommands && (!tokens.empty() || !downloads.empty());
+  }
 
   // Returns an offset that is valid both in a staging block and in scratch memory.
   std::size_t reserve(std::size_t bytes) {
@@ -198,7 +233,9 @@ struct Work {
     staged_bytes = 0;
     kind = WorkKind::kCommands;
     batching = Batching::kSliced;
-    uses_scratch = false;
+    uses_scratch = follows_calls = false;
+    graphs.reset();
+    batch = {};
   }
 };
 

@@ -50,6 +50,10 @@ class CpuDevice final : public Device, public std::enable_shared_from_this<CpuDe
   void enter_thread() override {}
   bool is_fatal(Status status) const override { return status == kKernelFault; }
 
+  Status health() const override {
+    return __atomic_load_n(&stop_, __ATOMIC_ACQUIRE) ? kKernelFault : kOk;
+  }
+
   std::string describe(Status status) const override {
     std::lock_guard lock(mutex_);
     if (status == kKernelFault) return fault_;
@@ -144,7 +148,8 @@ class CpuDevice final : public Device, public std::enable_shared_from_this<CpuDe
 
   // Nobody else has streams on this device.
   Status wait(Stream, Event) override { return kNotSupported; }
-  Status query_stream(Stream) override { return kNotSupported; }
+  Status query_external(Stream) override { return kNotSupported; }
+  Status record_external(Stream, Event) override { return kNotSupported; }
 
   Status query(Event event) override {
     const auto* mark = static_cast<CpuEvent*>(event);
@@ -160,6 +165,11 @@ class CpuDevice final : public Device, public std::enable_shared_from_this<CpuDe
 
   Nanoseconds elapsed(Event start, Event end) override {
     return static_cast<CpuEvent*>(end)->time - static_cast<CpuEvent*>(start)->time;
+  }
+
+  // An executable is a function here.
+  Status launch_executable(Stream stream, void* executable, Status* status) override {
+    return enqueue(stream, [=] { *status = reinterpret_cast<Status (*)()>(executable)(); });
   }
 
   Status build_graph(const std::vector<KernelCall>& calls, bool, Graph& graph) override {
@@ -183,8 +193,6 @@ class CpuDevice final : public Device, public std::enable_shared_from_this<CpuDe
   void destroy_graph(Graph graph) override { delete static_cast<CpuGraph*>(graph); }
 
  private:
-  Status health() const { return __atomic_load_n(&stop_, __ATOMIC_ACQUIRE) ? kKernelFault : kOk; }
-
   Status enqueue(Stream stream, std::function<void()> task) {
     auto& queue = *static_cast<CpuStream*>(stream);
     {

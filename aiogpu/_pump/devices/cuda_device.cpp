@@ -1,6 +1,7 @@
 // The device table, filled by the CUDA driver. It shares the primary context with CuPy and PyTorch.
 #include <algorithm>
 
+#include "cuda_external_streams.hpp"
 #include "cuda_launch_graphs.hpp"
 #include "devices.hpp"
 
@@ -8,10 +9,6 @@ namespace aiogpu {
 namespace {
 
 using Handle = CudaDriver::Handle;
-
-// Another thread's per-thread default stream cannot be named from ours. The legacy stream is
-// ordered after it, though, so an event there stands in for it.
-const Stream kPerThreadStream = reinterpret_cast<Stream>(2);
 
 class CudaDevice final : public Device {
  public:
@@ -25,16 +22,19 @@ class CudaDevice final : public Device {
     priorities_[kHigh] = greatest;
     priorities_[kNormal] = greatest < least - 1 ? least - 1 : least;
     priorities_[kLow] = least;
+    check(external_.open(priorities_[kNormal]));
   }
 
-  void enter_thread() override { driver_.set_context(context_); }
-
-  bool is_fatal(Status status) const override {
-    // Deinitialized, uncorrectable memory and link errors, and the ways a kernel can crash.
-    static constexpr Status kSticky[] = {4,   214, 220, 226, 700, 702, 709, 710,
-                                         714, 715, 716, 717, 718, 719, 721, 999};
-    return std::count(std::begin(kSticky), std::end(kSticky), status) > 0;
+  void enter_thread() override {
+    driver_.set_context(context_);
+    // In any other mode, a query or an allocation here would spoil another thread's capture.
+    int mode = CudaDriver::kRelaxedCapture;
+    driver_.exchange_capture_mode(&mode);
   }
+
+  Status health() const override { return external_.health(); }
+
+  bool is_fatal(Status status) const override { return is_cuda_fault(status); }
 
   std::string describe(Status status) const override {
     const char *name = nullptr, *text = nullptr;
@@ -111,19 +111,21 @@ class CudaDevice final : public Device {
     return driver_.prefetch(memory, bytes, to_host ? CudaDriver::kHostDevice : device_, stream);
   }
 
-  Status record(Stream stream, Event event) override {
-    return driver_.record_event(event, stream == kPerThreadStream ? nullptr : stream);
-  }
-
-  Status wait(Stream stream, Event event) override {
-    return driver_.wait_event(stream == kPerThreadStream ? nullptr : stream, event, 0);
-  }
-
+  Status record(Stream stream, Event event) override { return driver_.record_event(event, stream); }
+  Status wait(Stream stream, Event event) override { return external_.wait(stream, event); }
   Status query(Event event) override { return driver_.query_event(event); }
 
-  Status query_stream(Stream stream) override {
-    return stream == kPerThreadStream ? kNotReady : driver_.query_stream(stream);
+  Status query_external(Stream stream) override { return external_.query(stream); }
+  Status record_external(Stream stream, Event event) override {
+    return external_.record(stream, event);
   }
+
+  Stream call_stream() const override { return external_.call_stream(); }
+  Status follow_default_stream(Stream stream) override { return external_.follow_default(stream); }
+  Status precede_default_stream(Stream stream) override {
+    return external_.precede_default(stream);
+  }
+  Status end_capture(Stream stream) override { return external_.end_capture(stream); }
 
   Status synchronize(Event event) override { return driver_.synchronize_event(event); }
 
@@ -131,6 +133,10 @@ class CudaDevice final : public Device {
     float milliseconds;
     if (driver_.elapsed_time(&milliseconds, start, end) != kOk) return -1;
     return static_cast<Nanoseconds>(double{milliseconds} * kMillisecond);
+  }
+
+  Status launch_executable(Stream stream, void* executable, Status*) override {
+    return driver_.launch_graph(executable, stream);
   }
 
   Status build_graph(const std::vector<KernelCall>& calls, bool parallel, Graph& graph) override {
@@ -174,12 +180,20 @@ class CudaDevice final : public Device {
   const CudaDriver driver_{};
   // Never destroyed, since that could wait for a kernel while the process is trying to exit.
   LaunchGraphs& launch_graphs_ = *new LaunchGraphs(driver_);
+  ExternalStreams external_{driver_};
   int device_ = 0;
   Handle context_ = nullptr;
   int priorities_[kPriorities];
 };
 
 }  // namespace
+
+bool is_cuda_fault(Status status) {
+  // Deinitialized, hardware errors, the ways a kernel can crash, and being ended from outside.
+  static constexpr Status kSticky[] = {4,   214, 220, 226, 700, 702, 709, 710, 714,
+                                       715, 716, 717, 718, 719, 721, 810, 911, 999};
+  return std::count(std::begin(kSticky), std::end(kSticky), status) > 0;
+}
 
 std::shared_ptr<Device> open_cuda_device(int ordinal) {
   return std::make_shared<CudaDevice>(ordinal);

@@ -59,7 +59,8 @@ class CudaDriver {
     unsigned attribute_count;
   };
 
-  static constexpr unsigned kNonBlockingStream = 1;
+  static constexpr unsigned kBlockingStream = 0, kNonBlockingStream = 1;
+  static constexpr int kRelaxedCapture = 2;
   static constexpr unsigned kUntimedEvent = 2;
   static constexpr unsigned kPortableMappedMemory = 1 | 2;
   static constexpr int kHostDevice = -1;
@@ -76,6 +77,10 @@ class CudaDriver {
 
   Status (*create_stream)(Stream*, unsigned, int) = find("cuStreamCreateWithPriority");
   Status (*query_stream)(Stream) = find("cuStreamQuery");
+  Status (*stream_flags)(Stream, unsigned*) = find("cuStreamGetFlags");
+  Status (*is_capturing)(Stream, int*) = find("cuStreamIsCapturing");
+  Status (*end_capture)(Stream, Handle*) = find("cuStreamEndCapture");
+  Status (*exchange_capture_mode)(int*) = find("cuThreadExchangeStreamCaptureMode");
   Status (*wait_event)(Stream, Event, unsigned) = find("cuStreamWaitEvent");
   Status (*create_event)(Event*, unsigned) = find("cuEventCreate");
   Status (*record_event)(Event, Stream) = find("cuEventRecord");

@@ -131,6 +131,7 @@ bool read_tensor(nb::handle value, int ordinal, const ElementType& element, Arra
     PyErr_Clear();
     return false;
   }
+  view.is_tensor = true;
   view.on_device = tensor.device_type != kDlCpu;
   if (view.on_device && (tensor.device_type != kDlCuda || tensor.device_id != ordinal))
     return false;

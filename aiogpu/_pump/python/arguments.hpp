@@ -37,6 +37,7 @@ struct ArrayView {
   bool packed = true;  // in C order
   bool on_device = true;
   bool read_only = false;
+  bool is_tensor = false;
   Dimensions shape{};  // the leading axes, then zeros
   nb::object owner;    // what keeps the memory alive
 };

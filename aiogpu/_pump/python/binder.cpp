@@ -145,6 +145,7 @@ struct Binder {
   }
 
   void keep(const ArrayView& array) {
+    work.follows_calls |= array.is_tensor && array.on_device;
     if (owners) nb::borrow<nb::list>(owners).append(array.owner);
   }
 };

@@ -1,7 +1,8 @@
-// Everything in this folder runs with the GIL held.
+// Everything in this folder runs with the GIL held, unless it is marked WithoutGil.
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <unistd.h>
 
 #include <string>
 #include <unordered_map>
@@ -14,6 +15,24 @@ namespace nb = nanobind;
 
 // Those of BoundKernel: kernel, args, size, grid, block and shared_mem.
 inline constexpr Py_ssize_t kBoundKernelFields = 6;
+
+class GilRelease {
+ public:
+  // Python ends a daemon thread that asks for the GIL during its shutdown, by unwinding the stack.
+  // That would abort the process here, so the thread waits for the end instead.
+  ~GilRelease() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      while (true) pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
+using WithoutGil = nb::call_guard<GilRelease>;
 
 // A name made once and kept for good, so that looking it up costs one pointer comparison.
 inline PyObject* intern(const char* name) { return PyUnicode_InternFromString(name); }
@@ -39,6 +58,8 @@ void define_work(nb::module_& module);
 void define_ticket(nb::module_& module);
 void define_frontend(nb::module_& module);
 class Frontend;
+void define_calls(nb::module_& module);
+void define_captured(nb::module_& module, nb::class_<Frontend>& type);
 void define_reports(nb::class_<Frontend>& type);
 
 }  // namespace aiogpu

@@ -27,16 +27,9 @@ void expect_launches(Frontend& frontend, std::size_t count) {
     frontend.pump().keep_awake(std::min<Nanoseconds>(count + 50, 1000) * kMicrosecond);
 }
 
-// A C function and its argument, for ctypes. It is called on a daemon thread, and one of those
-// that is inside a method of ours when Python ends aborts the process.
-nb::object kernel_forgetter(DeviceHandle& handle) {
-  void (*const forget)(Resources*) = [](Resources* resources) { resources->forget_kernels(); };
-  return nb::make_tuple(reinterpret_cast<Address>(forget),
-                        reinterpret_cast<Address>(handle.resources.get()));
-}
-
 void define_device(nb::module_& module) {
-  const auto unlocked = nb::call_guard<nb::gil_scoped_release>();
+  const WithoutGil unlocked;
+  module.def("is_cuda_fault", is_cuda_fault);
   nb::class_<StreamsHandle>(module, "Streams");
   nb::class_<DeviceHandle>(module, "Device")
       .def_static(
@@ -61,7 +54,21 @@ void define_device(nb::module_& module) {
              const std::string text = self.resources->device().describe(status);
              return nb::steal(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace"));
            })
-      .def_prop_ro("kernel_forgetter", kernel_forgetter)
+      .def(
+          "forget_kernels", [](DeviceHandle& self) { self.resources->forget_kernels(); }, unlocked)
+      .def(
+          "enter_thread", [](DeviceHandle& self) { self.resources->device().enter_thread(); },
+          unlocked)
+      .def(
+          "precede_default_stream",
+          [](DeviceHandle& self, Address stream) {
+            self.resources->device().precede_default_stream(reinterpret_cast<Stream>(stream));
+          },
+          unlocked)
+      .def_prop_ro("call_stream",
+                   [](DeviceHandle& self) {
+                     return reinterpret_cast<Address>(self.resources->device().call_stream());
+                   })
       .def_prop_ro("pinned_bytes",
                    [](DeviceHandle& self) { return self.resources->pinned_bytes(); });
 }
@@ -85,6 +92,7 @@ void define_frontend(nb::module_& module) {
 
   nb::class_<Frontend> type(module, "Frontend");
   define_reports(type);
+  define_captured(module, type);
   type.def("__init__", create, "max_streams"_a, "max_pending"_a, "cores"_a, "timed"_a, "watchdog"_a,
            "trace_capacity"_a, "serial"_a, "always_spin"_a, "new_future"_a, "running_loop"_a,
            "on_collected"_a)
@@ -111,10 +119,11 @@ void define_frontend(nb::module_& module) {
       .def("spin_in_await", &Frontend::spin_in_await)
       .def("tickets", &Frontend::tickets)
       .def("want_room", [](Frontend& self) { self.shared->room_wanted = true; })
+      .def("check_health", [](Frontend& self) { return self.pump().check_health(); })
       .def("stop", [](Frontend& self) { self.pump().stop(); })
       .def(
           "join", [](Frontend& self, Nanoseconds timeout) { return self.pump().join(timeout); },
-          nb::call_guard<nb::gil_scoped_release>())
+          WithoutGil())
       .def("detach", &Frontend::detach)
       .def_rw("fast_path", &Frontend::fast_path)
       .def_prop_ro("oldest_id", &Frontend::oldest_id)
@@ -137,6 +146,7 @@ NB_MODULE(_native, module) {
   aiogpu::define_plan(module);
   aiogpu::define_tag(module);
   aiogpu::define_ticket(module);
+  aiogpu::define_calls(module);
   aiogpu::define_device(module);
   aiogpu::define_frontend(module);
 }

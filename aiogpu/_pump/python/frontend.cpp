@@ -77,6 +77,7 @@ nb::object Frontend::replay(const Work& work, nb::handle keep, nb::handle result
   Inbox::Entry* entry = draft_fast_path(priority, [] { return true; });
   if (!entry) return nb::none();
   entry->work = work;
+  if (work.kind == WorkKind::kRows && !add_row_arrays(entry->work, keep)) return nb::none();
   const nb::object future = post(*entry, keep, {});
   newest_->result = nb::borrow(result);
   return future;

@@ -97,6 +97,9 @@ class Frontend {
   bool on_default_stream_ = false;  // the last submission was, so the next probably is
 };
 
+// In captured.cpp. `keep` begins with a call's NumPy arguments, and then the arrays of its result.
+bool add_row_arrays(Work& work, nb::handle keep);
+
 inline nb::object call(nb::handle function) {
   PyObject* result = PyObject_CallNoArgs(function.ptr());
   if (!result) throw nb::python_error();

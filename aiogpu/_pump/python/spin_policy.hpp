@@ -6,6 +6,7 @@
 
 #include <utility>
 
+#include "../core/captured.hpp"
 #include "../core/pacing.hpp"
 
 namespace aiogpu {
@@ -16,9 +17,10 @@ class SpinPolicy {
 
   // Returns whether the work is short enough to spin for.
   bool expect(const Work& work, std::size_t in_flight) {
+    if (work.is_call()) return false;  // its thread needs the GIL
     if (always_) return true;
     if (!is_light(in_flight + 1) || !work.fits_staging()) return false;
-    Nanoseconds expected = 0;
+    Nanoseconds expected = work.graphs ? work.graphs->least_duration() : 0;
     for (const Command& command : work.commands) expected += expected_duration(command);
     if (work.batching == Batching::kParallel) expected /= kGraphBranches;
     // A batch is allowed about the time that binding it has just taken.

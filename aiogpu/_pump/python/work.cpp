@@ -122,7 +122,9 @@ void define_work(nb::module_& module) {
       .value("COMMANDS", WorkKind::kCommands)
       .value("BORROW", WorkKind::kBorrow)
       .value("LEASE", WorkKind::kLease)
-      .value("SIGNAL", WorkKind::kSignal);
+      .value("SIGNAL", WorkKind::kSignal)
+      .value("CALL", WorkKind::kCall)
+      .value("JOINED_CALL", WorkKind::kJoinedCall);
 
   nb::enum_<Batching>(module, "Batching")
       .value("SLICED", Batching::kSliced)

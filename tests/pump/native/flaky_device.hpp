@@ -69,11 +69,16 @@ class FlakyDevice final : public Device {
   }
 
   Status record(Stream stream, Event event) override { return late(real->record(stream, event)); }
+  Status record_external(Stream stream, Event event) override { return record(stream, event); }
+  Status health() const override { return real->health(); }
+  Status launch_executable(Stream stream, void* executable, Status* status) override {
+    return refuses(1) ? kOutOfMemory : real->launch_executable(stream, executable, status);
+  }
   Status wait(Stream stream, Event event) override { return real->wait(stream, event); }
   Status query(Event event) override { return late(real->query(event)); }
   // The test's own stream stands for somebody else's, and always seems busy.
   // The default stream is always idle.
-  Status query_stream(Stream stream) override {
+  Status query_external(Stream stream) override {
     return !stream ? kOk : refuses(1) ? kNotSupported : kNotReady;
   }
   Status synchronize(Event event) override { return late(real->synchronize(event)); }

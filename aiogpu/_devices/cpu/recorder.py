@@ -1,0 +1,190 @@
+"""`capture` on the CPU device, where the pump replays a graph by calling the function again."""
+
+import collections
+import contextlib
+import ctypes
+import dataclasses
+import itertools
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from aiogpu._devices.graphs import CaptureStream, Recorded, Shape, is_users_frame
+from aiogpu._work.arrays import Array, describe_host, loaded
+
+Host = np.ndarray[Any, Any]
+
+_HOST_READS = ("__bool__", "__complex__", "__float__", "__index__", "__int__", "item", "tolist")
+# Beyond the driver's numbers.
+_FIRST_STATUS = 10_000
+_MOST_ERRORS = 64
+
+
+class HostRead(Exception):
+    """A GPU could not have done this during a capture."""
+
+
+def _refuse_users_read(name: str, depth: int) -> None:
+    """Libraries such as transformers read values here that they would not under a real capture."""
+    frame = sys._getframe(depth + 1)
+    if frame.f_back and frame.f_globals.get("__package__") == __package__:  # a strict array
+        frame = frame.f_back
+    if is_users_frame(frame):
+        raise HostRead(name)
+
+
+def _refusing(name: str) -> Callable[..., Any]:
+    def read(self: Any, *args: Any) -> Any:
+        _refuse_users_read(name, 1)
+        return getattr(self.view(np.ndarray), name)(*args)
+
+    return read
+
+
+@contextlib.contextmanager
+def _refusing_tensor_reads() -> Iterator[None]:
+    class Mode(sys.modules["torch"].overrides.TorchFunctionMode):  # type: ignore[misc]
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if (name := getattr(func, "__name__", "")) in (*_HOST_READS, "cpu", "numpy", "nonzero"):
+                _refuse_users_read(name, 1)
+            return func(*args, **kwargs or {})
+
+    with Mode():
+        yield
+
+
+class CpuArrays:
+    def __init__(self, array_type: Any, allocate: Callable[[Shape, np.dtype[Any]], Any]) -> None:
+        self._array_type, self.allocate = array_type, allocate
+        reads = {name: _refusing(name) for name in (*_HOST_READS, "get")}
+        self._unreadable = type(array_type.__name__, (array_type,), reads)
+        self._errors: collections.deque[tuple[int, BaseException]] = collections.deque(
+            maxlen=_MOST_ERRORS
+        )
+        self._statuses = itertools.count(_FIRST_STATUS)
+
+    def wrap(self, values: Host) -> Any:
+        return values.view(self._array_type)
+
+    def unwrap(self, array: Any) -> Host:
+        return np.asarray(array)
+
+    def unreadable(self, array: Any) -> Any:
+        """An argument that refuses to be read on the host, as does whatever is made from it."""
+        return array.view(self._unreadable)
+
+    def at(self, address: int, shape: Shape, dtype: np.dtype[Any], owner: object) -> Any:
+        memory: Any = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+        memory.owner = owner
+        return self.wrap(np.ndarray(shape, dtype, memory))
+
+    def zeros(self, shape: Shape, dtype: np.dtype[Any]) -> Any:
+        return self.wrap(np.zeros(shape, dtype))
+
+    def upload(self, host: Host) -> Any:
+        return self.wrap(np.array(host, order="C"))
+
+    def write(self, array: Any, host: Host) -> None:
+        self.unwrap(array)[...] = host
+
+    def download(self, array: Any) -> Host:
+        return self.unwrap(array).copy()
+
+    def as_tensor(self, array: Any) -> Any:
+        return sys.modules["torch"].from_numpy(self.unwrap(array))
+
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, np.ndarray | np.generic)
+
+    def describe_result(self, value: Any) -> Array | None:
+        if isinstance(value, loaded("torch", "Tensor")):
+            value = value.detach().resolve_conj().resolve_neg().contiguous()
+        elif self.is_array(value):
+            value = np.asarray(self.unwrap(value), order="C")
+        else:
+            return None
+        return describe_host(value, on_device=True)
+
+    def capture_streams(self, count: int) -> list[CaptureStream]:
+        return [self] * count
+
+    def new_recorder(self) -> "CpuRecorder":
+        return CpuRecorder(self)
+
+    def private_plans(self) -> "contextlib.nullcontext[CpuArrays]":
+        return contextlib.nullcontext(self)
+
+    def take(self) -> None:
+        """NumPy keeps no plans."""
+
+    def status_for(self, error: BaseException) -> int:
+        """The pump carries only a number from a failed replay to its calls."""
+        self._errors.append((status := next(self._statuses), error))
+        return status
+
+    def error_for(self, status: int) -> BaseException | None:
+        return dict(self._errors.copy()).get(status)
+
+
+class CpuRecorder:
+    def __init__(self, arrays: CpuArrays) -> None:
+        self._arrays = arrays
+        self._kept: list[object] = []
+        self._replays: dict[int, Callable[[], None]] = {}
+        self.nbytes = 0
+
+    def allocate(self, nbytes: int) -> int:
+        self.keep(block := self._arrays.allocate((nbytes,), np.dtype(np.uint8)))
+        self.nbytes += nbytes
+        return self._arrays.unwrap(block).ctypes.data
+
+    def keep(self, objects: object) -> None:
+        self._kept.append(objects)
+
+    def capture(self, call: Recorded, inputs: Sequence[Any]) -> tuple[int, list[Array]]:
+        arrays, is_tensor = self._arrays, [not self._arrays.is_array(each) for each in inputs]
+        unreadable = [
+            each if tensor else arrays.unreadable(each)
+            for each, tensor in zip(inputs, is_tensor, strict=True)
+        ]
+        with _refusing_tensor_reads() if any(is_tensor) else contextlib.nullcontext():
+            outputs = [
+                dataclasses.replace(each, owner=None, address=self.allocate(each.nbytes))
+                for each in call(unreadable)
+            ]
+
+        def replay() -> None:
+            for output, result in zip(outputs, call(inputs), strict=True):
+                if result.shape != output.shape:
+                    raise ValueError(
+                        f"A result's shape went from {output.shape} to {result.shape}."
+                    )
+                ctypes.memmove(output.address, result.address, output.nbytes)
+
+        @ctypes.CFUNCTYPE(ctypes.c_int)  # type: ignore[untyped-decorator]
+        def executable() -> int:
+            try:
+                replay()
+            except BaseException as error:
+                return arrays.status_for(error)
+            return 0
+
+        self.keep(executable)
+        self._replays[handle := ctypes.cast(executable, ctypes.c_void_p).value or 0] = replay
+        return handle, outputs
+
+    def replay(self, handle: int) -> None:
+        self._replays[handle]()
+
+    def finish(self) -> None:
+        """Nothing runs behind the caller's back."""
+
+    def close(self) -> None:
+        self._replays.clear()
+        self._kept.clear()
+
+    def trim(self) -> None:
+        """Nothing is cached."""

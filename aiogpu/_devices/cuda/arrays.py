@@ -1,0 +1,81 @@
+"""CuPy's arrays, as `capture` handles them. Imported once CUDA has started."""
+
+import contextlib
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import cupy
+import numpy as np
+
+from aiogpu._devices.cuda import interop
+from aiogpu._devices.cuda.recorder import CaptureStreams
+from aiogpu._devices.graphs import CaptureStream, Shape
+from aiogpu._work.arrays import Array, loaded
+
+_NO_SYNCHRONIZATION = -1
+
+
+class _FftPlans:
+    """A plan has a work area, so no graph may share one with other work."""
+
+    def __init__(self) -> None:
+        self.cache = cupy.fft.config.get_plan_cache()
+
+    def take(self) -> object:
+        plans = [node.plan for _, node in self.cache]
+        self.cache.clear()
+        return plans
+
+
+class CudaArrays:
+    def __init__(self, ordinal: int, streams: CaptureStreams) -> None:
+        self._ordinal, self._streams = ordinal, streams
+
+    def at(self, address: int, shape: Shape, dtype: np.dtype[Any], owner: object) -> Any:
+        nbytes = math.prod(shape) * dtype.itemsize
+        memory = cupy.cuda.UnownedMemory(address, nbytes, owner, self._ordinal)
+        return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+    def zeros(self, shape: Shape, dtype: np.dtype[Any]) -> Any:
+        return cupy.zeros(shape, dtype)
+
+    def upload(self, host: np.ndarray[Any, Any]) -> Any:
+        self.write(array := cupy.empty(host.shape, host.dtype), host)
+        return array
+
+    def write(self, array: Any, host: np.ndarray[Any, Any]) -> None:
+        array.set(host)
+
+    def download(self, array: Any) -> np.ndarray[Any, Any]:
+        host: np.ndarray[Any, Any] = array.get()
+        return host
+
+    def as_tensor(self, array: Any) -> Any:
+        return sys.modules["torch"].from_dlpack(array.__dlpack__(stream=_NO_SYNCHRONIZATION))
+
+    def describe_result(self, value: Any) -> Array | None:
+        if isinstance(value, loaded("torch", "Tensor")):
+            value = value.detach().resolve_conj().resolve_neg().contiguous()
+        elif isinstance(value, cupy.ndarray):
+            value = cupy.asarray(value, order="C")
+        else:
+            return None
+        array = interop.describe(value, self._ordinal)
+        return array if array is not None and array.on_device else None
+
+    def capture_streams(self, count: int) -> list[CaptureStream]:
+        return [self._streams.take() for _ in range(count)]
+
+    @contextlib.contextmanager
+    def private_plans(self) -> Iterator[_FftPlans]:
+        plans = _FftPlans()
+        plans.take()
+        size = plans.cache.get_size()
+        plans.cache.set_size(-1)
+        try:
+            yield plans
+        finally:
+            plans.take()
+            plans.cache.set_size(size)

@@ -1,0 +1,80 @@
+"""Makes a stream current in CuPy and PyTorch for a call. Imported once CUDA has started."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import cupy
+
+from aiogpu import _pump
+from aiogpu._devices.cuda.selection import Selector
+from aiogpu._devices.cuda.streams import imported
+
+
+@dataclass(frozen=True, slots=True)
+class _RawStream:
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+class _OrderFrees(cupy.cuda.MemoryHook):  # type: ignore[misc]
+    """Keeps memory that a call frees from being reused before the call's work has read it.
+
+    CuPy hands freed memory out again at once, to the stream that allocated it. That may be the
+    default stream, which then has to wait, and with it every operation of ours.
+    """
+
+    def __init__(self, stream: int, precede_default_stream: Callable[[int], None]) -> None:
+        self.name = f"aiogpu-{stream}"
+        self._stream, self._precede_default_stream = stream, precede_default_stream
+        self._allocated_here: set[int] = set()
+
+    def malloc_postprocess(self, *, mem_ptr: int, **_: int) -> None:
+        self._allocated_here.add(mem_ptr)
+
+    def free_preprocess(self, *, mem_ptr: int, **_: int) -> None:
+        if mem_ptr not in self._allocated_here:
+            self._precede_default_stream(self._stream)
+
+
+class CurrentStreams:
+    def __init__(self, ordinal: int, selector: Selector, native: _pump.Device) -> None:
+        self._ordinal, self._selector = ordinal, selector
+        self._precede_default_stream = native.precede_default_stream
+        # Our streams last as long as the process, and there are few.
+        self._in_cupy = functools.cache(self._wrap_for_cupy)
+        self._in_torch: dict[int, Any] = {}
+
+    @contextlib.contextmanager
+    def using(self, stream: int, *, may_block: bool = True) -> Iterator[None]:
+        with self._selector.selected():
+            self._selector.prepare_thread()
+            cupy_before, torch_before = cupy.cuda.get_current_stream(), None
+            try:
+                if (torch := self._torch(may_start=may_block)) is not None:
+                    if stream not in self._in_torch:
+                        self._in_torch[stream] = torch.cuda.ExternalStream(stream, self._ordinal)
+                    torch_before = torch.cuda.current_stream(self._ordinal)
+                    torch.cuda.set_stream(self._in_torch[stream])
+                with self._in_cupy(stream), _OrderFrees(stream, self._precede_default_stream):
+                    yield
+            finally:
+                # Leaving a `with` block forgets a stream that was made current by `use()`.
+                cupy_before.use()
+                if torch_before is not None:
+                    torch.cuda.set_stream(torch_before)
+
+    @staticmethod
+    def _wrap_for_cupy(stream: int) -> Any:
+        return cupy.cuda.Stream.from_external(_RawStream(stream))
+
+    @staticmethod
+    def _torch(*, may_start: bool) -> Any:
+        torch = imported("torch")
+        if torch is None or torch.cuda.is_initialized():
+            return torch
+        return torch if may_start and torch.cuda.is_available() else None

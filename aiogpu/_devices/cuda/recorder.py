@@ -1,0 +1,163 @@
+"""Captures CuPy, PyTorch and Triton work into CUDA graphs that own their memory.
+
+The driver is asked directly. PyTorch's own graph class would put its generator into a capture mode
+that a failure leaves on, and that makes other threads' draws fail meanwhile. As it is, a draw in
+the captured function raises, and the generator is never touched.
+"""
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import cupy
+
+from aiogpu._devices.cuda import driver
+from aiogpu._devices.cuda.streams import imported
+from aiogpu._devices.graphs import Recorded
+from aiogpu._third_party.torch_internals import PrivatePool
+from aiogpu._work.arrays import Array
+
+
+def _started_torch() -> Any:
+    torch = imported("torch")
+    return torch if torch is not None and torch.cuda.is_initialized() else None
+
+
+class _Stream:
+    """PyTorch keeps a cuBLAS workspace for each stream for good, so these streams are reused."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.raw = cupy.cuda.Stream(non_blocking=True)
+        self._ordinal = ordinal
+        self._workspaces: PrivatePool | None = None
+
+    def prepare_workspaces(self) -> None:
+        """In a pool that is never released, since `torch.compile` may drop them at any time."""
+        if (torch := _started_torch()) is not None:
+            self._workspaces = self._workspaces or PrivatePool(self._ordinal)
+            with self._workspaces.receiving():
+                square = torch.empty(16, 16, dtype=torch.float16, device=self._ordinal)
+                torch.addmm(square[0], square, square) @ square
+
+
+class CaptureStreams:
+    def __init__(self, ordinal: int, using: Callable[[int], AbstractContextManager[None]]) -> None:
+        self.ordinal, self.using = ordinal, using
+        self.context = driver.primary_context(ordinal)
+        self._idle: list[_Stream] = []
+
+    def take(self) -> "_StreamInUse":
+        try:
+            stream = self._idle.pop()
+        except IndexError:
+            stream = _Stream(self.ordinal)
+        in_use = _StreamInUse(self, stream)
+        weakref.finalize(in_use, self._idle.append, stream).atexit = False
+        return in_use
+
+
+@dataclasses.dataclass(eq=False)
+class _StreamInUse:
+    streams: CaptureStreams
+    stream: _Stream
+
+    def new_recorder(self) -> "CudaRecorder":
+        return CudaRecorder(self)
+
+
+class CudaRecorder:
+    def __init__(self, in_use: _StreamInUse) -> None:
+        self._streams, self._stream = in_use.streams, in_use.stream
+        self._kept: list[object] = [in_use]
+        self._graphs: list[Any] = []
+        self._inputs: list[Any] = []
+        self._temporaries: list[Any] = []
+        self._torch_pool: PrivatePool | None = None
+        self._cupy_pool: Any = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(size for _, size in self._segments()) + sum(b.mem.size for b in self._inputs)
+
+    def allocate(self, nbytes: int) -> int:
+        with self._stream.raw:
+            self._inputs.append(block := cupy.cuda.alloc(nbytes))
+        return int(block.ptr)
+
+    def keep(self, objects: object) -> None:
+        self._kept.append(objects)
+
+    def capture(self, call: Recorded, inputs: Sequence[Any]) -> tuple[int, list[Array]]:
+        api, stream = driver.api(), self._stream.raw.ptr
+        with self._streams.using(stream):
+            self._stream.prepare_workspaces()
+            with self._allocating():
+                # In relaxed mode a capture forbids nothing to other threads, nor to allocators.
+                mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+                driver.call("cuStreamBeginCapture", stream, mode)
+                try:
+                    outputs = call(inputs)
+                except BaseException:
+                    with contextlib.suppress(driver.DriverError):
+                        driver.call("cuGraphDestroy", driver.call("cuStreamEndCapture", stream))
+                    raise
+                graph = driver.call("cuStreamEndCapture", stream)
+        try:
+            self._graphs.append(executable := driver.call("cuGraphInstantiate", graph, 0))
+        finally:
+            driver.call("cuGraphDestroy", graph)
+        # Its first launch would otherwise do this on the pump's thread.
+        driver.call("cuGraphUpload", executable, cupy.cuda.get_current_stream().ptr)
+        # The next graph may have this memory, since results leave it before any other replay.
+        return int(executable), [dataclasses.replace(each, owner=None) for each in outputs]
+
+    def replay(self, handle: int) -> None:
+        stream = cupy.cuda.get_current_stream().ptr
+        for address, size in self._segments():
+            driver.call("cuMemsetD8Async", address, 0, size, stream)
+        driver.call("cuGraphLaunch", handle, stream)
+
+    def finish(self) -> None:
+        self._stream.raw.synchronize()
+        cupy.cuda.get_current_stream().synchronize()
+
+    def close(self) -> None:
+        # After a device fault every call fails, and there is nothing left to release.
+        with contextlib.suppress(driver.DriverError), driver.current(self._streams.context):
+            while self._graphs:
+                driver.call("cuGraphExecDestroy", self._graphs.pop())
+        pool, self._torch_pool, self._cupy_pool = self._torch_pool, None, None
+        if pool is not None:
+            pool.release()
+        for held in (self._inputs, self._temporaries, self._kept):
+            held.clear()
+
+    def trim(self) -> None:
+        cupy.get_default_memory_pool().free_all_blocks(self._stream.raw)
+        cupy.get_default_pinned_memory_pool().free_all_blocks()
+        if (torch := _started_torch()) is not None:
+            torch.cuda.empty_cache()
+
+    @contextlib.contextmanager
+    def _allocating(self) -> Iterator[None]:
+        """Has both libraries take this thread's memory from pools that only these graphs use."""
+        outer, temporaries = cupy.cuda.get_allocator(), self._temporaries
+
+        def grow(nbytes: int) -> Any:
+            temporaries.append(block := outer(nbytes))  # a pool that runs short frees its blocks
+            return block
+
+        self._cupy_pool = self._cupy_pool or cupy.cuda.MemoryPool(grow)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(cupy.cuda.using_allocator(self._cupy_pool.malloc))
+            if _started_torch() is not None:
+                self._torch_pool = self._torch_pool or PrivatePool(self._streams.ordinal)
+                stack.enter_context(self._torch_pool.receiving())
+            yield
+
+    def _segments(self) -> list[tuple[int, int]]:
+        segments = [(block.ptr, block.mem.size) for block in self._temporaries]
+        return segments + (self._torch_pool.segments() if self._torch_pool else [])
