@@ -71,6 +71,9 @@ class Arrays(Protocol):
     def describe_result(self, value: Any) -> Array | None:
         """A packed copy if it has gaps, or None if it is no device array."""
 
+    def torch_generator(self) -> Any:
+        """PyTorch's default one for this device, or None if PyTorch has not started."""
+
     def capture_streams(self, count: int) -> list[CaptureStream]: ...
     def private_plans(self) -> AbstractContextManager[Plans]: ...
 

@@ -44,6 +44,11 @@ def _refusing(name: str) -> Callable[..., Any]:
     return read
 
 
+def _index(self: Any, key: Any) -> Any:
+    """One element is an array too, as in CuPy."""
+    return np.asarray(self.view(np.ndarray)[key]).view(type(self))
+
+
 @contextlib.contextmanager
 def _refusing_tensor_reads() -> Iterator[None]:
     class Mode(sys.modules["torch"].overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -60,7 +65,9 @@ class CpuArrays:
     def __init__(self, array_type: Any, allocate: Callable[[Shape, np.dtype[Any]], Any]) -> None:
         self._array_type, self.allocate = array_type, allocate
         reads = {name: _refusing(name) for name in (*_HOST_READS, "get")}
-        self._unreadable = type(array_type.__name__, (array_type,), reads)
+        self._unreadable = type(
+            array_type.__name__, (array_type,), {**reads, "__getitem__": _index}
+        )
         self._errors: collections.deque[tuple[int, BaseException]] = collections.deque(
             maxlen=_MOST_ERRORS
         )
@@ -107,6 +114,9 @@ class CpuArrays:
         else:
             return None
         return describe_host(value, on_device=True)
+
+    def torch_generator(self) -> Any:
+        return getattr(sys.modules.get("torch"), "default_generator", None)
 
     def capture_streams(self, count: int) -> list[CaptureStream]:
         return [self] * count

@@ -10,7 +10,7 @@ import cupy
 import numpy as np
 
 from aiogpu._devices.cuda import interop
-from aiogpu._devices.cuda.recorder import CaptureStreams
+from aiogpu._devices.cuda.recorder import CaptureStreams, started_torch
 from aiogpu._devices.graphs import CaptureStream, Shape
 from aiogpu._work.arrays import Array, loaded
 
@@ -64,6 +64,10 @@ class CudaArrays:
             return None
         array = interop.describe(value, self._ordinal)
         return array if array is not None and array.on_device else None
+
+    def torch_generator(self) -> Any:
+        torch = started_torch()
+        return None if torch is None else torch.cuda.default_generators[self._ordinal]
 
     def capture_streams(self, count: int) -> list[CaptureStream]:
         return [self._streams.take() for _ in range(count)]

@@ -21,7 +21,7 @@ from aiogpu._third_party.torch_internals import PrivatePool
 from aiogpu._work.arrays import Array
 
 
-def _started_torch() -> Any:
+def started_torch() -> Any:
     torch = imported("torch")
     return torch if torch is not None and torch.cuda.is_initialized() else None
 
@@ -36,7 +36,7 @@ class _Stream:
 
     def prepare_workspaces(self) -> None:
         """In a pool that is never released, since `torch.compile` may drop them at any time."""
-        if (torch := _started_torch()) is not None:
+        if (torch := started_torch()) is not None:
             self._workspaces = self._workspaces or PrivatePool(self._ordinal)
             with self._workspaces.receiving():
                 square = torch.empty(16, 16, dtype=torch.float16, device=self._ordinal)
@@ -138,7 +138,7 @@ class CudaRecorder:
     def trim(self) -> None:
         cupy.get_default_memory_pool().free_all_blocks(self._stream.raw)
         cupy.get_default_pinned_memory_pool().free_all_blocks()
-        if (torch := _started_torch()) is not None:
+        if (torch := started_torch()) is not None:
             torch.cuda.empty_cache()
 
     @contextlib.contextmanager
@@ -153,7 +153,7 @@ class CudaRecorder:
         self._cupy_pool = self._cupy_pool or cupy.cuda.MemoryPool(grow)
         with contextlib.ExitStack() as stack:
             stack.enter_context(cupy.cuda.using_allocator(self._cupy_pool.malloc))
-            if _started_torch() is not None:
+            if started_torch() is not None:
                 self._torch_pool = self._torch_pool or PrivatePool(self._streams.ordinal)
                 stack.enter_context(self._torch_pool.receiving())
             yield

@@ -301,7 +301,11 @@ async def capture(
 
     work, uses = Work("capture()"), captured._uses_with(arguments)
     fetch = functools.partial(_download_all, function, arguments)
-    prepare = functools.partial(captured._prepare, shape, fetch)
+
+    def prepare() -> None:
+        if captured._prepare(shape, fetch) is None:
+            function.call_on_host(fetch())  # which warms it up, and shows its errors
+
     await submit_call(
         engine, admission, work, uses, prepare, "run" if settings.eager else "capture"
     )

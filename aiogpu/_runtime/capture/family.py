@@ -63,7 +63,7 @@ def capture_family(
     native: CapturedFunction,
     streams: Sequence[CaptureStream],
 ) -> Family:
-    with function.arrays.private_plans() as plans:
+    with function.arrays.private_plans() as plans, function.restoring_generator():
         checker, samples = examine(function, settings, examples)
         family = Family(checker.results)
         try:

@@ -10,6 +10,7 @@ import numpy as np
 
 from aiogpu._devices.device import Device
 from aiogpu._errors import ArgumentError, CaptureError
+from aiogpu._runtime.capture.generator import Draws
 from aiogpu._work.arrays import Array, loaded
 from aiogpu._work.containers import map_leaves
 from aiogpu._work.values import Mismatch
@@ -79,6 +80,7 @@ class Function:
         self.device, self.label, self.fn, self.elements = device, label, fn, elements
         self.arrays = device.arrays
         self._state = state
+        self.draws = Draws(None)
 
     def as_given(self, array: Any, element: Element) -> Any:
         """One of the device's arrays, as the function's own library has it."""
@@ -119,9 +121,20 @@ class Function:
 
     def observe(self, call: Callable[[], Outputs]) -> tuple[Outputs, list[Host]]:
         with self.restoring_state() as state:
-            outputs = call()
+            with self.draws.during_call():
+                outputs = call()
             values = list(map(self.download, outputs.arrays, outputs.elements))
             return outputs, [*values, *map(self.arrays.download, state)]
+
+    @contextlib.contextmanager
+    def restoring_generator(self) -> Iterator[None]:
+        """If the block fails."""
+        self.draws = Draws(self.arrays.torch_generator())
+        try:
+            yield
+        except BaseException:
+            self.draws.take_back()
+            raise
 
     @contextlib.contextmanager
     def restoring_state(self) -> Iterator[list[Any]]:
