@@ -1,0 +1,187 @@
+"""`max_batch`, `lengths` and `copies`: joining, splitting and padding."""
+
+import random
+import threading
+
+import anyio
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from support.capturing import affine, closed_gate, masked_mean, numbering, rows
+from support.polling import DEADLINE, until
+from support.tasks import in_tasks, results_of
+
+from aiogpu import ArgumentError
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_a_lone_call_is_a_batch(capture):
+    captured = await capture(affine, rows(), max_batch=64)
+    for count in (1, 1, 3):
+        assert_array_equal(await captured(rows(count)), affine(rows(count)))
+    assert captured.stats().batch_sizes == {1: 2, 3: 1}
+
+
+async def test_calls_that_wait_are_joined(gpu, latch):
+    captured = await gpu.capture(affine, rows(), max_batch=8)
+    gate, xs = await closed_gate(gpu, latch), [rows(2, 100 * i) for i in range(12)]
+    futures = [captured(x, after=gate) for x in xs]
+    latch.release()
+    assert_array_equal(await results_of(futures), [affine(x) for x in xs])
+    assert captured.stats().batch_sizes == {8: 3}
+
+
+async def test_eager_calls_are_joined_while_the_function_is_busy(gpu):
+    armed, began, finish = (threading.Event() for _ in range(3))
+
+    def slow_once(x):
+        if armed.is_set():
+            began.set()
+            assert finish.wait(DEADLINE)
+        return affine(x)
+
+    captured = await gpu.capture(slow_once, rows(), max_batch=8, eager=True)
+    armed.set()
+    futures = [captured(rows())]
+    await until(began.is_set)
+    futures += [captured(rows(1, i)) for i in range(1, 9)]
+    try:
+        with anyio.fail_after(DEADLINE / 12):
+            await until(lambda: captured.stats().queued == 8)
+    finally:
+        finish.set()
+    assert_array_equal(await results_of(futures), [affine(rows(1, i)) for i in range(9)])
+    assert captured.stats().batch_sizes == {1: 1, 8: 1}
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+async def test_a_larger_call_is_split(gpu, capture, on_device):
+    captured = await capture(lambda x: (affine(x), x.sum(1)), rows(), max_batch=4)
+    x = rows(11)
+    results = await captured(await gpu.upload(x) if on_device else x)
+    assert [each.tolist() for each in results] == [affine(x).tolist(), x.sum(1).tolist()]
+    assert captured.stats().batch_sizes == {4: 2, 3: 1}
+
+
+async def test_a_call_with_no_rows_gives_no_rows(capture):
+    captured = await capture(affine, rows(), max_batch=4)
+    for _ in range(2):
+        assert_array_equal(await captured(rows(0)), rows(0), strict=True)
+
+
+async def test_a_cancelled_call_takes_no_row(gpu, latch, capture):
+    captured = await capture(affine, rows(), max_batch=8)
+    gate = await closed_gate(gpu, latch)
+    futures = [captured(rows(1, i), after=gate) for i in range(8)]
+    for future in futures[::2]:
+        future.cancel()
+    latch.release()
+    assert_array_equal(await results_of(futures[1::2]), [affine(rows(1, i)) for i in (1, 3, 5, 7)])
+    assert [each.state for each in futures] == ["dropped", "finished"] * 4
+    assert sum(size * count for size, count in captured.stats().batch_sizes.items()) == 4
+
+
+async def test_only_an_axis_that_follows_the_length_is_cut_back(capture):
+    def outputs(x):
+        return affine(x), x.sum(1), x.sum(1)[:, None].repeat(8, 1)
+
+    captured = await capture(outputs, rows(width=8), max_batch=2, lengths=(8, 16))
+    for width in (1, 5, 8, 9, 16):
+        x = rows(3, width=width)
+        for found, wanted in zip(await captured(x), outputs(x), strict=True):
+            assert_array_equal(found, wanted, strict=True)
+
+
+async def test_lengths_need_no_max_batch_and_leave_other_axes_alone(capture):
+    def scaled(x, by):
+        return x * by[:, None, None]
+
+    x, by = rows(2, width=15).reshape(2, 5, 3), rows(width=2)[0]
+    captured = await capture(scaled, x, by, lengths=(8,))
+    for length in (2, 5):
+        part = x[:, :length].copy()
+        assert_array_equal(await captured(part, by), scaled(part, by), strict=True)
+
+
+async def test_a_call_that_is_too_long_is_refused(capture):
+    captured = await capture(affine, rows(), lengths=(4, 8))
+    with pytest.raises(ArgumentError, match=r"9 elements.*8"):
+        await captured(rows(width=9))
+
+
+async def test_short_calls_are_not_padded_to_the_length_of_long_ones(gpu, latch):
+    captured = await gpu.capture(affine, rows(), max_batch=8, lengths=(4, 64))
+    gate = await closed_gate(gpu, latch)
+    futures = [captured(rows(width=width), after=gate) for width in (4, 64) * 8]
+    latch.release()
+    await results_of(futures)
+    stats = captured.stats(reset=True)
+    assert (stats.batch_sizes, stats.padding) == ({8: 2}, 0)
+    await captured(rows(width=16))
+    assert captured.stats().padding == 0.75
+
+
+@pytest.mark.parametrize(("common", "rare"), [(4, 64), (64, 4)])
+async def test_a_rare_length_does_not_starve(gpu, latch, capture, common, rare):
+    captured = await capture(
+        await numbering(gpu), rows(), max_batch=4, lengths=(4, 64), check=False
+    )
+    await results_of(captured(rows(count, width=n)) for count in (1, 2, 3, 4) for n in (4, 64))
+    gate = await closed_gate(gpu, latch)
+    futures = [captured(rows(width=rare if i == 8 else common), after=gate) for i in range(400)]
+    latch.release()
+    numbers = np.concatenate(await results_of(futures))
+    assert np.count_nonzero(numbers < numbers[8]) < 100
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+async def test_padding_holds_nothing_of_an_earlier_caller(gpu, capture, on_device):
+    def everything_seen(x):
+        return x[:, 0] * 0 + (x == 999).sum() + (x != x).sum(), x.sum(1)
+
+    captured = await capture(everything_seen, rows(), max_batch=4, lengths=(4, 8), check=False)
+    for count, width in [(3, 5), (1, 1), (3, 3), (1, 8)] * 2:
+        for secret in (999, np.nan) * 2:
+            await captured(np.full((4, 8), secret, "f4"))
+        x = rows(count, width=width)
+        seen, sums = await captured(await gpu.upload(x) if on_device else x)
+        assert (seen.tolist(), sums.tolist()) == ([0] * count, x.sum(1).tolist())
+
+
+@pytest.mark.parametrize("copies", [1, 3])
+@pytest.mark.parametrize("seed", range(2))
+async def test_random_calls_and_cancels_give_each_caller_its_own_rows(
+    gpu, busy, capture, copies, seed
+):
+    def outputs(x, mask):
+        return masked_mean(x, mask), affine(x)
+
+    captured = await capture(
+        outputs, rows(), np.ones((1, 4), "f4"), max_batch=6, lengths=(4, 9, 32), copies=copies
+    )
+
+    async def client(index):
+        choose = random.Random(f"{seed} {index}")
+        for step in range(15):
+            x = rows(choose.choice([1, 1, 2, 5, 14]), 1000 * index + step, choose.randint(1, 32))
+            given = [await gpu.upload(a) if choose.random() < 0.2 else a for a in (x, x * 0 + 1)]
+            future = captured(*given, priority=choose.choice(["high", "normal", "low"]))
+            if choose.random() < 0.2:
+                await anyio.sleep(choose.choice([0, 0.0002]))
+                future.cancel()
+                continue
+            mean, each = await future
+            assert_allclose(mean.tolist(), x.mean(1), rtol=1e-5)
+            assert each.tolist() == affine(x).tolist()
+
+    await in_tasks(client, 12)
+    await captured.aclose()
+    assert sum(each.failures for each in gpu.stats().kernels.values()) == 0
+
+
+async def test_each_copy_has_graphs_and_memory_of_its_own(gpu):
+    one, three = [(await gpu.capture(affine, rows(), copies=n)).stats() for n in (1, 3)]
+    assert three.graphs == 3 * one.graphs > 0
+    assert three.device_bytes == 3 * one.device_bytes > 0
+    assert three.pinned_bytes == 3 * one.pinned_bytes > 0

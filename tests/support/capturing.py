@@ -1,0 +1,36 @@
+"""Functions to capture. They use only what NumPy, CuPy and PyTorch share."""
+
+import numpy as np
+
+from support.holding import keep_queued
+
+WIDTH = 4
+
+
+def rows(count=1, start=0, width=WIDTH):
+    """No two elements are equal, and none is zero."""
+    return np.arange(start + 1, start + 1 + count * width, dtype="f4").reshape(count, width)
+
+
+def affine(x):
+    return x * 2 + 1
+
+
+def masked_mean(x, mask):
+    return (x * mask).sum(1) / mask.sum(1).clip(1)
+
+
+async def numbering(gpu):
+    """A function that tells each row the number of its batch. It needs `check=False`."""
+    counter = await gpu.zeros(1)
+
+    def number(x):
+        counter[...] += 1
+        return x[:, 0] * 0 + counter
+
+    return number
+
+
+async def closed_gate(gpu, latch):
+    """For `after=`: futures that keep calls on the host, and free them all at one moment."""
+    return await keep_queued(latch, await gpu.zeros(2, "i4"))
