@@ -17,6 +17,7 @@ from aiogpu import (
     Runtime,
     RuntimeClosed,
     WorkerLost,
+    tag,
 )
 from aiogpu.asgi._lifespan import Lifespan
 from aiogpu.asgi._request import CLIENT_LEFT, TIMED_OUT, Request
@@ -46,6 +47,13 @@ def status_for(error: BaseException) -> int | None:
     return 503 if isinstance(error, Overloaded | DeviceFault | RuntimeClosed | WorkerLost) else None
 
 
+async def _call_tagged(
+    app: App, name_of: Callable[[Scope], str | None], scope: Scope, receive: Receive, send: Send
+) -> None:
+    with tag(None if scope["type"] == "lifespan" else name_of(scope)):
+        await app(scope, receive, send)
+
+
 class GpuMiddleware:
     """Keeps a runtime open for an app, and ends the requests that nobody waits for.
 
@@ -54,6 +62,7 @@ class GpuMiddleware:
     when its response has not begun after `timeout` seconds. The cancel comes once, and waits for
     anyio's shields to end. Errors become responses as `status_for` says. `health_path` answers 200
     while the runtime is healthy, and 503 otherwise. `runtime` may make a `Pool` instead.
+    `tag` gives each request's or WebSocket's `aiogpu.tag` from its scope.
     """
 
     def __init__(
@@ -65,6 +74,7 @@ class GpuMiddleware:
         timeout: float | None = None,
         retry_after: int = 1,
         health_path: str | None = "/health",
+        tag: Callable[[Scope], str | None] | None = None,
     ) -> None:
         if not callable(runtime):
             raise ArgumentError(
@@ -77,7 +87,10 @@ class GpuMiddleware:
             raise ArgumentError(f"GpuMiddleware: timeout is {timeout!r}. Pass seconds, or None.")
         if type(retry_after) is not int or retry_after < 0:
             raise ArgumentError(f"GpuMiddleware: retry_after is {retry_after!r}. Pass an int >= 0.")
-        self._app, self._open, self._modules = app, runtime, tuple(modules)
+        if tag is not None and not callable(tag):
+            raise ArgumentError(f"GpuMiddleware: tag is {tag!r}. Pass a function of the scope.")
+        self._app = app if tag is None else functools.partial(_call_tagged, app, tag)
+        self._open, self._modules = runtime, tuple(modules)
         self._timeout, self._retry_after, self._health_path = timeout, retry_after, health_path
         self._gpu: Runtime | Pool | None = None
         self._seconds_unwatched = min(timeout or _SECONDS_UNWATCHED, _SECONDS_UNWATCHED)

@@ -369,6 +369,31 @@ def test_a_group_has_a_status_only_if_it_hides_no_other_error():
     assert status_for(ExceptionGroup("", [Overloaded(), KeyError()])) is None
 
 
+@pytest.mark.asyncio
+async def test_requests_and_websockets_are_tagged_by_their_scope():
+    async def app(scope, receive, send):
+        if scope["type"] != "lifespan":
+            await asyncio.sleep(0)
+            await gpu.zeros(1)
+
+    service, lifespan = start(app, tag=lambda scope: scope["tenant"])
+    await lifespan.heard()
+    gpu = lifespan.scope["state"]["gpu"]
+    calls = [Call(service, tenant=name) for name in ("a", "b", "a", None)]
+    for call in (*calls, Call(service, type="websocket", tenant="c")):
+        await call.ended()
+    assert await Call(service, path="/health").heard("status") == 200
+    with pytest.raises(ArgumentError, match="tag: name has type bytes"):
+        await Call(service, tenant=b"a").ended()
+    assert {name: row.launches for name, row in gpu.stats().tags.items()} == {
+        "a": 2,
+        "b": 1,
+        "c": 1,
+    }
+    lifespan.inbox.put_nowait({"type": "lifespan.shutdown"})
+    await lifespan.ended()
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [
@@ -378,6 +403,7 @@ def test_a_group_has_a_status_only_if_it_hides_no_other_error():
         ("timeout", "5"),
         ("timeout", float("nan")),
         ("retry_after", 0.5),
+        ("tag", "tenant"),
     ],
 )
 def test_bad_options(name, value):

@@ -22,6 +22,8 @@ from support.polling import DEADLINE, until
 from support.process_scenarios import answer, run_scenario
 
 import aiogpu
+from aiogpu._devices.cpu.device import CpuDevice
+from aiogpu._devices.cuda.device import CudaDevice
 
 RUNNERS = {
     "asyncio": lambda main: asyncio.run(main()),
@@ -98,6 +100,22 @@ def test_a_loop_that_ends_while_the_default_runtime_opens(run):
     run(answer)
     with nothing_leaks():
         assert run(main).state in ("dropped", "finished")
+
+
+def test_work_left_on_a_closed_loop_does_not_break_the_next_runtime(device, monkeypatch, caplog):
+    async def leave_work():
+        gpu = await aiogpu.Runtime(max_streams=1).__aenter__()
+        await asyncio.sleep(0.05)  # until the workers' timer has stopped
+        return gpu, [gpu.run(lambda: None) for _ in range(2)]
+
+    monkeypatch.setenv("AIOGPU_DEVICE", device)
+    # As on a GPU, where what the work kept alive is dropped on a worker thread.
+    monkeypatch.setattr(CpuDevice, "drops_freely", CudaDevice.drops_freely)
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        left, futures = loop.run_until_complete(leave_work())
+    assert asyncio.run(answer()) == 42
+    assert (left.healthy, left.pending()) == (False, ())
+    assert all(each.state in ("finished", "failed") for each in futures)
 
 
 def test_a_loop_that_is_closed_without_shutting_down_is_cleaned_up_after(device, monkeypatch):

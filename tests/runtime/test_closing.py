@@ -208,6 +208,19 @@ async def test_the_current_runtime_is_the_enclosing_then_the_open_then_a_default
     assert await aiogpu.current_runtime() not in (default, outer)
 
 
+async def test_a_runtime_that_was_closed_by_hand_gives_way_to_the_default(device, monkeypatch):
+    """As in a notebook, whose cells share a context and never leave the runtime's block."""
+    monkeypatch.setenv("AIOGPU_DEVICE", device)
+    default = await aiogpu.current_runtime()
+    own = await aiogpu.Runtime().__aenter__()
+    assert await aiogpu.current_runtime() is own
+    await own.aclose()
+    await aiogpu.launch(nothing, **ONE_THREAD)
+    assert default.stats().kernels["nothing"].launches == 1
+    await default.aclose()
+    await own.__aexit__(None, None, None)
+
+
 async def open_a_runtime():
     async with aiogpu.Runtime() as gpu:
         assert gpu.device == "cpu"

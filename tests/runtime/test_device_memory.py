@@ -11,6 +11,7 @@ from support.kernels import MODULE, affine
 
 import aiogpu
 from aiogpu import ArgumentError, LaunchError
+from aiogpu._devices.cpu import device as cpu
 
 pytestmark = pytest.mark.anyio
 
@@ -73,6 +74,23 @@ async def test_the_limit_bounds_arrays_and_staging_until_the_runtime_closes(devi
         assert (await gpu.empty(3 * MIB, "u1")).nbytes == 3 * MIB
     async with aiogpu.Runtime(device) as plain:
         assert plain.stats().memory.limit == before.limit
+
+
+@pytest.mark.parametrize("closes_first", [0, 1])
+async def test_of_overlapping_runtimes_the_least_limit_applies(device, closes_first, monkeypatch):
+    shared = cpu.CpuMemory()  # as a GPU has one pool for the process
+    monkeypatch.setattr(cpu, "CpuMemory", lambda: shared)
+    limits = [2**40, 2**41]
+    async with aiogpu.Runtime(device) as plain:
+        before = plain.stats().memory.limit
+        async with (
+            aiogpu.Runtime(device, memory_limit=limits[0]) as first,
+            aiogpu.Runtime(device, memory_limit=limits[1]) as second,
+        ):
+            assert second.stats().memory.limit == limits[0]
+            await (first, second)[closes_first].aclose()
+            assert plain.stats().memory.limit == limits[1 - closes_first]
+        assert plain.stats().memory.limit == before
 
 
 async def test_statistics_follow_what_is_in_use_and_the_peak(gpu):

@@ -9,10 +9,11 @@ import pytest
 from support.arrays import listed, uploaded
 from support.holding import hold, opened, slow_compiler
 from support.kernels import ONE_THREAD, cold_module, copy_one, crash, nothing, put
-from support.polling import until
+from support.polling import DEADLINE, until
 from support.process_scenarios import check_fault, run_scenario
 
 import aiogpu
+from aiogpu._runtime import allocation
 
 pytestmark = pytest.mark.anyio
 
@@ -156,6 +157,45 @@ async def test_any_error_from_a_load_settles_its_launches(monkeypatch):
         for future in [gpu.launch(kernel, **ONE_THREAD) for _ in range(2)]:
             with anyio.fail_after(2), pytest.raises(Odd, match="code 5"):
                 await future
+
+
+@pytest.mark.parametrize("cancel_first", [True, False])
+async def test_a_cancelled_overwrite_hides_no_failure(device, cancel_first):
+    async with opened(device) as (gpu, latch):
+        x = await uploaded(gpu, 1, 2)
+        writer, overwrite = gpu.run(fail, x), gpu.fill(x, 3, after=latch.hold(priority="low"))
+        reader = gpu.download(x)
+        if cancel_first:
+            overwrite.cancel()
+        with pytest.raises(KeyError):
+            await writer
+        overwrite.cancel()
+        latch.release()
+        with pytest.raises(aiogpu.DependencyError, match="which failed"):
+            await reader
+
+
+@pytest.mark.parametrize("error", [KeyError("odd"), StopIteration()], ids=repr)
+@pytest.mark.parametrize("step", ["after a worker", "at a grant"])
+async def test_a_step_of_held_work_that_raises_fails_that_work_alone(monkeypatch, step, error):
+    def describe(*_):
+        raise error
+
+    async with opened("cpu", max_streams=1) as (gpu, _):
+        x = await uploaded(gpu, 7)
+        monkeypatch.setattr(allocation, "_describe", describe)
+        if step == "at a grant":  # which is when a large host array gets device memory
+            futures = [gpu.launch(put, (np.zeros(2**15, "i4"), 1), **ONE_THREAD) for _ in range(2)]
+        else:
+            futures = [gpu.empty(2**20, "i4") for _ in range(2)]
+        bystander = gpu.download(x)
+        with anyio.fail_after(DEADLINE):
+            for future in futures:
+                with pytest.raises((KeyError, RuntimeError)) as raised:
+                    await future
+                assert error in (raised.value, raised.value.__cause__)
+            assert (await bystander).tolist() == [7]
+        assert (gpu.healthy, gpu.pending()) == (True, ())
 
 
 async def test_a_failure_that_nobody_awaits_is_logged(device, log):

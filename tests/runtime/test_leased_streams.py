@@ -4,7 +4,9 @@ import anyio
 import numpy as np
 import pytest
 from support.arrays import ints, listed
-from support.kernels import MODULE, affine
+from support.holding import slow_compiler
+from support.kernels import MODULE, ONE_THREAD, affine, cold_module
+from support.polling import DEADLINE, until
 
 import aiogpu
 from aiogpu import AiogpuError, ArgumentError, RuntimeClosed
@@ -220,6 +222,45 @@ async def test_an_urgent_lease_uses_the_pool_while_its_own_streams_are_busy(devi
                 await anyio.wait_all_tasks_blocked()
                 assert (await gpu.run(int), entered) == (0, [])
     assert entered == [0]
+
+
+async def test_a_lease_does_not_wait_beside_an_idle_stream(device):
+    held, leave = [], anyio.Event()
+
+    async def lease(gpu, priority):
+        async with gpu.stream(priority=priority):
+            held.append(priority)
+            await leave.wait()
+
+    async with aiogpu.Runtime(device, max_streams=2) as gpu, anyio.create_task_group() as group:
+        async with Latch(gpu) as latch:
+            for _ in range(2):
+                latch.hold(priority="high")
+            await latch.entered()
+            group.start_soon(lease, gpu, "high")  # which has to take a stream of the pool
+            await until(lambda: held)
+        for priority in ("normal", "high", "high"):
+            group.start_soon(lease, gpu, priority)
+        await until(lambda: len(held) == 3)
+        assert held == ["high"] * 3
+        leave.set()
+    assert held[3:] == ["normal"]
+
+
+async def test_a_lease_of_the_only_stream_follows_an_earlier_cold_launch(device):
+    async def read(gpu, x):
+        async with gpu.stream() as stream:
+            assert (await stream.download(x)).tolist() == [1]
+
+    async with aiogpu.Runtime(device, max_streams=1, close_timeout=5) as gpu:
+        x = await gpu.zeros(1, "i4")
+        with anyio.fail_after(DEADLINE), slow_compiler(gpu) as (compiles, go):
+            async with anyio.create_task_group() as group:
+                gpu.launch(cold_module()["put"], (x, 1), **ONE_THREAD)
+                group.start_soon(read, gpu, x)
+                await until(lambda: compiles and len(gpu.pending()) == 2)
+                assert [each.state for each in gpu.pending()] == ["queued"] * 2
+                go.set()
 
 
 async def test_leases_leave_the_queue_to_the_work_that_goes_on_them(device):
