@@ -80,7 +80,8 @@ class Device(Protocol):
     def describe(self, value: object) -> Array | None:
         """See `Space`."""
 
-    def is_managed(self, array: Array) -> bool: ...
+    def check_prefetch(self, array: Array) -> None:
+        """Raises `ArgumentError` if the device cannot move this array."""
 
     @property
     def caller_streams(self) -> Callable[[], External]:

@@ -75,7 +75,7 @@ def produce_several(
 
 
 def supply_scratch(engine: Engine, held: Held, nbytes: int) -> None:
-    """Allocate for a launch's large host arrays, but only once it has a stream.
+    """Allocate for an operation's large host arrays, but only once it has a stream.
 
     That bounds this memory by the number of streams rather than by the length of the queue.
     """

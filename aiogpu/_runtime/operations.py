@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -13,12 +13,13 @@ from aiogpu._program.module import Arguments, BoundKernel, Dimensions, GridFunct
 from aiogpu._providers.registry import as_kernel, translate
 from aiogpu._pump import Mode, Work
 from aiogpu._runtime.admission import Admission, Priority
-from aiogpu._runtime.allocation import produce
+from aiogpu._runtime.allocation import produce, supply_scratch
 from aiogpu._runtime.engine import Engine
 from aiogpu._runtime.launcher import BATCH, Launcher
 from aiogpu._runtime.run import run
 from aiogpu._work import transfers
 from aiogpu._work.arrays import Array
+from aiogpu._work.device_array import DeviceArray
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -85,6 +86,14 @@ class Operations(abc.ABC):
             admission, launches, ordered or admission.lease is not None
         )
 
+    @overload
+    def upload(
+        self, host: Any, out: None = None, *, priority: Priority = "normal", after: After = ()
+    ) -> LaunchFuture[DeviceArray]: ...
+    @overload
+    def upload(
+        self, host: Any, out: T, *, priority: Priority = "normal", after: After = ()
+    ) -> LaunchFuture[T]: ...
     def upload(
         self, host: Any, out: Any = None, *, priority: Priority = "normal", after: After = ()
     ) -> LaunchFuture[Any]:
@@ -92,19 +101,37 @@ class Operations(abc.ABC):
         admission = self._admit("upload", priority, after)
         return self._to_device("upload", admission, self._array("upload: host", host, False), out)
 
+    @overload
+    def copy(
+        self, device: Any, out: None = None, *, priority: Priority = "normal", after: After = ()
+    ) -> LaunchFuture[DeviceArray]: ...
+    @overload
+    def copy(
+        self, device: Any, out: T, *, priority: Priority = "normal", after: After = ()
+    ) -> LaunchFuture[T]: ...
     def copy(
         self, device: Any, out: Any = None, *, priority: Priority = "normal", after: After = ()
     ) -> LaunchFuture[Any]:
         """Copy a device array into `out` or a new device array, and resolve to that."""
         admission = self._admit("copy", priority, after)
-        return self._to_device("copy", admission, self._array("copy: device", device, True), out)
+        return self._to_device(
+            "copy", admission, self._array("copy: device", device, True, strided=True), out
+        )
 
+    @overload
+    def download(
+        self, device: Any, out: None = None, *, priority: Priority = "normal", after: After = ()
+    ) -> LaunchFuture[np.ndarray[Any, Any]]: ...
+    @overload
+    def download(
+        self, device: Any, out: T, *, priority: Priority = "normal", after: After = ()
+    ) -> LaunchFuture[T]: ...
     def download(
         self, device: Any, out: Any = None, *, priority: Priority = "normal", after: After = ()
     ) -> LaunchFuture[Any]:
         """Copy a device array into `out` or a new NumPy array, and resolve to that."""
         admission = self._admit("download", priority, after)
-        source = self._array("download: device", device, True)
+        source = self._array("download: device", device, True, strided=True)
         if out is None:
             out = np.empty(source.shape, source.dtype)
         target = self._array("download: out", out, False, writes=True)
@@ -112,13 +139,13 @@ class Operations(abc.ABC):
 
     def empty(
         self, shape: Any, dtype: DTypeLike = "float32", *, priority: Priority = "normal"
-    ) -> LaunchFuture[Any]:
+    ) -> LaunchFuture[DeviceArray]:
         """Allocate a device array. Running out of memory is a `LaunchError`."""
         return self._allocate("empty", shape, dtype, priority, lambda work, target: None)
 
     def zeros(
         self, shape: Any, dtype: DTypeLike = "float32", *, priority: Priority = "normal"
-    ) -> LaunchFuture[Any]:
+    ) -> LaunchFuture[DeviceArray]:
         """Allocate a device array of zeros."""
         return self._allocate(
             "zeros", shape, dtype, priority, lambda work, new: transfers.add_fill(work, new, b"\0")
@@ -148,11 +175,7 @@ class Operations(abc.ABC):
             raise ArgumentError(f'prefetch: to is {to!r}. Use "device" or "host".')
         work, array = Work("prefetch"), self._array("prefetch: managed", managed, True)
         if array.nbytes:
-            if not self._engine.device.is_managed(array):
-                raise ArgumentError(
-                    "prefetch: the array is not in managed memory. Allocate it with "
-                    "cupy.cuda.malloc_managed, or use upload and download."
-                )
+            self._engine.device.check_prefetch(array)
             work.prefetch(array.address, array.nbytes, to == "host")
         # As a write, so that the readers it is meant for wait for it.
         array.record_access(work, Mode.UPDATE)
@@ -185,9 +208,19 @@ class Operations(abc.ABC):
         admission.external = self._engine.external("wait: the argument", stream_or_event)
         return self._engine.submit(admission, Work("wait"), ())
 
-    def _array(self, where: str, value: Any, on_device: bool, *, writes: bool = False) -> Array:
+    def _array(
+        self,
+        where: str,
+        value: Any,
+        on_device: bool,
+        *,
+        writes: bool = False,
+        strided: bool = False,
+    ) -> Array:
         space = self._engine.device
-        return transfers.require_array(space, value, where, on_device=on_device, writes=writes)
+        return transfers.require_array(
+            space, value, where, on_device=on_device, writes=writes, strided=strided
+        )
 
     def _allocate(
         self,
@@ -205,7 +238,7 @@ class Operations(abc.ABC):
         self, label: str, admission: Admission, source: Array, out: Any
     ) -> LaunchFuture[Any]:
         if out is not None:
-            target = self._array(f"{label}: out", out, True, writes=True)
+            target = self._array(f"{label}: out", out, True, writes=True, strided=True)
             return self._copy(label, admission, source, target, out)
 
         def write(work: Work, target: Array) -> None:
@@ -221,4 +254,8 @@ class Operations(abc.ABC):
         transfers.add_copy(work, label, source, target)
         keep = [source.owner, target.owner]
         external = source.external + target.external
-        return self._engine.submit(admission, work, keep, external, result=result)
+        scratch = work.scratch_to_allocate
+        future = self._engine.submit(admission, work, keep, external, result=result)
+        if scratch:
+            supply_scratch(self._engine, self._engine.held(future), scratch)
+        return future

@@ -54,6 +54,12 @@ class Array:
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
+    def steps(self) -> tuple[int, ...]:
+        """The strides, even if it is packed."""
+        rest = (math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+        return self.strides or tuple(count * self.dtype.itemsize for count in rest)
+
+    @property
     def native_dtype(self) -> np.dtype[Any]:
         return self.dtype if self.dtype.isnative else self.dtype.newbyteorder("=")
 

@@ -33,10 +33,7 @@ class CArray:
             raise Mismatch("is not C-contiguous, as the kernel's CArray is. Pass a copy that is.")
         if self.short_indices and array.extent[1] > 2**31:
             raise Mismatch("spans over 2 GiB, but the kernel's CArray has 32-bit indices.")
-        strides = array.strides or [
-            math.prod(array.shape[axis + 1 :]) * array.dtype.itemsize for axis in range(self.ndim)
-        ]
-        numbers = math.prod(array.shape), *array.shape, *strides
+        numbers = math.prod(array.shape), *array.shape, *array.steps
         return struct.pack(f"<Q{len(numbers)}q", array.address, *numbers)
 
 

@@ -2,22 +2,34 @@
 
 import inspect
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from aiogpu._errors import ArgumentError
-from aiogpu._pump import Direction, Mode, Work
+from aiogpu._pump import STAGING_BYTES, Direction, Mode, Work
+from aiogpu._work.aliasing import suspects
 from aiogpu._work.arrays import Array, Space
+from aiogpu._work.rows import copy_rows
 from aiogpu._work.values import Mismatch, is_native
 
 _MAX_AXES = 32
 
 
 def require_array(
-    space: Space, value: object, where: str, *, on_device: bool | None, writes: bool = False
+    space: Space,
+    value: object,
+    where: str,
+    *,
+    on_device: bool | None,
+    writes: bool = False,
+    strided: bool = False,
 ) -> Array:
-    """Describe an array that is to be copied. `on_device=None` takes either kind."""
+    """Describe an array that is to be copied. `on_device=None` takes either kind.
+
+    `strided` allows a device view with gaps, whose copy to or from the host takes scratch memory.
+    """
     try:
         array = space.describe(value)
         if array is None:
@@ -29,8 +41,8 @@ def require_array(
             raise Mismatch("is a host array, but must be on the device. Upload it first.")
         if on_device is False and array.on_device:
             raise Mismatch("is on the device, but must be a host array. Use copy() instead.")
-        if array.on_device and array.strides is not None:
-            raise Mismatch("is a strided device view. Make a C-contiguous copy with run() first.")
+        if array.on_device and array.strides is not None and not strided:
+            raise Mismatch("is a strided device view. Pass a C-contiguous array.")
         if writes and array.read_only:
             raise Mismatch(f"{array.read_only_text}. Pass an array that can be written.")
     except Mismatch as mismatch:
@@ -87,15 +99,38 @@ def add_copy(work: Work, where: str, source: Array, target: Array, *, fresh: boo
     check_match(where, source, target)
     source.record_access(work, Mode.READ)
     if not fresh:
-        target.record_access(work, Mode.OVERWRITE)
+        has_gaps = target.on_device and target.extent[1] > target.nbytes
+        target.record_access(work, Mode.UPDATE if has_gaps else Mode.OVERWRITE)
+    if not source.nbytes:
+        return
     if not source.on_device:
-        source.record_transfer(work, Direction.TO_DEVICE, target.address, source.pinned)
+        packed = _transfer(work, Direction.TO_DEVICE, source, target)
+        if packed is not target:
+            copy_rows(work, where, packed, target)
     elif not target.on_device:
-        target.record_transfer(work, Direction.TO_HOST, source.address, target.pinned)
-    elif 0 < abs(source.address - target.address) < source.nbytes:
-        raise ArgumentError(f"{where}: the two arrays overlap. Copy through a third.")
-    elif source.nbytes and source.address != target.address:
-        work.copy(target.address, source.address, source.nbytes)
+        packed = _transfer(work, Direction.TO_HOST, target, source)
+        if packed is not source:
+            copy_rows(work, where, source, packed)
+    elif (source.address, source.strides) != (target.address, target.strides):
+        if any(suspects([(source, False), (target, True)])):
+            raise ArgumentError(f"{where}: the two arrays may overlap. Copy through a third.")
+        if source.strides is None and target.strides is None:
+            work.copy(target.address, source.address, source.nbytes)
+        else:
+            copy_rows(work, where, source, target)
+
+
+def _transfer(work: Work, direction: Direction, host: Array, device: Array) -> Array:
+    """Returns the device side, which for a view is a packed stand-in in scratch memory.
+
+    The bus is slow with short rows, and the device is not.
+    """
+    pinned = host.pinned
+    if device.strides is not None:
+        device = replace(device, address=work.reserve_scratch(device.nbytes), strides=None)
+        pinned = pinned and host.nbytes > STAGING_BYTES
+    host.record_transfer(work, direction, device.address, pinned)
+    return device
 
 
 def fill_pattern(dtype: np.dtype[Any], value: Any) -> bytes:

@@ -86,7 +86,7 @@ async def test_what_cannot_be_copied_is_refused_with_the_reason(gpu):
         (lambda: gpu.upload(np.zeros(8, "f4"), out=x), "float32 .* into int32"),
         (lambda: gpu.upload(bytes(31), out=x), "cannot copy"),
         (lambda: gpu.download(ints(8)), "must be on the device"),
-        (lambda: gpu.download(x[::2]), "strided"),
+        (lambda: gpu.download(x[::-2]), "strided"),
         (lambda: gpu.download(x, out=frozen), "read-only"),
         (lambda: gpu.download(x, out=bytes(32)), "read-only"),
         (lambda: gpu.download(x, out=x), "must be a host array"),

@@ -6,11 +6,13 @@ import weakref
 import numpy as np
 import pytest
 from support.arrays import ints, listed
+from support.external_work import DlpackOnly
 from support.holding import keep_queued
 from support.kernels import ONE_THREAD, affine
 
 import aiogpu
 from aiogpu import Arg, ArgumentError
+from aiogpu._devices.cuda import dlpack
 
 pytestmark = pytest.mark.anyio
 gpu_only = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -135,3 +137,31 @@ async def test_a_texture_follows_a_surface_of_the_same_cuda_array(gpu):
         gpu.launch(TEXTURES["paint"], (surface, value, 20_000_000), **ONE_THREAD)
         await gpu.launch(TEXTURES["sample"], (argument, out), **ONE_THREAD)
         assert out[0] == value
+
+
+@gpu_only
+async def test_an_export_that_is_marked_as_a_copy_is_read_but_not_written(gpu):
+    import cupy
+
+    class Copying(DlpackOnly):
+        def __dlpack__(self, **options):
+            capsule = super().__dlpack__(**options)
+            address = dlpack._capsule_pointer(capsule, b"dltensor_versioned")
+            dlpack._Versioned.from_address(address).flags |= dlpack._IS_COPIED
+            return capsule
+
+    x = cupy.arange(4, dtype="i4")
+    assert await listed(gpu, Copying(x)) == [0, 1, 2, 3]
+    with pytest.raises(ArgumentError, match="as a copy"):
+        await gpu.launch(affine, (Copying(x), 2, 0, 4), size=4)
+
+
+@gpu_only
+async def test_a_gpu_without_concurrent_managed_access_does_not_prefetch(gpu, monkeypatch):
+    import cupy
+
+    managed = cupy.ndarray(4, "i4", cupy.cuda.malloc_managed(16))
+    await gpu.prefetch(managed)
+    monkeypatch.setattr(gpu._engine.device, "_can_prefetch", False)
+    with pytest.raises(ArgumentError, match="lacks concurrent managed access"):
+        gpu.prefetch(managed)

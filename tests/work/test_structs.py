@@ -34,7 +34,7 @@ STRUCTS = {
     "Built": ("{ float x, y; __device__ Built(float = 0) {} }", []),
     "Derived": (": Point { int id; }", None),
     "Constant": ("{ const float x; const int n; }", [(0, *F4, 1), (4, *I4, 1)]),
-    "Greedy": ("{ float v; template <class T> __device__ constexpr Greedy(T&& t) : v(t.x) {} }", []),
+    "Greedy": ("{ float v; template <class T> __device__ constexpr Greedy(T t) : v(t.x) {} }", []),
     "HasGreedy": ("{ Greedy a, b; }", None),
     "Lazy": ("{ template <class T> struct Bad { typename T::x x; }; Bad<int>* p; }", None),
     "Empty": ("{}", []),

@@ -139,8 +139,8 @@ class CpuDevice:
             array.pinned = isinstance(buffer_owner(array.owner), _PinnedBlock)
         return array
 
-    def is_managed(self, array: Array) -> bool:
-        return True
+    def check_prefetch(self, array: Array) -> None:
+        """All memory is where it is needed."""
 
     def caller_streams(self) -> External:
         return ()

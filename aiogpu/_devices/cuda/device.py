@@ -15,7 +15,7 @@ from aiogpu._devices.cuda.loader import CudaLoader
 from aiogpu._devices.device import Memory
 from aiogpu._devices.graphs import Arrays
 from aiogpu._devices.library import Library
-from aiogpu._errors import AiogpuError
+from aiogpu._errors import AiogpuError, ArgumentError
 from aiogpu._program.module import Kernel
 from aiogpu._work.arrays import Array, External
 from aiogpu._work.plan import Target
@@ -39,6 +39,7 @@ class CudaDevice:
         self.default_stream: External = ()
         self._ordinal = ordinal
         self._lock = threading.Lock()
+        self._can_prefetch = True  # until the device is open, the driver is left to refuse
         self._cupy: Any = None  # set last, when the device is open
         self.caller_streams = streams.current_streams(ordinal)
 
@@ -71,16 +72,28 @@ class CudaDevice:
             )
             default = cupy.cuda.get_current_stream(self._ordinal)
             self.default_stream = (streams.stream_entry(default.ptr, None),)
+            self._can_prefetch = bool(
+                driver.device_attribute(self._ordinal, "CONCURRENT_MANAGED_ACCESS")
+            )
             self._cupy = cupy
 
     def describe(self, value: object) -> Array | None:
         return interop.describe(value, self._ordinal)
 
-    def is_managed(self, array: Array) -> bool:
+    def check_prefetch(self, array: Array) -> None:
         memory = getattr(getattr(array.owner, "data", None), "mem", None)
         # Of other libraries' memory only the driver can tell, and it will refuse if need be.
         kind = getattr(memory, "identity", type(memory).__name__)
-        return kind not in ("Memory", "MemoryAsync")
+        if kind in ("Memory", "MemoryAsync"):
+            raise ArgumentError(
+                "prefetch: the array is not in managed memory. Allocate it with "
+                "cupy.cuda.malloc_managed, or use upload and download."
+            )
+        if not self._can_prefetch:
+            raise ArgumentError(
+                f"prefetch: {self.key} lacks concurrent managed access, as on WSL and Jetson, so "
+                "the driver cannot prefetch. Leave the call out."
+            )
 
     def external(self, value: object) -> External | None:
         return interop.external(value, self._ordinal)

@@ -43,6 +43,16 @@ inline constexpr int kPriorities = 3;
 
 enum class Direction : std::uint8_t { kToDevice, kToHost, kOnDevice };
 
+// Evenly spaced rows of bytes, copied within the device.
+struct RowCopy {
+  Address target;
+  Address source;
+  std::size_t width;
+  std::size_t rows;
+  std::size_t target_pitch;
+  std::size_t source_pitch;
+};
+
 struct Geometry {
   std::uint32_t grid[3];
   std::uint32_t block[3];
@@ -108,6 +118,7 @@ class Device {
   virtual void forget_kernels() {}
   virtual Status copy(Stream stream, Address target, Address source, std::size_t bytes,
                       Direction direction) = 0;
+  virtual Status copy_rows(Stream stream, const RowCopy& copy) = 0;
   virtual Status fill(Stream stream, Address target, std::uint32_t value, int width,
                       std::size_t count) = 0;
   virtual Status prefetch(Stream stream, Address memory, std::size_t bytes, bool to_host) = 0;

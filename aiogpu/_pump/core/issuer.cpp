@@ -239,7 +239,7 @@ Status Issuer::issue_slice(Operation& operation) {
     const std::size_t begin = run.cursor;
     while (run.cursor < end && std::holds_alternative<Launch>(commands[run.cursor])) ++run.cursor;
     const Status status = run.cursor > begin ? issue_launches(operation, begin, run.cursor)
-                                             : issue_command(run.stream, commands[run.cursor++]);
+                                             : issue_command(run, commands[run.cursor++]);
     if (status != kOk) return status;
   }
   return kOk;
@@ -271,12 +271,19 @@ Status Issuer::issue_launches(Operation& operation, std::size_t begin, std::size
   return kOk;
 }
 
-Status Issuer::issue_command(Stream stream, const Command& command) {
+Status Issuer::issue_command(const Run& run, const Command& command) {
+  const Stream stream = run.stream;
   if (const auto* replay = std::get_if<Replay>(&command)) {
     return device_.launch_executable(stream, replay->graph->handle, replay->status);
   }
   if (const auto* copy = std::get_if<Copy>(&command)) {
     return device_.copy(stream, copy->target, copy->source, copy->bytes, Direction::kOnDevice);
+  }
+  if (const auto* rows = std::get_if<RowCopy>(&command)) {
+    RowCopy resolved = *rows;
+    resolved.target = run.resolve(rows->target);
+    resolved.source = run.resolve(rows->source);
+    return device_.copy_rows(stream, resolved);
   }
   if (const auto* fill = std::get_if<Fill>(&command)) {
     return device_.fill(stream, fill->target, fill->value, fill->width, fill->count);

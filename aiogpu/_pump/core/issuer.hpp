@@ -33,7 +33,7 @@ class Issuer {
   Status transfer(Operation& operation, Direction direction);
   Status issue_slice(Operation& operation);
   Status issue_launches(Operation& operation, std::size_t begin, std::size_t end);
-  Status issue_command(Stream stream, const Command& command);
+  Status issue_command(const Run& run, const Command& command);
 
   StreamStock& streams_;
   Resources& resources_;

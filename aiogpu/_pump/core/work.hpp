@@ -96,7 +96,7 @@ struct Replay {
   Status* status;  // see Device::launch_executable
 };
 
-using Command = std::variant<Launch, Copy, Fill, Prefetch, Replay>;
+using Command = std::variant<Launch, Copy, RowCopy, Fill, Prefetch, Replay>;
 
 // Marks an address as an offset into scratch memory, which is chosen when the operation starts.
 inline constexpr Address kScratch = Address{1} << 63;

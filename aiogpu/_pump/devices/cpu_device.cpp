@@ -124,6 +124,15 @@ class CpuDevice final : public Device, public std::enable_shared_from_this<CpuDe
     return enqueue(stream, [=] { std::memmove(pointer(target), pointer(source), bytes); });
   }
 
+  Status copy_rows(Stream stream, const RowCopy& copy) override {
+    return enqueue(stream, [copy] {
+      for (std::size_t row = 0; row < copy.rows; ++row) {
+        std::memcpy(pointer(copy.target + row * copy.target_pitch),
+                    pointer(copy.source + row * copy.source_pitch), copy.width);
+      }
+    });
+  }
+
   Status fill(Stream stream, Address target, std::uint32_t value, int width,
               std::size_t count) override {
     return enqueue(stream, [=] {

@@ -100,6 +100,17 @@ class CudaDevice final : public Device {
     return function(target, source, bytes, stream);
   }
 
+  Status copy_rows(Stream stream, const RowCopy& copy) override {
+    CudaDriver::Copy2D parameters{};
+    parameters.source.address = copy.source;
+    parameters.source.pitch = copy.source_pitch;
+    parameters.target.address = copy.target;
+    parameters.target.pitch = copy.target_pitch;
+    parameters.width = copy.width;
+    parameters.height = copy.rows;
+    return driver_.copy_2d(&parameters, stream);
+  }
+
   Status fill(Stream stream, Address target, std::uint32_t value, int width,
               std::size_t count) override {
     if (width == 1) return driver_.fill8(target, value, count, stream);

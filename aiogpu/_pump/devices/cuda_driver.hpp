@@ -59,6 +59,19 @@ class CudaDriver {
     unsigned attribute_count;
   };
 
+  // CUDA_MEMCPY2D.
+  struct Copy2D {
+    struct Side {
+      std::size_t x, y;
+      int memory_type = 4;  // CU_MEMORYTYPE_UNIFIED
+      void* host;
+      Address address;
+      void* array;
+      std::size_t pitch;
+    } source, target;
+    std::size_t width, height;
+  };
+
   static constexpr unsigned kBlockingStream = 0, kNonBlockingStream = 1;
   static constexpr int kRelaxedCapture = 2;
   static constexpr unsigned kUntimedEvent = 2;
@@ -93,6 +106,7 @@ class CudaDriver {
   Status (*copy_to_device)(Address, Address, std::size_t, Stream) = find("cuMemcpyHtoDAsync_v2");
   Status (*copy_to_host)(Address, Address, std::size_t, Stream) = find("cuMemcpyDtoHAsync_v2");
   Status (*copy_on_device)(Address, Address, std::size_t, Stream) = find("cuMemcpyDtoDAsync_v2");
+  Status (*copy_2d)(const Copy2D*, Stream) = find("cuMemcpy2DAsync_v2");
   Status (*fill8)(Address, unsigned char, std::size_t, Stream) = find("cuMemsetD8Async");
   Status (*fill16)(Address, unsigned short, std::size_t, Stream) = find("cuMemsetD16Async");
   Status (*fill32)(Address, unsigned, std::size_t, Stream) = find("cuMemsetD32Async");

@@ -151,6 +151,12 @@ void define_work(nb::module_& module) {
            })
       .def("copy", [](Work& work, Address target, Address source,
                       std::size_t bytes) { work.commands.push_back(Copy{target, source, bytes}); })
+      .def("copy_rows",
+           [](Work& work, Address target, Address source, std::size_t width, std::size_t rows,
+              std::size_t target_pitch, std::size_t source_pitch) {
+             work.commands.push_back(
+                 RowCopy{target, source, width, rows, target_pitch, source_pitch});
+           })
       .def("fill",
            [](Work& work, Address target, std::uint32_t value, int width, std::size_t count) {
              work.commands.push_back(Fill{target, value, width, count});

@@ -60,6 +60,9 @@ class FlakyDevice final : public Device {
               Direction direction) override {
     return late(real->copy(stream, target, source, bytes, direction));
   }
+  Status copy_rows(Stream stream, const RowCopy& copy) override {
+    return real->copy_rows(stream, copy);
+  }
   Status fill(Stream stream, Address target, std::uint32_t value, int width,
               std::size_t count) override {
     return refuses(1) ? kOutOfMemory : real->fill(stream, target, value, width, count);
