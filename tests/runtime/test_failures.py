@@ -106,6 +106,25 @@ async def test_a_compile_error_reaches_every_caller_and_spoils_all_their_arrays(
         assert await listed(gpu, x) == [1]
 
 
+@pytest.mark.parametrize("already_failed", [False, True])
+async def test_a_cold_launch_after_a_failure_spoils_only_what_it_would_have_written(
+    device, already_failed
+):
+    async with opened(device) as (gpu, _):
+        x, y, failure = await uploaded(gpu, 1), await uploaded(gpu, 2), gpu.run(fail)
+        if already_failed:
+            await until(failure.done)
+        with slow_compiler(gpu):
+            cold = gpu.launch(cold_module()["copy_one"], (x, y), **ONE_THREAD, after=failure)
+            of_input, of_output = gpu.download(x), gpu.download(y)
+            with pytest.raises(KeyError):
+                await failure
+        for future in (cold, of_output):
+            with pytest.raises(aiogpu.DependencyError):
+                await future
+        assert (await of_input).tolist() == [1]
+
+
 @pytest.mark.parametrize(
     ("arguments", "block", "cause"),
     [

@@ -130,7 +130,9 @@ void Dependencies::examine(Operation& operation) {
     return;
   }
   // One that has a stream is failed by the scheduler, once the stream is given back.
-  if (operation.failure && !operation.lane) return settle(operation, State::kFailed);
+  // A placeholder must first learn what it writes, or it would spoil its inputs for other readers.
+  const bool is_guess = operation.held && operation.failure.cause == Cause::kDependencyFailed;
+  if (operation.failure && !operation.lane && !is_guess) return settle(operation, State::kFailed);
   if (!operation.ordered || operation.held || operation.claimed || operation.enqueued ||
       operation.fence) {
     return;

@@ -30,8 +30,11 @@ Ref Scheduler::submit(Submission& submission) {
   if (const Operation* lease = submission.lease.get()) operation.leased_lane = lease->lane;
   has_tags_ |= submission.tag != nullptr;
 
-  if (halted_ || submission.failure) {
-    dependencies_.fail(operation, halted_ ? halted_ : submission.failure);
+  if (halted_) {
+    dependencies_.fail(operation, halted_);
+  } else if (submission.failure) {
+    operation.failure = submission.failure;
+    dependencies_.review(operation);
   } else {
     for (Ref need : submission.needs) dependencies_.require(operation, need);
     add_fences(operation, submission.external);
