@@ -41,19 +41,19 @@ async def test_a_mangled_name_gives_the_types_and_the_code_outlives_its_owner(gp
         gpu.launch(code.get_kernel("add<int>"), (x, y, 8), size=8)
         gpu.launch(affine, (y, 2, 0, 8), size=8)
     assert aiogpu.as_kernel(code.get_kernel("add<int>")).name == "add<int>"
-    wrong = gpu.launch(code.get_kernel("add<int>"), (np.zeros(8), np.zeros(8), 8), size=8)
+    with pytest.raises(ArgumentError, match=r"add<int>\(const int\*, int\*, int\).* float64"):
+        await gpu.launch(code.get_kernel("add<int>"), (np.zeros(8), np.zeros(8), 8), size=8)
+    gpu.launch(code.get_kernel("add<int>"), (y, y, 8), size=8)
     del code
     gc.collect()
-    assert await listed(gpu, y) == (14 * ints(8)).tolist()
-    with pytest.raises(ArgumentError, match=r"add<int>\(const int\*, int\*, int\).* float64"):
-        await wrong
-    assert gpu.stats().kernels["add<int>"].launches == 3
+    assert await listed(gpu, y) == (28 * ints(8)).tolist()
+    assert gpu.stats().kernels["add<int>"].launches == 4
 
 
 async def test_a_plain_name_warns_once_and_shares_its_globals_with_cuda_core(gpu):
     code, out = compiled(), await gpu.zeros(1, "i4")
     kernel, stream = code.get_kernel("count"), core.Device().create_stream()
-    core.launch(stream, core.LaunchConfig(1, 1), kernel, out.data.ptr, np.int32(100))
+    core.launch(stream, core.LaunchConfig(grid=1, block=1), kernel, out.data.ptr, np.int32(100))
     stream.sync()
     with pytest.warns(RuntimeWarning, match="cuda.core keeps no source"):
         await gpu.launch(kernel, (out, np.int32(10)), **ONE_THREAD)

@@ -75,7 +75,7 @@ async def test_scalars_constants_tuples_and_functions_arrive(gpu):
         await gpu.launch(kernels.put, (out, 2**64), grid=1)
 
 
-@pytest.mark.parametrize("options", [{}, {"num_warps": 8, "num_stages": 4}, {"num_ctas": 2}])
+@pytest.mark.parametrize("options", [{}, {"num_warps": 8, "num_stages": 2}, {"num_ctas": 2}])
 async def test_a_matrix_product_with_much_shared_memory(gpu, options):
     if "num_ctas" in options and gpu.properties.compute_capability < (9, 0):
         pytest.skip("needs thread block clusters")

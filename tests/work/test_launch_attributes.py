@@ -118,6 +118,7 @@ async def test_the_largest_grid_that_is_allowed_runs(gpu, block, shared):
 
     info, total = await gpu.inspect(GRIDS["count_threads"]), np.zeros(1, "i4")
     grid = info.resident_blocks(block, shared)
+    cupy.cuda.Device().synchronize()  # which gives this thread a context
     assert grid == gpu.properties.multiprocessors * (
         cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(
             info._plan.function.handle, block, shared
