@@ -198,6 +198,21 @@ def calls(figures):
     return grid(figures, "one `cupy.add`", rows, columns, "control.{column}.{row}.median_us")
 
 
+def arguments(figures):
+    kinds = {
+        "cupy": "CuPy arrays",
+        "cupy_arg": "one of them in an `Arg`",
+        "torch": "PyTorch tensors",
+        "torch_arg": "one of them in an `Arg`",
+    }
+    costs = {kind: figures[f"arguments.{kind}.submit_us"] for kind in kinds}
+    rows = [
+        [title, show(figures, f"arguments.{kind}.submit_us"), ratio(costs[kind] / costs["cupy"])]
+        for kind, title in kinds.items()
+    ]
+    return table(["a launch with two arrays", "submitting it", "beside CuPy arrays"], rows)
+
+
 def backlog(figures):
     rows = {count: f"{count:,}" for count in (1000, 10_000, 100_000)}
     columns = {
