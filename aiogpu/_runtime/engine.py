@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, get_args
 
 from aiogpu import _stats
+from aiogpu._devices import pausing
 from aiogpu._devices.device import Device
 from aiogpu._errors import ArgumentError, DeviceFault, Overloaded, RuntimeClosed
 from aiogpu._loops.asyncio_loop import LaunchFuture
@@ -96,6 +97,7 @@ class Engine:
                 loop.ready_callbacks,
                 loop.spinning_futures(frontend.spin_in_await),
             )
+        pausing.open_frontends[frontend] = device.key
         self._advance(State.OPEN)
 
     def refuse_new_work(self) -> None:
@@ -115,6 +117,7 @@ class Engine:
                 "Closed with %d operations still on %s. Their memory is leaked, not freed.",
                 *(running, self.device.key),
             )
+        pausing.open_frontends.pop(frontend, None)
         self.loop.unwatch(frontend.descriptor)
         frontend.detach()
         for workers in self._threads:

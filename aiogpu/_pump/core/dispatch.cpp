@@ -32,13 +32,18 @@ bool Scheduler::can_issue() {
   if (halted_) return false;
   if (behind() || fences_.any_due()) return true;
   if (running_alone_) return has_next_step(*running_alone_);
-  return !placed_.empty() || !stackable_.empty() ||
-         (lanes_.available(false) && ready_.size() > 0) ||
+  return !placed_.empty() || !stackable_.empty() || (pool_is_open() && ready_.size() > 0) ||
          (lanes_.available(true) && (ready_.front(kHigh) || leases_.front(kHigh)));
 }
 
 Operation* Scheduler::next() {
   Operation* operation = halted_ ? nullptr : pick();
+  for (; pauses_ > 0 && operation && operation->lane; operation = pick()) {
+    if (operation->priority == kHigh) break;
+    operation->enqueued = false;
+    operation->claimed = true;
+    parked_.push_back(operation->ref());
+  }
   if (operation) {
     operation->enqueued = false;
     operation->claimed = true;
@@ -50,6 +55,24 @@ Operation* Scheduler::next() {
     operation->run.may_build_graph = operation->work.commands.size() > 1 && device_is_quiet();
   }
   return operation;
+}
+
+void Scheduler::unpause() {
+  if (--pauses_ > 0 || halted_) return;
+  for (Ref ref : std::exchange(parked_, {})) {
+    ref.operation->claimed = false;
+    ref.operation->enqueued = true;
+    placed_.push_back(ref);
+  }
+}
+
+bool Scheduler::has_paused() {
+  // Calls begin on the client's threads whatever we do, so later work is not waited for.
+  const auto is_busy = [this](const Lane& lane) {
+    const Operation* head = lane.in_flight.empty() ? nullptr : lane.in_flight.front();
+    return head && head->priority != kHigh && head->started_at <= paused_at_;
+  };
+  return halted_ || std::none_of(lanes().begin(), lanes().end(), is_busy);
 }
 
 // Making a graph now and then waits for every running kernel, and holds up all launches meanwhile.
@@ -88,7 +111,7 @@ Operation* Scheduler::pick() {
       return start(*operation, *lane);
     }
   }
-  if (!lanes_.available(false)) return nullptr;
+  if (!pool_is_open()) return nullptr;
   const auto [operation, overdue] = ready_.take();
   if (!operation) return nullptr;
   // On a low stream, work that has waited this long would go on starving on the device.

@@ -85,6 +85,12 @@ class Scheduler {
   void completed(Operation& operation, Nanoseconds time);
   void report_overdue(Operation& operation);
 
+  // From a pause until as many unpauses, only high priority is issued. In dispatch.cpp.
+  void pause() { ++pauses_, paused_at_ = now(); }
+  void unpause();
+  // Whether the other work that was on the device at the last pause has ended.
+  bool has_paused();
+
   // Fails everything, for good.
   void halt(Failure failure);
   const Failure& halted() const { return halted_; }
@@ -105,6 +111,7 @@ class Scheduler {
   void absorb();
   void enqueue(Operation& operation);
   void admit_leases();
+  bool pool_is_open() const { return pauses_ == 0 && lanes_.available(false); }
   Operation* pick();
   Operation* pick_for_reserved_lane();
   bool may_queue_behind(const Lane& lane, const Operation& operation);
@@ -141,6 +148,9 @@ class Scheduler {
   ReadyQueue calls_;                  // wait for a grant
   std::size_t call_grants_left_;
   std::vector<std::shared_ptr<CapturedFunction>> batch_wanted_;
+  std::vector<Ref> parked_;  // would be in `placed_` but for a pause
+  int pauses_ = 0;
+  Nanoseconds paused_at_ = 0;
   bool was_behind_ = false;
   bool has_tags_ = false;
   Failure halted_;

@@ -112,6 +112,14 @@ void define_frontend(nb::module_& module) {
            [](Frontend& self) {
              self.pump().with_scheduler([](Scheduler& scheduler) { scheduler.reorder(); });
            })
+      .def("pause",
+           [](Frontend& self) { self.pump().with_scheduler(std::mem_fn(&Scheduler::pause)); })
+      .def("unpause",
+           [](Frontend& self) { self.pump().with_scheduler(std::mem_fn(&Scheduler::unpause)); })
+      .def("has_paused",
+           [](Frontend& self) {
+             return self.pump().with_scheduler(std::mem_fn(&Scheduler::has_paused));
+           })
       .def("resume", &Frontend::resume)
       .def("collect", &Frontend::collect)
       .def("on_wake", &Frontend::on_wake)
