@@ -28,12 +28,16 @@ class Untuned(abc.ABC):
         """The launch, if the choice has been made meanwhile."""
 
     @abc.abstractmethod
+    def compile(self, device: Device, cancelled: Callable[[], bool]) -> None:
+        """Load the alternatives, and drop those that fail. Raises if all do. Blocks."""
+
+    @abc.abstractmethod
     def tune(self, device: Device, stream: int, cancelled: Callable[[], bool]) -> BoundKernel:
         """Make the choice on `stream`, writing to none of the arguments. Blocks."""
 
     @abc.abstractmethod
-    def untried(self, device: Device) -> BoundKernel:
-        """Any alternative that compiles. Blocks."""
+    def untried(self) -> BoundKernel:
+        """Any alternative that is left."""
 
 
 class Provider(abc.ABC):

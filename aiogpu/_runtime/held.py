@@ -47,13 +47,15 @@ class Held:
         """Run `step` with the handle of the stream that the pump grants."""
         self.ticket.on_grant = functools.partial(self.run, step)
 
-    def in_worker(self, workers: Workers, job: Callable[[], T], then: Callable[[T], None]) -> None:
-        """Run `job` on a thread, and `then` with its result."""
+    def in_worker(
+        self, workers: Workers, job: Callable[[], T], then: Callable[[T], None], key: object = None
+    ) -> None:
+        """Run `job` on a thread, and `then` with its result. Jobs with one `key` take turns."""
 
         def done(result: Any, error: BaseException | None) -> None:
             self.run(then, result) if error is None else self.run(self.fail, error)
 
-        workers.submit(lambda: None if self.unwanted else job(), done)
+        workers.submit(lambda: None if self.unwanted else job(), done, key)
 
     def keep(self, objects: object) -> None:
         """Keep more alive until the device is done."""

@@ -2,7 +2,7 @@
 
 Tuning is an operation of its own, queued just before the launch. It reads the launch's arrays and
 borrows a stream. A cancel of the launch does not reach it, so later work cannot overwrite those
-arrays under a trial.
+arrays under a trial. It is held until the alternatives are compiled, which needs no stream.
 """
 
 import functools
@@ -29,24 +29,29 @@ class Tuning:
             work.access(address, nbytes, Mode.READ)
         # One at a time, so that a crowd of first launches takes one stream and tunes once.
         work.order_on(untuned.tuner, Mode.OVERWRITE)
-        self._future = engine.submit(admission, work, uses.keep, uses.external, internal=True)
+        self._future = engine.submit(
+            admission, work, uses.keep, uses.external, held=True, internal=True
+        )
 
     def deliver_to(self, launch: Held, then: Callable[[BoundKernel], None]) -> None:
         """Call `then` with what the held launch should run, or else fail that launch."""
         engine, untuned, future = self._engine, self._untuned, self._future
         tuning = engine.held(future)
 
+        def cancelled() -> bool:
+            return launch.unwanted
+
         def on_grant(stream: int) -> None:
             if (tuned := untuned.tuned()) is not None or launch.unwanted:
                 return tuning.proceed(tuned)
-            tune = functools.partial(untuned.tune, engine.device, stream, lambda: launch.unwanted)
+            tune = functools.partial(untuned.tune, engine.device, stream, cancelled)
             tuning.in_worker(engine.loaders, tune, tuning.proceed)
 
         def on_settled() -> None:
             if future.cancelled() or isinstance(error := future.exception(), DependencyError):
                 # The launch will not run either. But until it is bound it counts as writing its
                 # inputs too, and would take their other readers down with it.
-                launch.in_worker(engine.loaders, lambda: untuned.untried(engine.device), then)
+                then(untuned.untried())
             elif error is not None:
                 launch.fail(error)
             else:
@@ -54,3 +59,5 @@ class Tuning:
 
         tuning.on_grant(on_grant)
         listen(tuning.ticket, lambda _: launch.run(on_settled))
+        compile_all = functools.partial(untuned.compile, engine.device, cancelled)
+        tuning.in_worker(engine.loaders, compile_all, tuning.proceed, key=untuned.tuner)

@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 from support.arrays import ints, listed, uploaded
-from support.holding import hold, keep_queued, stays_queued
+from support.holding import hold, keep_queued, opened, slow_compiler, stays_queued
 from support.kernels import MODULE, ONE_THREAD, affine, fill_late
 from support.polling import DEADLINE, until
 
@@ -90,6 +90,7 @@ async def test_a_matrix_product_with_much_shared_memory(gpu, options):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e5m2", "bool"])
+@pytest.mark.torch
 async def test_tensors_give_what_tritons_own_call_gives(gpu, dtype):
     torch = pytest.importorskip("torch")
     column = torch.rand(64, 3, device="cuda").round(decimals=1).to(getattr(torch, dtype))[:, 1]
@@ -213,6 +214,17 @@ async def test_a_cancel_or_a_failure_during_tuning_harms_no_other_launch(gpu, mo
     assert threading.current_thread() not in threads
 
 
+async def test_compiling_the_configs_takes_no_stream(device):
+    async with opened(device, max_streams=1) as (gpu, _):
+        x, other = await uploaded(gpu, 0, 1), await uploaded(gpu, 3)
+        with slow_compiler(gpu) as (compiles, _):
+            first = gpu.launch(tuned(kernel=kernels.fresh(kernels.add)), (x, x, x, 2), grid=1)
+            await until(lambda: compiles)
+            assert await listed(gpu, other) == [3]
+            assert (len(compiles), first.state) == (1, "queued")
+        assert await listed(gpu, x) == [0, 2]
+
+
 async def test_an_error_is_given_when_no_config_compiles(gpu):
     kernel, x = tuned({"BLOCK": 16}, {"BLOCK": 3}), await uploaded(gpu, 0)
     with pytest.raises(CompileError, match="Triton cannot compile accumulate"):
@@ -254,6 +266,7 @@ async def test_clustered_and_cooperative_configs_are_tuned(gpu):
     assert await listed(gpu, x) == (2 * ints(N)).tolist()
 
 
+@pytest.mark.torch
 async def test_a_choice_that_triton_made_is_used(gpu, monkeypatch):
     torch = pytest.importorskip("torch")
     kernel, x = tuned(kernel=kernels.add), torch.ones(N, device="cuda")

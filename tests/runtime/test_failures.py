@@ -17,8 +17,9 @@ from aiogpu._runtime import allocation
 
 pytestmark = pytest.mark.anyio
 
+# It needs a cluster size from its launch, which only the driver checks.
 CLUSTERED = aiogpu.Module(
-    'extern "C" __global__ void __cluster_dims__(2, 1, 1) pairs(const int* in, int* out) {}'
+    'extern "C" __global__ void __cluster_dims__() pairs(const int* in, int* out) {}'
 )
 BROKEN = '\n\nextern "C" __global__ void broken(const int* in, int* out) { *out = missing; }'
 

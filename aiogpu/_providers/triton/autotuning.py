@@ -1,6 +1,5 @@
 """Chooses among the configs of `@triton.autotune` by timing them."""
 
-import contextlib
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -38,6 +37,17 @@ class UntunedLaunch(Untuned):
     def tuned(self) -> BoundKernel | None:
         return self._launches.get(self.tuner.chosen(self._key))
 
+    def compile(self, device: Device, cancelled: Callable[[], bool]) -> None:
+        for config, launch in [*self._launches.items()]:
+            if cancelled() or self.tuned() is not None:
+                return
+            try:
+                device.library.function(launch.kernel)
+            except CompileError:
+                if len(self._launches) == 1:
+                    raise
+                self._launches = {c: each for c, each in self._launches.items() if c is not config}
+
     def tune(self, device: Device, stream: int, cancelled: Callable[[], bool]) -> BoundKernel:
         times: dict[Any, float] = {}
         errors = []
@@ -48,7 +58,7 @@ class UntunedLaunch(Untuned):
                 times[config] = _time(launch, device, stream)
             except (ArgumentError, EmptyGrid):
                 return launch  # which is then refused, or runs nothing, in the usual way
-            except (CompileError, LaunchError) as error:
+            except LaunchError as error:
                 errors.append(error)
             except CannotTime as reason:
                 _log.warning("%s is not tuned, and runs with %s: %s", self.name, config, reason)
@@ -60,13 +70,8 @@ class UntunedLaunch(Untuned):
         self.tuner.choose(self._key, best)
         return self._launches[best]
 
-    def untried(self, device: Device) -> BoundKernel:
-        *others, last = self._launches.values()
-        for launch in others:
-            with contextlib.suppress(CompileError):
-                device.library.function(launch.kernel)
-                return launch
-        return last
+    def untried(self) -> BoundKernel:
+        return self.tuned() or next(iter(self._launches.values()))
 
 
 def _time(launch: BoundKernel, device: Device, stream: int) -> float:
