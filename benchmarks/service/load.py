@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import itertools
+import re
 import time
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import uvloop
 # The same clock in every process.
 clock = time.monotonic
 WARM_UP = 0.15
+_SUCCESS = re.compile(rb"HTTP/1.1 200 .*?\r\ncontent-length: (\d+)\r\n", re.S)
 
 
 class Load(NamedTuple):
@@ -37,13 +39,13 @@ class Connection(asyncio.Protocol):
         self.received += data
         if (head := self.received.find(b"\r\n\r\n")) < 0:
             return
-        if b"content-length: %d\r\n" % len(self.expected) not in self.received[: head + 2]:
+        if not (length := _SUCCESS.match(self.received, 0, head + 2)):
             return self.finish(f"unexpected response: {self.received[:200]!r}")
-        if len(self.received) < head + 4 + len(self.expected):
+        if len(body := self.received[head + 4 :]) < int(length[1]):
             return
-        if not self.received.endswith(self.expected):
-            return self.finish("wrong answer")
         now = clock()
+        if self.expected != body:
+            return self.finish("wrong answer")
         if now > self.end:
             return self.finish()
         if now >= self.start:

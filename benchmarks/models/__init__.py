@@ -1,0 +1,1 @@
+"""Whole models through `gpu.capture`, beside what an expert would write by hand."""
