@@ -11,7 +11,8 @@ NATIVE := $(shell find aiogpu/_pump -name '*.[ch]pp')
 FORMATTED := $(shell find aiogpu tests/pump/native -name '*.[ch]pp' -o -name '*.h' -o -name '*.cuh')
 installed = $(VENV)/.installed-$(1)-$(or $(CUDA),cpu)
 
-.PHONY: demo test test-quick test-gpu test-install check bench serve clean
+.PHONY: demo test test-quick test-gpu test-models test-install check bench clean
+.PHONY: serve serve-embeddings serve-gpt2
 
 demo: $(call installed,watch)
 	$(BIN)/python examples/saxpy.py
@@ -24,6 +25,9 @@ test-quick: $(call installed,dev)
 
 test-gpu: $(call installed,dev)
 	$(BIN)/pytest --require-gpu -m gpu $(ARGS)
+
+test-models: $(call installed,dev-models)
+	$(BIN)/pytest -m torch $(ARGS)
 
 test-install: $(call installed,dev)
 	PYTHON=$(abspath $(BIN))/python bash tests/install.sh
@@ -40,6 +44,9 @@ bench: $(call installed,bench)
 
 serve: $(call installed,examples)
 	$(BIN)/python -m examples.service
+
+serve-embeddings serve-gpt2: serve-%: $(call installed,models)
+	$(BIN)/python -m examples.models.$* $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist

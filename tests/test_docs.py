@@ -22,10 +22,18 @@ PROGRAMS = {
 }
 
 
+def uses_torch(code):
+    return bool(re.search(r"^import .*\btorch\b", code, re.M))
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.torch] * uses_torch(c)) for n, c in PROGRAMS.items()],
+)
 def test_a_program_runs(name, tmp_path):
-    code = PROGRAMS[name]
+    if uses_torch(code := PROGRAMS[name]):
+        pytest.importorskip("torch")
     script = tmp_path / "test_program.py"
     script.write_text(code)
     is_test = re.search(r"^(async )?def test_", code, re.M)
@@ -59,7 +67,14 @@ def test_the_readme_lists_every_page():
 
 def test_the_reference_names_everything_public():
     reference = (ROOT / "docs" / "api.md").read_text()
-    classes = (aiogpu.Runtime, aiogpu.Stream, aiogpu.Module, aiogpu.Kernel, aiogpu.Graph)
+    classes = (
+        aiogpu.Runtime,
+        aiogpu.Stream,
+        aiogpu.Module,
+        aiogpu.Kernel,
+        aiogpu.Graph,
+        aiogpu.Captured,
+    )
     members = [name for each in classes for name in dir(each) if not name.startswith("_")]
     names = [*aiogpu.__all__, *members]
     assert [name for name in names if not re.search(rf"(`|`await |\.){name}\b", reference)] == []

@@ -1,0 +1,1 @@
+"""Two servers of real models, built on `gpu.capture`."""

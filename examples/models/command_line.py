@@ -1,0 +1,22 @@
+"""What both servers share: a model's name or folder, and a port on loopback."""
+
+import argparse
+from collections.abc import Callable
+
+import uvicorn
+from fastapi import FastAPI
+
+
+def serve(create_app: Callable[[str], FastAPI], default_model: str) -> None:
+    """Until Ctrl-C or SIGTERM."""
+    parser = argparse.ArgumentParser(formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--model", default=default_model, help="a Hugging Face name, or a folder")
+    parser.add_argument("--port", type=int, default=8000, help="0 picks a free one")
+    options = parser.parse_args()
+    if not 0 <= options.port <= 65535:
+        parser.error(f"--port is {options.port}. Use a number from 0 to 65535.")
+    try:
+        app = create_app(options.model)
+    except (OSError, ValueError) as error:
+        parser.exit(1, f"Cannot load the model {options.model!r}: {error}\n")
+    uvicorn.run(app, host="127.0.0.1", port=options.port, access_log=False)

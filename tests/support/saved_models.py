@@ -1,0 +1,53 @@
+"""Real architectures with random weights and small tokenizers, saved as a user's folder is."""
+
+import os
+import string
+
+OFFLINE = os.environ.get("HF_HUB_OFFLINE") == "1"
+
+
+def save_minilm(folder):
+    import torch
+    import transformers
+    from sentence_transformers import SentenceTransformer
+
+    letters = [*string.ascii_lowercase, *string.digits]
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.punctuation, *letters]
+    words += [f"##{each}" for each in letters]
+    vocabulary = {word: index for index, word in enumerate(words)}
+    transformers.BertTokenizer(vocabulary, model_max_length=256).save_pretrained(folder)
+    torch.manual_seed(0)
+    config = transformers.BertConfig(
+        vocab_size=len(words),
+        hidden_size=384,
+        num_hidden_layers=6,
+        num_attention_heads=12,
+        intermediate_size=1536,
+    )
+    transformers.BertModel(config).save_pretrained(folder)
+    SentenceTransformer(str(folder), device="cpu").save(str(folder), create_model_card=False)
+    return str(folder)
+
+
+def save_gpt2(folder):
+    import torch
+    import transformers
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    words = [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]
+    vocabulary = {word: index for index, word in enumerate(words)}
+    transformers.GPT2Tokenizer(vocabulary, merges=[]).save_pretrained(folder)
+    torch.manual_seed(0)
+    # With tied weights a random model only repeats its last token.
+    config = transformers.GPT2Config(
+        vocab_size=len(words),
+        n_layer=6,
+        bos_token_id=256,
+        eos_token_id=256,
+        tie_word_embeddings=False,
+    )
+    model = transformers.GPT2LMHeadModel(config)
+    with torch.no_grad():  # only ASCII, so that every token is a character
+        model.lm_head.weight[94:] = 0
+    model.save_pretrained(folder)
+    return str(folder)
