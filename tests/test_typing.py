@@ -23,7 +23,7 @@ def total(x: np.ndarray[Any, Any]) -> float:
 async def main(gpu: aiogpu.Runtime, host: np.ndarray[Any, Any], buffer: bytearray) -> None:
     x = await gpu.upload(host)
     assert_type(x.shape, tuple[int, ...])
-    assert_type((2 * x[1:] + x.T).nbytes, int)
+    assert_type((2 * -x[1:] + 1).nbytes, int)
     text: str = x  # type: ignore[assignment]
     text = await gpu.zeros(4)  # type: ignore[assignment]
     text = await gpu.copy(x)  # type: ignore[assignment]

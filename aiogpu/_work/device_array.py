@@ -1,12 +1,12 @@
 """What a type checker knows of a device array. CuPy itself has no annotations."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-_Binary = Callable[[Any], "DeviceArray"]
-_Unary = Callable[[], "DeviceArray"]
+_Binary = Callable[[Any, Any], "DeviceArray"]
+_Unary = Callable[[Any], "DeviceArray"]
 
 
 class DeviceArray(Protocol):
@@ -32,34 +32,34 @@ class DeviceArray(Protocol):
     def __float__(self) -> float: ...
 
     # Operators are looked up on the class, so `__getattr__` does not cover them.
-    __add__: _Binary
-    __radd__: _Binary
-    __sub__: _Binary
-    __rsub__: _Binary
-    __mul__: _Binary
-    __rmul__: _Binary
-    __matmul__: _Binary
-    __rmatmul__: _Binary
-    __truediv__: _Binary
-    __rtruediv__: _Binary
-    __floordiv__: _Binary
-    __rfloordiv__: _Binary
-    __mod__: _Binary
-    __rmod__: _Binary
-    __pow__: _Binary
-    __rpow__: _Binary
-    __and__: _Binary
-    __rand__: _Binary
-    __or__: _Binary
-    __ror__: _Binary
-    __xor__: _Binary
-    __rxor__: _Binary
-    __lshift__: _Binary
-    __rshift__: _Binary
-    __lt__: _Binary
-    __le__: _Binary
-    __gt__: _Binary
-    __ge__: _Binary
-    __neg__: _Unary
-    __abs__: _Unary
-    __invert__: _Unary
+    __add__: ClassVar[_Binary]
+    __radd__: ClassVar[_Binary]
+    __sub__: ClassVar[_Binary]
+    __rsub__: ClassVar[_Binary]
+    __mul__: ClassVar[_Binary]
+    __rmul__: ClassVar[_Binary]
+    __matmul__: ClassVar[_Binary]
+    __rmatmul__: ClassVar[_Binary]
+    __truediv__: ClassVar[_Binary]
+    __rtruediv__: ClassVar[_Binary]
+    __floordiv__: ClassVar[_Binary]
+    __rfloordiv__: ClassVar[_Binary]
+    __mod__: ClassVar[_Binary]
+    __rmod__: ClassVar[_Binary]
+    __pow__: ClassVar[_Binary]
+    __rpow__: ClassVar[_Binary]
+    __and__: ClassVar[_Binary]
+    __rand__: ClassVar[_Binary]
+    __or__: ClassVar[_Binary]
+    __ror__: ClassVar[_Binary]
+    __xor__: ClassVar[_Binary]
+    __rxor__: ClassVar[_Binary]
+    __lshift__: ClassVar[_Binary]
+    __rshift__: ClassVar[_Binary]
+    __lt__: ClassVar[_Binary]
+    __le__: ClassVar[_Binary]
+    __gt__: ClassVar[_Binary]
+    __ge__: ClassVar[_Binary]
+    __neg__: ClassVar[_Unary]
+    __abs__: ClassVar[_Unary]
+    __invert__: ClassVar[_Unary]
