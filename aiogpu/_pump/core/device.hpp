@@ -127,6 +127,8 @@ class Device {
   virtual Status wait(Stream stream, Event event) = 0;
   virtual Status query(Event event) = 0;
   virtual Status synchronize(Event event) = 0;
+  // Writes out what kernels have printed up to `event`, which has passed.
+  virtual void flush_output(Event) {}
   virtual Nanoseconds elapsed(Event start, Event end) = 0;
 
   // For other people's streams. The null stream is the default one.

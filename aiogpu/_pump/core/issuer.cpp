@@ -25,7 +25,7 @@ bool is_lone_launch(const Work& work) {
 bool suits_flag(const Operation& operation, const Launch& launch) {
   const Run& run = operation.run;
   const bool small = run.expected < kLongestWithFlag && launch.blocks() <= kMostBlocksWithFlag;
-  return run.wants_flag && small && !run.event;
+  return run.wants_flag && small && !run.event && !operation.work.prints;
 }
 
 bool needs_copier(const Work& work, const std::vector<Transfer>& transfers) {
@@ -296,6 +296,7 @@ void Issuer::finish_step(Operation& operation) {
   Run& run = operation.run;
   for (CachedGraph* entry : operation.graphs) graphs_->release(*entry);
   operation.graphs.clear();
+  if (operation.work.prints && run.event) device_.flush_output(run.event);
   if (run.step != Step::kEnd || run.failure || run.cut_short) return;
   if (run.start_event) run.device_time = device_.elapsed(run.start_event, run.event);
   if (const Batch* batch = operation.work.batch.batch) {

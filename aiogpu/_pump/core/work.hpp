@@ -31,6 +31,8 @@ struct Kernel : KernelCode {
   std::vector<std::uint32_t> token_offsets;
   Address module = 0;  // stands for its module's globals; see Work::order_on
 
+  bool prints = false;  // it may call printf
+
   DurationHistory durations;
   std::atomic<std::uint64_t> device_note{0};
 };
@@ -154,6 +156,7 @@ struct Work {
   WorkKind kind = WorkKind::kCommands;
   Batching batching = Batching::kSliced;
   bool uses_scratch = false;
+  bool prints = false;
   bool follows_calls = false;  // as if it had kCallStream among its external streams
   Stream signalled = nullptr;
   std::shared_ptr<GraphSet> graphs;  // for kRows, as are the next two
@@ -202,6 +205,7 @@ struct Work {
     for (auto token : kernel.token_offsets) tokens.push_back(offset + token);
     const auto* last = commands.empty() ? nullptr : std::get_if<Launch>(&commands.back());
     if (kernel.module != (last ? last->kernel->module : 0)) order_on(kernel.module, Mode::kRead);
+    prints |= kernel.prints;
     commands.push_back(Launch{&kernel, geometry, offset, accesses.size()});
     return offset;
   }
@@ -231,6 +235,7 @@ struct Work {
     scratch_pointers.clear();
     tokens.clear();
     staged_bytes = 0;
+    prints = false;
     kind = WorkKind::kCommands;
     batching = Batching::kSliced;
     uses_scratch = follows_calls = false;

@@ -1,5 +1,6 @@
 // The device table, filled by the CUDA driver. It shares the primary context with CuPy and PyTorch.
 #include <algorithm>
+#include <cstdio>
 
 #include "cuda_external_streams.hpp"
 #include "cuda_launch_graphs.hpp"
@@ -139,6 +140,12 @@ class CudaDevice final : public Device {
   Status end_capture(Stream stream) override { return external_.end_capture(stream); }
 
   Status synchronize(Event event) override { return driver_.synchronize_event(event); }
+
+  // The driver prints when it is asked to wait, but not when it is asked whether work is done.
+  void flush_output(Event event) override {
+    driver_.synchronize_event(event);
+    std::fflush(stdout);
+  }
 
   Nanoseconds elapsed(Event start, Event end) override {
     float milliseconds;

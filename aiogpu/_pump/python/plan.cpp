@@ -110,6 +110,7 @@ void define_plan(nb::module_& module) {
         plan.function = function;
         plan.array_types = {device_array_type, host_array_type, ordinal};
         plan.kernel.module = module_address;
+        plan.kernel.prints = nb::cast<bool>(function.attr("prints"));
         const auto cluster = nb::cast<std::optional<Triple>>(function.attr("cluster"));
         plan.kernel.attributes = {nb::cast<bool>(function.attr("cooperative")),
                                   cluster.value_or(Triple{})};
