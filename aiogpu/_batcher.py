@@ -87,6 +87,7 @@ class Batcher(Generic[Item, Result]):
     async def __call__(self, item: Item) -> Result:
         """A cancel returns at once. It withdraws the item, unless `fn` already has it."""
         if not self._open:
+            await anyio.lowlevel.checkpoint_if_cancelled()  # if that is what closed it
             raise RuntimeClosed("Batcher: it is not open. Call it inside `async with batcher`.")
         queue = self._queue
         queued = len(queue)

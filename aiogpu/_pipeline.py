@@ -111,6 +111,7 @@ class _Results:
         """A cancel loses no result."""
         while not (self._items and self._items[0].done):
             if self._closed:
+                await anyio.lowlevel.checkpoint_if_cancelled()  # if that is what closed it
                 raise RuntimeClosed("pipeline: it is closed. Iterate inside its `async with`.")
             if self._ended or not (self._feeding or self._in_flight):
                 failure, self._source_failure = self._source_failure, None

@@ -296,3 +296,13 @@ async def test_asyncio_may_enter_and_leave_in_different_tasks(anyio_backend):
 def test_bad_settings_are_named(name, value):
     with pytest.raises(aiogpu.ArgumentError, match=f"{name} is"):
         Batcher(**{"fn": print, "max_size": 1, "max_wait": 0, name: value})
+
+
+async def test_a_cancel_around_the_block_reaches_a_busy_caller_as_a_cancel():
+    with anyio.CancelScope() as scope:
+        async with Batcher(lambda _: anyio.sleep_forever(), max_size=1, max_wait=0) as batcher:
+            scope.cancel()
+            with anyio.CancelScope(shield=True):
+                await anyio.wait_all_tasks_blocked()
+            await batcher(1)
+    assert scope.cancelled_caught

@@ -215,6 +215,16 @@ async def test_a_timeout_on_one_read_loses_nothing():
         assert [each async for each in results] == [0, 1]
 
 
+async def test_a_cancel_around_the_block_reaches_a_busy_reader_as_a_cancel():
+    with anyio.CancelScope() as scope:
+        async with pipeline(range(3), lambda _: anyio.sleep_forever()) as results:
+            scope.cancel()
+            with anyio.CancelScope(shield=True):
+                await anyio.wait_all_tasks_blocked()
+            await anext(results)
+    assert scope.cancelled_caught
+
+
 async def test_several_readers_share_the_results():
     seen = []
 
