@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Literal
 
-from aiogpu._pump import Frontend, Ticket
+from aiogpu._pump import PendingWork, Reports, Ticket
 
 State = Literal["queued", "running", "finished", "dropped", "failed"]
 
@@ -154,14 +154,14 @@ def timing_of(ticket: Ticket) -> Timing:
     )
 
 
-def read_stats(frontend: Frontend, max_streams: int, memory: MemoryStats, reset: bool) -> Stats:
-    kernels, tags, uploaded, downloaded, copied = frontend.counters(reset)
+def read_stats(reports: Reports, max_streams: int, memory: MemoryStats, reset: bool) -> Stats:
+    kernels, tags, uploaded, downloaded, copied = reports.counters(reset)
     streams = tuple(
         StreamStats(index, reserved, busy, operations, busy_time / _SECOND)
-        for index, reserved, busy, operations, busy_time in frontend.lane_counters(reset)
+        for index, reserved, busy, operations, busy_time in reports.lane_counters(reset)
     )
     return Stats(
-        *frontend.count_states(),
+        *reports.count_states(),
         kernels=_by_name(row for row in kernels if not is_internal(row[0])),
         bytes_uploaded=uploaded,
         bytes_downloaded=downloaded,
@@ -170,12 +170,12 @@ def read_stats(frontend: Frontend, max_streams: int, memory: MemoryStats, reset:
         pool_capacity=max_streams,
         streams=streams,
         memory=memory,
-        wakes=frontend.wakes,
+        wakes=reports.wakes,
         tags=_by_name(tags),
     )
 
 
-def read_pending(frontend: Frontend) -> tuple[PendingOperation, ...]:
+def read_pending(pending: PendingWork) -> tuple[PendingOperation, ...]:
     now = time.monotonic_ns()
     return tuple(
         PendingOperation(
@@ -186,17 +186,17 @@ def read_pending(frontend: Frontend) -> tuple[PendingOperation, ...]:
             None if lane < 0 else lane,
             ticket.tag or None,
         )
-        for ticket in frontend.tickets()
+        for ticket in pending.tickets()
         for state, submitted, _, settled, _, lane in (ticket.progress,)
         if not settled
     )
 
 
-def read_trace(frontend: Frontend, device: str) -> dict[str, Any]:
+def read_trace(reports: Reports, device: str) -> dict[str, Any]:
     """The Trace Event format, which Perfetto and chrome://tracing open."""
     events: list[dict[str, Any]] = []
     free_at: dict[int, int] = {}
-    for id_, name, tag, state, submitted, started, settled, device_time, lane in frontend.trace():
+    for id_, name, tag, state, submitted, started, settled, device_time, lane in reports.trace():
         if is_internal(name):
             continue
         # An operation that was queued behind another begins where that one ends.

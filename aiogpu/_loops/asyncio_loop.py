@@ -54,8 +54,9 @@ class _SpinningFuture(LaunchFuture[T]):
     _spin: Callable[[Ticket], None]
 
     def __await__(self) -> Generator[Any, None, T]:
+        waiting = super().__await__()  # first, while the device is still at work
         self._spin(self._ticket)
-        return super().__await__()
+        return waiting
 
 
 # Messages name a value's type, and which of the two it has is a matter of timing.
@@ -68,6 +69,8 @@ class AsyncioLoop:
         self.running = asyncio._get_running_loop
         # Futures are made only while this loop runs, and finding it is cheaper than passing it.
         self.new_launch_future = LaunchFuture
+        # In debug mode the loop names slow callbacks, and should name the task rather than us.
+        self.lets_us_run_callbacks = not loop.get_debug()
         # Our callbacks serve every task, so they should not keep any one task's context alive.
         self._context = contextvars.Context()
         self.ready_callbacks: Callable[[], int] = getattr(loop, "_ready", ()).__len__

@@ -48,6 +48,10 @@ class Loop(Protocol):
     @property
     def new_launch_future(self) -> Callable[[], object]: ...
 
+    @property
+    def lets_us_run_callbacks(self) -> bool:
+        """Whether delivery may take a future's callbacks and run them at once."""
+
     def spinning_futures(self, spin: Callable[[Ticket], None]) -> Callable[[], object] | None:
         """A maker of futures that call `spin` when awaited. None if this loop must always yield."""
 

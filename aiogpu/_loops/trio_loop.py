@@ -136,6 +136,7 @@ class TrioLoop:
     def __init__(self) -> None:
         self.identity = trio.lowlevel.current_trio_token()
         self.running = running_token
+        self.lets_us_run_callbacks = False
         self.new_launch_future = functools.partial(TrioLaunchFuture, self.identity)
         self._watching = trio.CancelScope()
         self._ending = False  # trio cancels system tasks first, and finalizes generators later

@@ -64,13 +64,15 @@ class Engine:
             new_future=loop.new_launch_future,
             running_loop=loop.running,
             on_collected=self._on_collected,
+            runs_callbacks=loop.lets_us_run_callbacks,
         )
         # These return None, having done nothing, unless all is plainly right.
         self.fast_launch, self.fast_replay = frontend.launch, frontend.replay
-        self.expect_launches, self.tickets = frontend.expect_launches, frontend.tickets
-        self.batch_counters = frontend.batch_counters
-        self.collect = frontend.collect
-        self.waiters = Waiters(frontend, loop, options.max_pending)
+        self._pending, self._reports = frontend.pending, frontend.reports
+        self.expect_launches, self.tickets = frontend.expect_launches, self._pending.tickets
+        self.batch_counters = self._reports.batch_counters
+        self.collect = frontend.collector.collect
+        self.waiters = Waiters(self._pending, loop, options.max_pending)
         self._delivery = Delivery(
             frontend, loop, error_for=self._error_for, on_overdue=self._warn_overdue
         )
@@ -83,7 +85,7 @@ class Engine:
         self.loaders = Workers("load", 4, loop, self.gil_yield, frontend.check_health)
         self.allocators = Workers("memory", 2, loop, self.gil_yield, frontend.check_health)
         self._call_queues: dict[str | int, CallQueue] = {}
-        loop.watch(frontend.descriptor, frontend.on_wake)
+        loop.watch(frontend.collector.descriptor, frontend.collector.on_wake)
 
     # Changes of state
 
@@ -92,10 +94,12 @@ class Engine:
         frontend, device, loop = self._frontend, self.device, self.loop
         frontend.start(streams, device.key, device.caller_streams)
         if self._cores >= device.cores_to_spin:
-            frontend.allow_spinning(
-                functools.partial(loop.call_soon, frontend.each_turn),
+            spinner = frontend.spinner
+            spinner.enable(
+                loop.running,
+                functools.partial(loop.call_soon, spinner.each_turn),
                 loop.ready_callbacks,
-                loop.spinning_futures(frontend.spin_in_await),
+                loop.spinning_futures(spinner.spin_in_await),
             )
         pausing.open_frontends[frontend] = device.key
         self._advance(State.OPEN)
@@ -106,7 +110,7 @@ class Engine:
     def stop(self, open_error: BaseException | None = None) -> None:
         """Fail whatever is left, and tell every thread to end. Never waits for the device."""
         frontend, self.open_error = self._frontend, open_error
-        running = frontend.count_states()[1]
+        running = self._reports.count_states()[1]
         frontend.stop()
         with contextlib.suppress(RuntimeError):  # waking a waiter fails if its loop is closed
             self._advance(State.STOPPED)
@@ -118,7 +122,7 @@ class Engine:
                 *(running, self.device.key),
             )
         pausing.open_frontends.pop(frontend, None)
-        self.loop.unwatch(frontend.descriptor)
+        self.loop.unwatch(frontend.collector.descriptor)
         frontend.detach()
         for workers in self._threads:
             workers.close()
@@ -157,7 +161,7 @@ class Engine:
 
     @property
     def is_idle(self) -> bool:
-        return not (self._frontend.newest_id or self._frontend.pending)
+        return not (self._pending.newest_id or self._pending.count)
 
     # Admission and submission
 
@@ -183,7 +187,7 @@ class Engine:
     def admit(self, operation: str, priority: object, after: Any, lease: Lease | None) -> Admission:
         """Admit one operation, or raise."""
         self.check_usable(operation)
-        if self._frontend.pending >= self.options.max_pending:
+        if self._pending.count >= self.options.max_pending:
             raise Overloaded(
                 f"{operation}: {self.options.max_pending} operations are pending, which is "
                 "max_pending. Shed load, or await wait_for_room() before submitting."
@@ -203,7 +207,7 @@ class Engine:
     def _add_need(self, where: str, admission: Admission, need: object) -> None:
         if not isinstance(need, WorkView):
             admission.external += self.external(where, need, "a LaunchFuture or, on a GPU, ")
-        elif need._ticket.reaped or self._frontend.owns(need._ticket):
+        elif need._ticket.reaped or need._ticket in self._pending:
             admission.needs.append(need._ticket)
         else:
             raise ArgumentError(f"{where} has a future of another runtime. Await it first.")
@@ -318,7 +322,7 @@ class Engine:
         _log.warning("%s has been on %s for more than %g s", label, self.device.key, limit)
 
     def _notice_fault(self) -> bool:
-        if (fault := self._frontend.fault()) is None:
+        if (fault := self._reports.fault()) is None:
             return False
         status, running = fault
         self.fault = outcomes.fault_message(self.device, self._describe(status), running)
@@ -344,15 +348,15 @@ class Engine:
         self._check_process("stats")
         memory = self.device.memory.stats(reset)
         memory = dataclasses.replace(memory, pinned=memory.pinned + self.device.native.pinned_bytes)
-        return _stats.read_stats(self._frontend, self.options.max_streams, memory, reset)
+        return _stats.read_stats(self._reports, self.options.max_streams, memory, reset)
 
     def pending(self) -> tuple[_stats.PendingOperation, ...]:
         self._check_process("pending")
-        return _stats.read_pending(self._frontend)
+        return _stats.read_pending(self._pending)
 
     def trace(self) -> dict[str, Any]:
         self._check_process("trace")
-        return _stats.read_trace(self._frontend, self.device.key)
+        return _stats.read_trace(self._reports, self.device.key)
 
 
 def _spans(provider: object, device: str) -> Callable[[LaunchFuture[Any]], None]:

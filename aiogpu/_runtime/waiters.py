@@ -5,21 +5,22 @@ import itertools
 from collections.abc import Callable
 
 from aiogpu._loops.loop import Loop, Waiter, resolve
-from aiogpu._pump import Frontend
+from aiogpu._pump import PendingWork
 
 
 class Waiters:
-    def __init__(self, frontend: Frontend, loop: Loop, max_pending: int) -> None:
-        self._frontend, self._loop, self._max_pending = frontend, loop, max_pending
+    def __init__(self, pending: PendingWork, loop: Loop, max_pending: int) -> None:
+        self._pending, self._loop, self._max_pending = pending, loop, max_pending
         self._drains: list[tuple[int, Waiter]] = []
         # Those who wait for room, in turn. Each stays here until its task has resumed.
         self._room: collections.OrderedDict[object, Waiter] = collections.OrderedDict()
         self._offer_due = self._ended = False
 
     async def drain(self) -> None:
-        newest = self._frontend.newest_id
+        newest = self._pending.newest_id
         if self._drained(newest):
             return
+        self._pending.watched = True
         self._drains.append(entry := (newest, self._loop.new_waiter()))
         try:
             await entry[1]
@@ -34,7 +35,7 @@ class Waiters:
         try:
             while True:  # a caller who did not wait may take the place first
                 self._room[turn] = waiter = self._loop.new_waiter()
-                self._frontend.want_room()
+                self._pending.watched = True
                 await waiter
                 check_usable()
                 if self._free_count() > 0:
@@ -47,12 +48,13 @@ class Waiters:
                 self._loop.call_soon(self._offer_room)
 
     def review(self) -> None:
-        """Call this when work has settled."""
+        """Call this when work has settled or been cancelled, if the pending work is `watched`."""
         for newest, waiter in self._drains:
             if self._drained(newest):
                 resolve(waiter)
         if self._room:
             self._offer_room()
+        self._pending.watched = bool(self._drains or self._room)
 
     def end(self) -> None:
         """No more work will be taken, which those who wait for room must hear."""
@@ -60,15 +62,13 @@ class Waiters:
         self._offer_room()
 
     def _drained(self, newest: int) -> bool:
-        return not 0 < self._frontend.oldest_id <= newest
+        return not 0 < self._pending.oldest_id <= newest
 
     def _free_count(self) -> int:
-        return self._max_pending - self._frontend.pending
+        return self._max_pending - self._pending.count
 
     def _offer_room(self) -> None:
         self._offer_due = False
         free = len(self._room) if self._ended else self._free_count()
         for waiter in itertools.islice(self._room.values(), max(free, 0)):
             resolve(waiter)
-        if self._room:
-            self._frontend.want_room()

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import itertools
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -71,11 +72,10 @@ async def test_an_exception_at_any_point_of_delivery_is_reported_and_loses_nothi
     assert len(places) >= 5
 
 
-@pytest.mark.parametrize("count", [1, 10])
-def test_an_exception_while_a_callback_is_scheduled_is_reported(count):
+def test_an_exception_while_a_callback_is_scheduled_is_reported():
     class Loop(asyncio.SelectorEventLoop):
         def call_soon(self, callback, *args, context=None):
-            if armed and (callback is print or "CallbackBatch" in repr(callback)):
+            if armed and callback is print:
                 raise armed.pop()
             return super().call_soon(callback, *args, context=context)
 
@@ -83,13 +83,13 @@ def test_an_exception_while_a_callback_is_scheduled_is_reported(count):
         asyncio.get_running_loop().set_exception_handler(lambda _, c: seen.append(c["exception"]))
         async with aiogpu.Runtime("cpu") as gpu:
             await gpu.load(MODULE)
-            for future in finished_together(gpu, count):
+            for future in finished_together(gpu):
                 future.add_done_callback(print)
             armed.append(alarm)
             await asyncio.wait_for(gpu.drain(), DEADLINE)
 
     armed, seen, alarm = [], [], Alarm()
-    with asyncio.Runner(loop_factory=Loop) as runner:
+    with asyncio.Runner(loop_factory=Loop, debug=True) as runner:
         runner.run(main())
     assert seen == [alarm]
 
@@ -111,6 +111,44 @@ async def test_many_callbacks_run_once_each_in_their_own_contexts(device):
         await gpu.drain()
     assert seen == [(number, number, None) for number in range(len(futures))]
     assert [type(each) for each in reported] == [Alarm]
+
+
+@pytest.mark.asyncio
+async def test_callbacks_run_in_the_order_of_their_futures_however_many_each_has(device):
+    seen, expected = [], []
+    async with opened(device, max_streams=1) as (gpu, _):
+        for number, future in enumerate(finished_together(gpu)):
+            for each in range(1 + number % 3):
+                future.add_done_callback(lambda _, name=(number, each): seen.append(name))
+                expected.append((number, each))
+        await gpu.drain()
+    assert seen == expected
+
+
+@pytest.mark.asyncio
+async def test_a_task_that_closes_the_runtime_as_it_resumes_leaves_no_other_waiting():
+    async def close_after(future):
+        await future
+        await gpu.aclose()
+
+    async with aiogpu.Runtime("cpu", max_streams=1) as gpu:
+        await gpu.load(MODULE)
+        first, *rest = finished_together(gpu)
+        await asyncio.wait_for(asyncio.gather(close_after(first), *rest), DEADLINE)
+    assert all(each.state == "finished" for each in rest)
+
+
+def test_debug_mode_blames_the_task_for_a_slow_step(caplog):
+    async def slow_task():
+        asyncio.get_running_loop().slow_callback_duration = 0.01
+        async with opened("cpu") as (gpu, _):
+            await finished_together(gpu, 1)[0]
+            caplog.clear()
+            time.sleep(0.02)
+            await asyncio.sleep(0)
+            assert "slow_task" in caplog.text
+
+    asyncio.run(slow_task(), debug=True)
 
 
 def test_an_exit_from_one_callback_leaves_the_others_to_run():

@@ -47,6 +47,15 @@ class Outbox {
     if (descriptor_ >= 0) eventfd_write(descriptor_, 1);
   }
 
+  // Has the loop collect although there is no message. Many alerts share one wake.
+  void alert() {
+    Lock lock = acquired(mutex_);
+    if (!std::exchange(reader_may_sleep_, false)) return;
+    has_messages_.store(true, std::memory_order_release);
+    lock.unlock();
+    wake();
+  }
+
   // Keeps the loop's thread in a light sleep, from which it wakes quickly. Adding zero wakes the
   // thread inside the kernel, where it finds nothing to read and sleeps again without running any
   // Python.

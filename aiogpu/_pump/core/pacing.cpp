@@ -9,10 +9,12 @@ namespace {
 constexpr Nanoseconds kSpin = 40 * kMicrosecond;
 constexpr Nanoseconds kShortestNap = 25 * kMicrosecond;
 // For work that may end at any moment. On average it is noticed half a nap late.
-constexpr Nanoseconds kUsualNap = 80 * kMicrosecond;
-constexpr Nanoseconds kLongestNap = 3 * kMillisecond;
+constexpr Nanoseconds kUsualNap = 55 * kMicrosecond;
+constexpr Nanoseconds kLongestNap = 5 * kMillisecond;
 // Sleep is light for this long before a foreseen end, since a host takes a few naps to adapt.
-constexpr Nanoseconds kApproach = 600 * kMicrosecond;
+constexpr Nanoseconds kApproach = 400 * kMicrosecond;
+// After this long a wait, naps grow to a thirty-second of the time since.
+constexpr Nanoseconds kLongWait = 6 * kMillisecond;
 
 // Where a command's durations are kept, and the size for which they hold.
 struct Timed {
@@ -60,21 +62,26 @@ void learn_duration(const Operation& operation, Measurement measured) {
   }
 }
 
+bool is_end_near(const Run& run, Nanoseconds age) {
+  const Nanoseconds remaining = run.earliest_end - age;
+  return run.earliest_end > kApproach && 0 < remaining && remaining <= kApproach;
+}
+
 Nanoseconds nap_length(const Run& run, Nanoseconds age) {
   const Nanoseconds remaining = run.earliest_end - age;
   if (remaining > kApproach + kLightSleep) {
     // These grow with its age, in case it ends far sooner than it has been doing.
-    return std::min({remaining - kApproach, std::max(age / 2, kLightSleep), kLongestNap});
+    return std::min({remaining - kApproach, std::max(2 * age, kApproach), kLongestNap});
   }
-  if (remaining > kShortestNap) return std::min(remaining, kLightSleep);
+  if (remaining > kShortestNap) return std::min(remaining, 2 * kUsualNap);
 
   // A slice of many short commands is spun for, since the next is usually waiting for it.
   const bool short_slice = run.cursor - run.slice_begin > 1 && run.expected < kLongWork / 2;
   const Nanoseconds overdue = -remaining;
   if (overdue < kSpin + (short_slice ? std::min(run.expected, kLongWork / 4) : 0)) return 0;
-  // Naps grow with the wait, so that a long one is noticed under 2% late and costs little.
-  return std::clamp(std::max(std::min(overdue / 4, kUsualNap), overdue / 64), kShortestNap,
-                    kLongestNap);
+  // Naps grow with the wait, so that a long one costs little and is noticed about 1% late.
+  return std::clamp(std::max(std::min(overdue / 4, kUsualNap), (overdue - kLongWait) / 32),
+                    kShortestNap, kLongestNap);
 }
 
 }  // namespace aiogpu

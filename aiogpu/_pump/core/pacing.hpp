@@ -17,6 +17,9 @@ Nanoseconds earliest_end(const Command& command);
 // Learns from the slice of commands that has just left the device.
 void learn_duration(const Operation& operation, Measurement measured);
 
+// Whether work that has been first on its stream for `age` is about to end, going by its habits.
+bool is_end_near(const Run& run, Nanoseconds age);
+
 // For work that has been first on its stream for `age`. Zero means that the pump should spin.
 Nanoseconds nap_length(const Run& run, Nanoseconds age);
 

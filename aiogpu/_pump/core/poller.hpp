@@ -8,6 +8,7 @@ namespace aiogpu {
 
 struct Sweep {
   bool progress = false;
+  bool end_is_near = false;
   bool keeping_up = true;              // nothing has been on the device for long
   Nanoseconds nap = kUnknownDuration;  // until it is worth asking again
   Operation* overdue = nullptr;

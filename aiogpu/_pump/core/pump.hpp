@@ -69,6 +69,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
   bool join(Nanoseconds timeout);
 
   Outbox outbox;
+  Linger linger;
   // Only within with_scheduler.
   alignas(64) Counters counters;
   Trace trace;
@@ -138,7 +139,6 @@ class Pump : public std::enable_shared_from_this<Pump> {
   int helpers_asleep_ = 0;
 
   // The lead's own.
-  Linger linger_;
   Nanoseconds loop_awake_at_ = 0;  // when the loop's thread was last known to be, or was nudged
   Nanoseconds crowded_until_ = 0, crowded_for_ = 0;
 

@@ -61,10 +61,10 @@ void Pump::lead() {
 
 // Waits for `nap` at most, or without one for as long as nothing happens.
 void Pump::rest(Lock& lock, std::optional<Nanoseconds> nap) {
-  const Nanoseconds linger =
+  const Nanoseconds awake_for =
       lead_awake_until_ + (options_.always_spin ? kAlwaysSpinLinger : 0) - now();
-  if (nap && (*nap == 0 || linger > 0 || options_.always_spin)) return spin(lock, 0, true);
-  linger > 0 ? spin(lock, linger, true) : sleep(lock, nap);
+  if (nap && (*nap == 0 || awake_for > 0 || options_.always_spin)) return spin(lock, 0, true);
+  awake_for > 0 ? spin(lock, awake_for, true) : sleep(lock, nap);
 }
 
 void Pump::help() {
@@ -76,8 +76,8 @@ void Pump::help() {
     if (scheduler_.backlog() > 1 && issue_one(lock)) {
       last_progress = now();
       if (std::exchange(lead_asleep_, false)) lead_wake_.notify_one();
-    } else if (const Nanoseconds linger = last_progress + kHelperLinger - now(); linger > 0) {
-      spin(lock, linger, false);
+    } else if (const Nanoseconds awake_for = last_progress + kHelperLinger - now(); awake_for > 0) {
+      spin(lock, awake_for, false);
     } else if (!scheduler_.halted()) {
       ++helpers_asleep_;
       helper_wake_.wait(lock);
@@ -108,7 +108,7 @@ void Pump::read_inbox(Lock& lock) {
     last_check_ = check;
     if (idle) last_idle_check_ = check;
   }
-  if (inbox_.size() > 0) linger_.note_submission(inbox_.front().submitted_at);
+  if (inbox_.size() > 0) linger.note_submission(inbox_.front().submitted_at);
   admit(false);
   if (scheduler_.backlog() > 1) changes_.fetch_add(1, std::memory_order_release);
   publish_and_wake(lock);
@@ -151,16 +151,17 @@ bool Pump::poll(Lock& lock, std::vector<Query>& queries, Nanoseconds& nap) {
   lock.unlock();
   const Sweep found = sweep(queries, resources_->device(), *issuer_, options_.watchdog);
   const Nanoseconds time = now();
-  // The lead sleeps lightly when work may end soon, and then so should the loop.
+  // The lead sleeps lightly when work may end soon, and then so should the loop. If the end is
+  // foreseen, the loop even takes a turn, which brings its code back into the processor's caches.
   const bool nudge = found.nap <= kLightSleep && time + found.nap - loop_awake_at_ > kLightSleep;
-  if (nudge && !found.progress) outbox.nudge();
+  if (nudge && !found.progress) found.end_is_near ? outbox.wake() : outbox.nudge();
   if (nudge || found.progress) loop_awake_at_ = time;
   acquire(lock);
 
   nap = found.nap;
   scheduler_.keeping_up = found.keeping_up;
   if (found.progress) {
-    lead_awake_until_ = std::max(lead_awake_until_, linger_.after_completion(time));
+    lead_awake_until_ = std::max(lead_awake_until_, linger.after_completion(time));
   }
   for (const Query& query : queries) {
     if (!query.done || scheduler_.halted()) continue;

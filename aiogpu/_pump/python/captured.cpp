@@ -70,10 +70,10 @@ bool add_packed_arrays(nb::handle values, std::vector<Transfer>& arrays) {
 }
 
 // (batches by their rows, used, computed, waits, calls that wait for a batch)
-nb::tuple batch_counters(Frontend& frontend, const FunctionHandle& handle, bool reset) {
+nb::tuple batch_counters(Reports& reports, const FunctionHandle& handle, bool reset) {
   CapturedFunction& function = *handle.function;
   std::size_t queued = 0;
-  const BatchCounters all = frontend.pump().with_scheduler([&](Scheduler&) {
+  const BatchCounters all = reports.pump().with_scheduler([&](Scheduler&) {
     for (const auto& set : function.waiting) {
       set->queue.purge();
       queued += set->queue.size();
@@ -97,7 +97,7 @@ bool add_row_arrays(Work& work, nb::handle keep) {
   return true;
 }
 
-void define_captured(nb::module_& module, nb::class_<Frontend>& frontend) {
+void define_captured(nb::module_& module, nb::class_<Reports> reports) {
   module.attr("BATCHES_PER_COPY") = kBatchesPerCopy;
   nb::class_<FunctionHandle>(module, "CapturedFunction")
       .def("__init__", [](FunctionHandle* self, const std::string& label, std::size_t copies) {
@@ -105,7 +105,7 @@ void define_captured(nb::module_& module, nb::class_<Frontend>& frontend) {
       });
   nb::class_<SetHandle>(module, "GraphSet").def("__init__", create_set).def("set_copy", set_copy);
   module.def("set_rows", set_rows);
-  frontend.def("batch_counters", batch_counters);
+  reports.def("batch_counters", batch_counters);
 }
 
 }  // namespace aiogpu

@@ -44,6 +44,12 @@ inline nb::object attribute(nb::handle object, PyObject* name) {
   return nb::steal(value);
 }
 
+inline nb::object call(nb::handle function) {
+  PyObject* result = PyObject_CallNoArgs(function.ptr());
+  if (!result) throw nb::python_error();
+  return nb::steal(result);
+}
+
 inline const Label* label_for(const std::string& text) {
   constexpr std::size_t kMaxLabels = 16384;
   static auto& labels = *new std::unordered_map<std::string, Label>;
@@ -57,9 +63,6 @@ void define_plan(nb::module_& module);
 void define_work(nb::module_& module);
 void define_ticket(nb::module_& module);
 void define_frontend(nb::module_& module);
-class Frontend;
 void define_calls(nb::module_& module);
-void define_captured(nb::module_& module, nb::class_<Frontend>& type);
-void define_reports(nb::class_<Frontend>& type);
 
 }  // namespace aiogpu

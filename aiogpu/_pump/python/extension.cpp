@@ -84,29 +84,25 @@ void define_frontend(nb::module_& module) {
   const auto create = [](Frontend* self, std::size_t max_streams, std::size_t max_pending,
                          int cores, bool timed, Nanoseconds watchdog, std::size_t trace_capacity,
                          bool serial, bool always_spin, nb::object new_future,
-                         nb::object running_loop, nb::object on_collected) {
+                         nb::object running_loop, nb::object on_collected, bool runs_callbacks) {
     PumpOptions options{max_streams, cores, timed, watchdog, trace_capacity, always_spin, serial};
-    new (self) Frontend(options, max_pending, new_future, running_loop, on_collected);
+    new (self)
+        Frontend(options, max_pending, new_future, running_loop, on_collected, runs_callbacks);
   };
   const auto any = nb::arg().none();
 
-  nb::class_<Frontend> type(module, "Frontend");
-  define_reports(type);
-  define_captured(module, type);
-  type.def("__init__", create, "max_streams"_a, "max_pending"_a, "cores"_a, "timed"_a, "watchdog"_a,
+  nb::class_<Frontend>(module, "Frontend")
+      .def("__init__", create, "max_streams"_a, "max_pending"_a, "cores"_a, "timed"_a, "watchdog"_a,
            "trace_capacity"_a, "serial"_a, "always_spin"_a, "new_future"_a, "running_loop"_a,
-           "on_collected"_a)
+           "on_collected"_a, "runs_callbacks"_a)
       .def("start",
            [](Frontend& self, StreamsHandle& streams, nb::object key, nb::object caller_streams) {
              self.start(streams.stock, key, caller_streams);
            })
-      .def("allow_spinning", &Frontend::allow_spinning, any, any, any)
       .def("expect_launches", expect_launches)
       .def("replay", &Frontend::replay, any, any, any, any)
       .def("launch", &Frontend::launch, any, any, any, any, any, any, any)
       .def("submit", &Frontend::submit, any, any, any, any, any, any, any)
-      .def("owns",
-           [](Frontend& self, const Ticket& ticket) { return ticket.shared == self.shared; })
       .def("amend", &Frontend::amend)
       .def("reorder",
            [](Frontend& self) {
@@ -121,12 +117,6 @@ void define_frontend(nb::module_& module) {
              return self.pump().with_scheduler(std::mem_fn(&Scheduler::has_paused));
            })
       .def("resume", &Frontend::resume)
-      .def("collect", &Frontend::collect)
-      .def("on_wake", &Frontend::on_wake)
-      .def("each_turn", &Frontend::each_turn)
-      .def("spin_in_await", &Frontend::spin_in_await)
-      .def("tickets", &Frontend::tickets)
-      .def("want_room", [](Frontend& self) { self.shared->room_wanted = true; })
       .def("check_health", [](Frontend& self) { return self.pump().check_health(); })
       .def("stop", [](Frontend& self) { self.pump().stop(); })
       .def(
@@ -134,12 +124,11 @@ void define_frontend(nb::module_& module) {
           WithoutGil())
       .def("detach", &Frontend::detach)
       .def_rw("fast_path", &Frontend::fast_path)
-      .def_prop_ro("oldest_id", &Frontend::oldest_id)
-      .def_prop_ro("newest_id", &Frontend::newest_id)
-      .def_prop_ro("pending", [](Frontend& self) { return self.shared->pending; })
       .def_prop_ro("inherited", [](Frontend& self) { return self.shared->inherited(); })
-      .def_prop_ro("descriptor", [](Frontend& self) { return self.pump().outbox.descriptor(); })
-      .def_prop_ro("wakes", [](Frontend& self) { return self.pump().outbox.wakes(); });
+      .def_prop_ro("pending", [](Frontend& self) { return &self.shared->pending; })
+      .def_prop_ro("collector", [](Frontend& self) { return &self.collector; })
+      .def_prop_ro("spinner", [](Frontend& self) { return &self.spinner; })
+      .def_prop_ro("reports", [](Frontend& self) { return &self.reports; });
 }
 
 }  // namespace aiogpu
@@ -156,5 +145,9 @@ NB_MODULE(_native, module) {
   aiogpu::define_ticket(module);
   aiogpu::define_calls(module);
   aiogpu::define_device(module);
+  aiogpu::define_pending(module);
+  aiogpu::define_collector(module);
+  aiogpu::define_spinner(module);
+  aiogpu::define_captured(module, aiogpu::define_reports(module));
   aiogpu::define_frontend(module);
 }

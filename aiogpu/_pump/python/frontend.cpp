@@ -7,8 +7,6 @@
 namespace aiogpu {
 namespace {
 
-constexpr std::size_t kLongRun = 128;  // of launches, since messages were last collected
-
 bool read_priority(nb::handle name, Priority& priority) {
   static PyObject* const kNames[] = {intern("high"), intern("normal"), intern("low")};
   const auto found = std::find(std::begin(kNames), std::end(kNames), name.ptr());
@@ -19,14 +17,15 @@ bool read_priority(nb::handle name, Priority& priority) {
 }  // namespace
 
 Frontend::Frontend(const PumpOptions& options, std::size_t max_pending, nb::object new_future,
-                   nb::object running_loop, nb::object on_collected)
+                   nb::object running_loop, nb::object on_collected, bool runs_callbacks)
     : shared(std::make_shared<SharedState>(SharedState{std::make_shared<Pump>(options)})),
+      collector(*shared, call(running_loop), std::move(on_collected), runs_callbacks),
+      spinner(*shared, collector, options.always_spin),
+      reports{*shared},
       max_pending_(max_pending),
       new_future_(std::move(new_future)),
       running_loop_(std::move(running_loop)),
-      loop_(call(running_loop_)),
-      on_collected_(std::move(on_collected)),
-      spin_policy_(options.always_spin) {}
+      loop_(call(running_loop_)) {}
 
 void Frontend::start(std::shared_ptr<StreamStock> streams, nb::object device_key,
                      nb::object caller_streams) {
@@ -40,11 +39,11 @@ void Frontend::start(std::shared_ptr<StreamStock> streams, nb::object device_key
 template <class Prepare>
 Inbox::Entry* Frontend::draft_fast_path(nb::handle priority_name, Prepare prepare) {
   Priority priority;
-  if (!fast_path || shared->inherited() || shared->pending >= max_pending_ ||
+  if (!fast_path || shared->inherited() || shared->pending.count >= max_pending_ ||
       !read_priority(priority_name, priority) || !call(running_loop_).is(loop_)) {
     return nullptr;
   }
-  if (++launches_since_collect_ >= kLongRun) resolve_early();
+  collector.note_launch();
   const std::uint64_t check = on_default_stream_ ? pump().request_check() : 0;
   if (!prepare()) return nullptr;
   const nb::object external = call(caller_streams_);
@@ -78,9 +77,7 @@ nb::object Frontend::replay(const Work& work, nb::handle keep, nb::handle result
   if (!entry) return nb::none();
   entry->work = work;
   if (work.kind == WorkKind::kRows && !add_row_arrays(entry->work, keep)) return nb::none();
-  const nb::object future = post(*entry, keep, {});
-  newest_->result = nb::borrow(result);
-  return future;
+  return post(*entry, keep, {}, result);
 }
 
 nb::object Frontend::submit(Work& work, nb::handle keep, int priority, const nb::list& needs,
@@ -121,43 +118,38 @@ void Frontend::read_external(nb::handle external, std::vector<External>& handles
     void* handle = PyLong_AsVoidPtr(PyTuple_GET_ITEM(entry.ptr(), 0));
     handles.push_back({handle, PyTuple_GET_ITEM(entry.ptr(), 1) == Py_True});
     const nb::handle owner = PyTuple_GET_ITEM(entry.ptr(), 2);
-    if (!owner.is_none()) external_owners_.try_emplace(handle, nb::borrow(owner));
+    if (!owner.is_none()) collector.keep_external(handle, owner);
   }
 }
 
-nb::object Frontend::post(Inbox::Entry& entry, nb::handle keep, nb::handle plan) {
+nb::object Frontend::post(Inbox::Entry& entry, nb::handle keep, nb::handle plan,
+                          nb::handle result) {
   static PyObject* const kTicket = intern("_ticket");
   Tag tag = current_tag();
   entry.tag = tag.get();
   const bool held = entry.held;
-  bool spins = schedule_turn_ && !held && spin_policy_.expect(entry.work, shared->pending);
+  const auto spin_time = held ? std::nullopt : spinner.time_for(entry.work);
 
   const nb::object handle = nb::inst_alloc(nb::type<Ticket>());
   Ticket& ticket = *new (nb::inst_ptr<Ticket>(handle)) Ticket;
   nb::inst_mark_ready(handle);
-  ticket.serial = ++serial_;
   ticket.tag = std::move(tag);
   ticket.shared = shared;
   ticket.label = entry.work.label;
   ticket.keep = nb::borrow(keep);
   ticket.plan = nb::borrow(plan);
+  ticket.result = nb::borrow(result);
   ticket.object = handle.inc_ref().ptr();
-  ticket.counted = true;
-  ++shared->pending;
-  ticket.older = std::exchange(newest_, &ticket);
-  (ticket.older ? ticket.older->newer : oldest_) = &ticket;
+  shared->pending.add(ticket);
   entry.client = static_cast<ClientRecord*>(&ticket);
   // First, so that the device works while we make the future.
   const bool pump_slept = pump().post();
-  spin_policy_.note_submission();
-  spins &= !pump_slept || spin_policy_.is_back_to_back();
-  if (spins && pump_slept) spin_policy_.expect_after_wake();
 
-  const nb::object future =
-      call(spins && new_spinning_future_ ? new_spinning_future_ : new_future_);
+  const bool spins = spin_time && spinner.future_maker();
+  const nb::object future = call(spins ? spinner.future_maker() : nb::handle(new_future_));
   if (PyObject_SetAttr(future.ptr(), kTicket, handle.ptr())) throw nb::python_error();
   ticket.future = future;
-  if (!turn_scheduled_ && (spins || (!held && should_follow_busy_loop()))) schedule_turn();
+  if (!held) spinner.note_submission(spin_time, pump_slept);
   return future;
 }
 
@@ -172,33 +164,14 @@ void Frontend::resume(Ticket& ticket, Verdict verdict, Address scratch, nb::hand
   read_external(external, handles);
   pump().with_scheduler(
       [&](Scheduler& scheduler) { scheduler.resume(ticket.ref, verdict, scratch, handles); });
-  if (shared->pending > 1) return;
-  spin_policy_.expect_after_wake();
-  schedule_turn();
-}
-
-nb::list Frontend::tickets() const {
-  nb::list all;
-  for (const Ticket* ticket = oldest_; ticket; ticket = ticket->newer)
-    all.append(nb::handle(ticket->object));
-  return all;
-}
-
-// Passes over internal operations: a leased stream, for one, ends only when its user says so.
-std::uint64_t Frontend::oldest_id() const {
-  const Ticket* ticket = oldest_;
-  while (ticket && ticket->internal) ticket = ticket->newer;
-  return ticket ? ticket->serial : 0;
+  spinner.note_resumption();
 }
 
 void Frontend::detach() {
   fast_path = false;
-  pump().outbox.close_descriptor();
-  new_future_ = running_loop_ = loop_ = on_collected_ = caller_streams_ = nb::none();
-  turn_scheduled_ = false;
-  schedule_turn_.reset();
-  ready_callbacks_.reset();
-  new_spinning_future_.reset();
+  new_future_ = running_loop_ = loop_ = caller_streams_ = nb::none();
+  spinner.disable();
+  collector.detach();
 }
 
 }  // namespace aiogpu

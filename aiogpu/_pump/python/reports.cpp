@@ -1,13 +1,13 @@
 // Copies the pump's counters out under its lock, and turns them into tuples for Python.
-#include <nanobind/stl/string.h>
+#include "reports.hpp"
 
-#include "frontend.hpp"
+#include <nanobind/stl/string.h>
 
 namespace aiogpu {
 namespace {
 
-nb::tuple counters(Frontend& frontend, bool reset) {
-  Pump& pump = frontend.pump();
+nb::tuple counters(Reports& reports, bool reset) {
+  Pump& pump = reports.pump();
   const Counters all = pump.with_scheduler(
       [&](Scheduler&) { return reset ? std::exchange(pump.counters, {}) : pump.counters; });
   const auto times = [](const Durations& each) {
@@ -23,8 +23,8 @@ nb::tuple counters(Frontend& frontend, bool reset) {
   return nb::make_tuple(rows, tags, all.uploaded, all.downloaded, all.copied);
 }
 
-nb::list trace(Frontend& frontend) {
-  Pump& pump = frontend.pump();
+nb::list trace(Reports& reports) {
+  Pump& pump = reports.pump();
   const auto entries = pump.with_scheduler([&](Scheduler&) { return pump.trace.entries; });
   nb::list rows;
   for (const auto& [serial, label, tag, p] : entries) {
@@ -34,9 +34,9 @@ nb::list trace(Frontend& frontend) {
   return rows;
 }
 
-nb::list lane_counters(Frontend& frontend, bool reset) {
+nb::list lane_counters(Reports& reports, bool reset) {
   std::vector<LaneCounters> all;
-  frontend.pump().with_scheduler([&](Scheduler& scheduler) {
+  reports.pump().with_scheduler([&](Scheduler& scheduler) {
     for (Lane& lane : scheduler.lanes()) {
       all.push_back({lane.index, lane.reserved, !lane.idle(), lane.operations, lane.busy_time});
       if (reset) lane.operations = lane.busy_time = 0;
@@ -50,10 +50,10 @@ nb::list lane_counters(Frontend& frontend, bool reset) {
 }
 
 // (queued, running, running although cancelled)
-nb::tuple count_states(Frontend& frontend) {
+nb::tuple count_states(Reports& reports) {
   std::size_t queued = 0, running = 0, abandoned = 0;
-  frontend.pump().with_scheduler([&](Scheduler&) {
-    for (const Ticket* ticket = frontend.oldest(); ticket; ticket = ticket->newer) {
+  reports.pump().with_scheduler([&](Scheduler&) {
+    for (const Ticket* ticket = reports.shared.pending.oldest(); ticket; ticket = ticket->newer) {
       const State state = ticket->progress_unlocked().state;
       queued += state == State::kQueued;
       running += state == State::kRunning;
@@ -64,8 +64,8 @@ nb::tuple count_states(Frontend& frontend) {
 }
 
 // (status, names of what was running), or None.
-nb::object fault(Frontend& frontend) {
-  const auto [failure, labels] = frontend.pump().with_scheduler([](Scheduler& scheduler) {
+nb::object fault(Reports& reports) {
+  const auto [failure, labels] = reports.pump().with_scheduler([](Scheduler& scheduler) {
     return std::pair(scheduler.halted(), scheduler.running_at_halt());
   });
   if (failure.cause != Cause::kFault) return nb::none();
@@ -76,12 +76,14 @@ nb::object fault(Frontend& frontend) {
 
 }  // namespace
 
-void define_reports(nb::class_<Frontend>& type) {
-  type.def("counters", counters)
+nb::class_<Reports> define_reports(nb::module_& module) {
+  return nb::class_<Reports>(module, "Reports")
+      .def("counters", counters)
       .def("trace", trace)
       .def("lane_counters", lane_counters)
       .def("count_states", count_states)
-      .def("fault", fault);
+      .def("fault", fault)
+      .def_prop_ro("wakes", [](Reports& self) { return self.pump().outbox.wakes(); });
 }
 
 }  // namespace aiogpu

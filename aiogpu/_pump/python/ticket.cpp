@@ -4,8 +4,6 @@
 
 #include <utility>
 
-#include "callback_batch.hpp"
-
 namespace aiogpu {
 namespace {
 
@@ -38,7 +36,7 @@ void Ticket::cancel() {
     pump.counters.add_cancellation(label, tag);
   });
   uncount();
-  if (std::exchange(shared->room_wanted, false)) pump.outbox.wake();
+  if (shared->pending.watched) pump.outbox.alert();
 }
 
 void define_ticket(nb::module_& module) {
@@ -51,7 +49,6 @@ void define_ticket(nb::module_& module) {
       .value("FAULT", Cause::kFault)
       .value("CLOSED", Cause::kClosed);
 
-  define_callback_batch(module);
   nb::class_<Ticket> type(module, "Ticket");
   type.def("cancel", &Ticket::cancel)
       .def("uncount", &Ticket::uncount)

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "../core/pump.hpp"
-#include "common.hpp"
+#include "pending.hpp"
 
 namespace aiogpu {
 
@@ -17,9 +17,7 @@ inline int fork_generation = 0;
 struct SharedState {
   std::shared_ptr<Pump> pump;
   int generation = fork_generation;
-  std::size_t pending = 0;  // operations that count towards max_pending
-  bool room_wanted = false;
-  std::size_t batched_callbacks = 0;  // that have yet to run; see callback_batch.hpp
+  PendingWork pending{};
 
   bool inherited() const { return generation != fork_generation; }
 };
@@ -50,7 +48,7 @@ struct Ticket : ClientRecord {
   Progress progress() const;
   void cancel();
   void uncount() {
-    if (std::exchange(counted, false)) --shared->pending;
+    if (std::exchange(counted, false)) --shared->pending.count;
   }
 };
 

@@ -1,16 +1,13 @@
-// The frontend's way back: turning the pump's messages into resolved futures.
-#include <optional>
-#include <utility>
+#include "collector.hpp"
 
-#include "frontend.hpp"
+#include <utility>
 
 namespace aiogpu {
 namespace {
 
 // Bounds how long one wake holds the loop.
 constexpr std::size_t kMessagesPerWake = 512;
-// Fewer futures than this are no faster with their callbacks in a batch.
-constexpr std::size_t kFewestInBatch = 4;
+constexpr std::size_t kLongRun = 128;  // of launches, since messages were last collected
 
 // Dropping the last reference to device memory can block, so Python decides where that happens.
 void find_last_references(PyObject* object, nb::list& last_references) {
@@ -38,44 +35,60 @@ bool needs_no_python(const Message& item) {
 
 }  // namespace
 
-void Frontend::on_wake() {
-  pump().outbox.clear_descriptor();
-  collect();
+void Collector::on_wake() {
+  outbox().clear_descriptor();
+  collect_with_callbacks();
+  run_callbacks();
 }
 
-void Frontend::collect() {
-  const nb::object on_collected = on_collected_;
-  if (on_collected.is_none()) return;  // detached
+void Collector::note_launch() {
+  if (++launches_since_collect_ >= kLongRun) resolve_early();
+}
+
+void Collector::run_callbacks() {
   try {
-    const bool halted = take_messages();
-    if (!external_owners_.empty() && !halted) release_external();
-    on_collected(for_python_, last_references_, halted);
-    if (last_references_.size() > 0) last_references_ = nb::list();
+    callbacks_.run(nb::object(loop_));
   } catch (const nb::python_error&) {
-    pump().outbox.wake();  // so that the rest is done in the loop's next turn
+    outbox().wake();  // so that the rest is done in the loop's next turn
+    throw;
+  }
+}
+
+void Collector::collect(bool take_callbacks) {
+  const nb::object on_collected = on_collected_;
+  if (!on_collected) return;
+  try {
+    const bool halted = take_messages(take_callbacks);
+    if (!external_owners_.empty() && !halted) release_external();
+    if (halted || shared_.pending.watched || for_python_.size() + last_references_.size() > 0) {
+      on_collected(for_python_, last_references_, halted);
+      last_references_ = nb::list();
+    }
+  } catch (const nb::python_error&) {
+    outbox().wake();  // likewise
     throw;
   }
 }
 
 // Returns whether the pump has halted.
-bool Frontend::take_messages() {
-  const bool on_loop = call(running_loop_).is(loop_);
+bool Collector::take_messages(bool take_callbacks) {
   launches_since_collect_ = 0;
-  shared->pending -= std::exchange(resolved_early_, 0);
+  shared_.pending.count -= std::exchange(resolved_early_, 0);
   std::vector<Message> messages = std::move(messages_);
-  const bool halted = pump().outbox.take(messages, kMessagesPerWake);
+  const bool halted = outbox().take(messages, kMessagesPerWake);
   for (const Message& item : messages) prefetch_to_write(item.record);
 
   // Every ticket is marked before any Python runs, since that could ask about any of them.
   bool must_reap = false;
   for (const auto& [kind, record, stream] : messages) {
     if (kind != Notification::kSettled) continue;
-    unlink(static_cast<Ticket&>(*record));
-    static_cast<Ticket&>(*record).uncount();
+    auto& ticket = static_cast<Ticket&>(*record);
+    shared_.pending.remove(ticket);
+    ticket.uncount();
     must_reap |= !record->sound();
   }
   if (must_reap) {
-    pump().with_scheduler([&](Scheduler& scheduler) {
+    shared_.pump->with_scheduler([&](Scheduler& scheduler) {
       for (const auto& [kind, record, stream] : messages) {
         if (kind == Notification::kSettled && !record->sound())
           scheduler.reap(*record->ref.operation);
@@ -83,53 +96,43 @@ bool Frontend::take_messages() {
     });
   }
 
-  std::optional<CallbackBatch> batch;
-  if (on_loop && messages.size() >= kFewestInBatch) batch.emplace(loop_, shared);
   for (const auto& [kind, record, stream] : messages) {
     auto& ticket = static_cast<Ticket&>(*record);
     if (kind == Notification::kSettled) {
-      deliver(ticket, batch ? &*batch : nullptr);
+      deliver(ticket, take_callbacks);
     } else {
       for_python_.append(nb::make_tuple(kind == Notification::kGranted ? "granted" : "overdue",
                                         nb::handle(ticket.object),
                                         reinterpret_cast<Address>(stream)));
     }
   }
-  if (!messages.empty()) spin_policy_.note_completions();
   messages_ = std::move(messages);
-  if (batch) std::move(*batch).schedule();
   return halted;
 }
 
 // A future that is done before anyone waits for it spares asyncio a callback. Whatever needs
 // Python is left to `collect`.
-void Frontend::resolve_early() {
+void Collector::resolve_early() {
   launches_since_collect_ = 0;
   std::vector<Message> messages = std::move(messages_);
-  pump().outbox.take_while(messages, kMessagesPerWake, needs_no_python);
+  outbox().take_while(messages, kMessagesPerWake, needs_no_python);
   // They count until `collect`, so that a producer that waits for room still yields to the loop.
   resolved_early_ += messages.size();
   for (const Message& item : messages) {
     auto& ticket = static_cast<Ticket&>(*item.record);
     ticket.counted = false;
-    unlink(ticket);
+    shared_.pending.remove(ticket);
   }
-  for (const Message& item : messages) deliver(static_cast<Ticket&>(*item.record), nullptr);
+  for (const Message& item : messages) deliver(static_cast<Ticket&>(*item.record), false);
   messages_ = std::move(messages);
 }
 
-void Frontend::unlink(Ticket& ticket) {
-  ticket.reaped = true;
-  (ticket.older ? ticket.older->newer : oldest_) = ticket.newer;
-  (ticket.newer ? ticket.newer->older : newest_) = ticket.older;
-}
-
-void Frontend::deliver(Ticket& ticket, CallbackBatch* batch) {
+void Collector::deliver(Ticket& ticket, bool take_callbacks) {
   static PyObject* const kSetResult = intern("set_result");
   const nb::object future = std::move(ticket.future);
   if (future && simply_finished(ticket)) {
     const nb::object result = std::move(ticket.result);
-    if (batch) batch->take_from(future);
+    if (take_callbacks) callbacks_.take_from(future);
     if (!nb::steal(
             PyObject_CallMethodOneArg(future.ptr(), kSetResult, result ? result.ptr() : Py_None))) {
       const nb::python_error error;
@@ -151,9 +154,13 @@ void Frontend::deliver(Ticket& ticket, CallbackBatch* batch) {
   Py_DECREF(ticket.object);
 }
 
-void Frontend::release_external() {
+void Collector::keep_external(void* handle, nb::handle owner) {
+  external_owners_.try_emplace(handle, nb::borrow(owner));
+}
+
+void Collector::release_external() {
   std::vector<void*> unused;
-  pump().with_scheduler([&](Scheduler& scheduler) {
+  shared_.pump->with_scheduler([&](Scheduler& scheduler) {
     for (const auto& [handle, owner] : external_owners_) {
       if (!scheduler.uses_external(handle)) unused.push_back(handle);
     }
@@ -161,6 +168,19 @@ void Frontend::release_external() {
   for (void* handle : unused) {
     find_last_references(external_owners_.extract(handle).mapped().ptr(), last_references_);
   }
+}
+
+void Collector::detach() {
+  outbox().close_descriptor();
+  on_collected_.reset();
+  callbacks_.hand_to(std::exchange(loop_, {}));
+}
+
+void define_collector(nb::module_& module) {
+  nb::class_<Collector>(module, "Collector")
+      .def("on_wake", &Collector::on_wake)
+      .def("collect", [](Collector& self) { self.collect(); })
+      .def_prop_ro("descriptor", [](Collector& self) { return self.outbox().descriptor(); });
 }
 
 }  // namespace aiogpu

@@ -1,0 +1,37 @@
+// The callbacks of asyncio futures that have just been resolved, to be run without delay.
+//
+// asyncio would schedule each by itself, in Python, for the loop's next turn. That takes a quarter
+// of the loop's time for a small launch, and on a busy loop the next turn is far off.
+#pragma once
+
+#include <deque>
+
+#include "common.hpp"
+
+namespace aiogpu {
+
+class CallbackQueue {
+ public:
+  // Takes the callbacks off a future that is about to be resolved.
+  void take_from(nb::handle future);
+  // Runs those that are here now. Only from a callback of the loop, since they resume tasks.
+  void run(nb::handle loop);
+  // Has the loop run those that are left.
+  void hand_to(nb::handle loop);
+
+  std::size_t size() const { return calls_.size(); }
+
+ private:
+  struct Call {
+    nb::object callback, context, future;
+  };
+
+  Call pop();
+
+  std::deque<Call> calls_;
+};
+
+// Null if there is no such list, and None if nobody waits for an asyncio future.
+nb::object callbacks_of(nb::handle future);
+
+}  // namespace aiogpu
