@@ -1,8 +1,7 @@
-"""How late a kernel's end is reported, and at what cost in CPU, for kernels of real lengths."""
+"""How late the end of work is reported, and at what cost in CPU, for work of real lengths."""
 
 import asyncio
 import contextlib
-import math
 import os
 import random
 import statistics
@@ -11,17 +10,15 @@ import sys
 import time
 
 import cupy
+import cupyx
 import numpy as np
 
 import aiogpu
 from benchmarks import harness, kernels, peers
 from benchmarks.awaiting import WIDTH, ByHand, WithAiogpu
 from benchmarks.harness import clock
+from benchmarks.tables import FIXED_LENGTHS, RANDOM_LENGTHS
 
-# The shortest and the longest kernel of each case, in microseconds.
-FIXED = [(length, length) for length in (50, 100, 200, 500, 1000, 2000, 5000, 10_000, 20_000)]
-RANDOM = [(50, 500), (500, 2000), (1000, 10_000), (50, 20_000)]
-WARM_UPS = 4
 ARRIVALS_PER_S, ARRIVALS = 10_000, 4000
 
 # Another process sends the requests, so that pacing them costs this one nothing.
@@ -46,6 +43,55 @@ extern "C" __global__ void stamp(unsigned long long address, long long duration)
 }"""
 )
 
+# The limit is for the capture's check, which tries other values.
+spin_for = cupy.RawKernel(
+    kernels.SOURCE
+    + r"""
+extern "C" __global__ void spin_for(const long long* duration, long long* echo) {
+    const long long start = nanoseconds(), limit = min(*duration, 20000000LL);
+    while (nanoseconds() - start < limit) {}
+    *echo = *duration;
+}""",
+    "spin_for",
+)
+
+
+def spin_and_echo(duration):
+    echo = cupy.empty_like(duration)
+    spin_for((1,), (1,), (duration, echo))
+    return echo
+
+
+class WithCapture:
+    def __init__(self, captured):
+        self._captured, self._duration = captured, np.zeros(1, "i8")
+
+    async def spin(self, nanoseconds):
+        self._duration[0] = nanoseconds
+        assert (await self._captured(self._duration))[0] == nanoseconds
+
+
+class GraphByHand:
+    """The same function and its two copies as one graph, polled on the loop."""
+
+    def __init__(self):
+        self._stream, self._poll = peers.make_streams(1)[0], peers.polling(0)
+        self._host, self._device = cupyx.zeros_pinned(2, "i8"), cupy.zeros(2, "i8")
+        host, device = self._host.ctypes.data, self._device.data
+        cupy.cuda.Device().synchronize()
+        with self._stream as stream:
+            stream.begin_capture()
+            device.copy_from_host_async(host, 8, stream)
+            spin_for((1,), (1,), (self._device[:1], self._device[1:]))
+            (device + 8).copy_to_host_async(host + 8, 8, stream)
+            self._graph = stream.end_capture()
+
+    async def spin(self, nanoseconds):
+        self._host[0] = nanoseconds
+        self._graph.launch(self._stream)
+        await self._poll(self._stream)
+        assert self._host[1] == nanoseconds
+
 
 @contextlib.contextmanager
 def cpu_percent(figures):
@@ -55,16 +101,18 @@ def cpu_percent(figures):
 
 
 def draw_lengths(shortest, longest, seconds):
-    """About `seconds` of kernels, spread evenly on a logarithmic scale."""
-    generator, lengths = random.Random(shortest), []
-    while sum(lengths) < seconds * 1e6 and len(lengths) < 400:
-        lengths.append(shortest * math.exp(generator.random() * math.log(longest / shortest)))
+    """About `seconds` of lengths in random order. They are evenly spaced on a logarithmic scale,
+    so that few have the same median as many."""
+    mean = np.geomspace(shortest, longest).mean()
+    count = int(np.clip(seconds * 1e6 / mean, 7, 400))
+    lengths = [shortest * (longest / shortest) ** ((i + 0.5) / count) for i in range(count)]
+    random.Random(shortest).shuffle(lengths)
     return lengths
 
 
-async def time_beyond(way, lengths):
-    """The median and p99 of the time beyond each kernel's own, and the CPU meanwhile."""
-    for length in lengths[-WARM_UPS:]:
+async def time_beyond(way, lengths, warm_ups):
+    """The median and p99 of the time beyond the work's own, and the CPU meanwhile."""
+    for length in lengths[-warm_ups:]:
         await way.spin(int(length * 1000))
     beyond, figures = [], {}
     with cpu_percent(figures):
@@ -72,23 +120,24 @@ async def time_beyond(way, lengths):
             start = clock()
             await way.spin(int(length * 1000))
             beyond.append((clock() - start) * 1e6 - length)
+    await asyncio.sleep(0.012)  # until no thread spins any more
     p99 = float(np.percentile(beyond, 99))
     return figures | {"median_us": statistics.median(beyond), "p99_us": p99}
 
 
-async def curve(ways, polling):
+async def curve(polling, auto, spinning):
+    """Lateness is beyond the median of polling."""
     figures = {}
-    for shortest, longest in FIXED + RANDOM:
-        seconds = min(max(200 * longest / 1e6, 0.2), 0.8)
-        polled = await time_beyond(polling, draw_lengths(shortest, longest, seconds / 6))
-        figures[f"{shortest}_{longest}.poll_0.median_us"] = polled["median_us"]
-        for name, way in ways.items():
-            lengths = draw_lengths(shortest, longest, seconds if name == "auto" else seconds / 6)
-            found = await time_beyond(way, lengths)
-            found["median_us"] -= polled["median_us"]
-            found["p99_us"] -= polled["median_us"]
-            figures |= {f"{shortest}_{longest}.{name}.{key}": found[key] for key in found}
-            await asyncio.sleep(0.015)  # until no thread spins any more
+    for shortest, longest in FIXED_LENGTHS + RANDOM_LENGTHS:
+        seconds = min(100 * longest / 1e6, 0.5)
+        many, few = (draw_lengths(shortest, longest, each) for each in (seconds, seconds / 5))
+        polled = (await time_beyond(polling, few, 1))["median_us"]
+        figures[f"{shortest}_{longest}.poll_0.median_us"] = polled
+        for name, way, lengths, warm_ups in (("auto", auto, many, 8), ("spin", spinning, few, 1)):
+            found = await time_beyond(way, lengths, warm_ups)
+            found["median_us"] -= polled
+            found["p99_us"] -= polled
+            figures |= named(f"{shortest}_{longest}.{name}", found)
     return figures
 
 
@@ -149,8 +198,10 @@ async def beside_a_full_gpu(gpu, bursts=15, count=96):
         blocks = 2 * gpu.properties.multiprocessors
         futures.append(gpu.launch(kernels.spin, (10_000_000,), grid=blocks, block=1024))
         futures += [stamp(index, 100_000) for index in range(count // 2, count)]
-        await asyncio.gather(*futures)
-        late += list((seen - ended - min(offsets)) / 1000)
+        all_ended = asyncio.gather(*futures)
+        yielded = time.perf_counter_ns()  # no callback can run before this
+        await all_ended
+        late += list((seen - np.maximum(ended + min(offsets), yielded)) / 1000)
     return {"median_us": statistics.median(late), "max_us": max(late)}
 
 
@@ -162,8 +213,11 @@ async def compare():
     async with aiogpu.Runtime("cuda") as gpu, aiogpu.Runtime("cuda", wait="spin") as spinning:
         await gpu.load(kernels.module)
         auto, polling = WithAiogpu(gpu), ByHand(peers.polling(0), peers.make_streams())
+        example = np.zeros(1, "i8")
+        captured = [await each.capture(spin_and_echo, example) for each in (gpu, spinning)]
         harness.settle_collector()
-        figures = await curve({"auto": auto, "spin": WithAiogpu(spinning)}, polling)
+        figures = named("kernel", await curve(polling, auto, WithAiogpu(spinning)))
+        figures |= named("captured", await curve(GraphByHand(), *map(WithCapture, captured)))
         figures |= named("one_second.auto", await one_second(auto))
         figures |= named("arrivals.auto", await arrivals(auto))
         figures |= named("arrivals.poll_0", await arrivals(polling))
