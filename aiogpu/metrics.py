@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
 from typing import Any
 
-from aiogpu import ArgumentError, Batcher, Pool, Runtime
+from aiogpu import ArgumentError, Batcher, Captured, Pool, Runtime
 
 try:
     from prometheus_client import registry
@@ -71,7 +71,7 @@ _OF_WORKER: _Table = (
 )
 _BATCH_SIZE_BUCKETS = [1 << power for power in range(13)]
 
-_Source = Runtime | Batcher[Any, Any] | Pool
+_Source = Runtime | Batcher[Any, Any] | Captured | Pool
 
 
 class Collector(registry.Collector):
@@ -85,7 +85,7 @@ class Collector(registry.Collector):
     def __init__(self, runtimes: Runtime | Mapping[str, _Source]) -> None:
         sources = {runtimes.device: runtimes} if isinstance(runtimes, Runtime) else runtimes
         if not isinstance(sources, Mapping) or not all(
-            isinstance(name, str) and isinstance(each, Runtime | Batcher | Pool)
+            isinstance(name, str) and isinstance(each, Runtime | Batcher | Captured | Pool)
             for name, each in sources.items()
         ):
             raise ArgumentError(
@@ -93,7 +93,9 @@ class Collector(registry.Collector):
                 "captured functions and pools by name."
             )
         self._runtimes = {name: each for name, each in sources.items() if isinstance(each, Runtime)}
-        self._batchers = {name: each for name, each in sources.items() if isinstance(each, Batcher)}
+        self._batchers = {
+            name: each for name, each in sources.items() if isinstance(each, Batcher | Captured)
+        }
         self._pools = {name: each for name, each in sources.items() if isinstance(each, Pool)}
         for gpu in self._runtimes.values():
             gpu.stats()  # a runtime that is not open fails here, rather than every scrape

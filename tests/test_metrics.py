@@ -100,6 +100,28 @@ async def test_a_batcher_reports_its_depth_its_sizes_and_its_waits():
     assert 0 <= stats.wait.min < stats.wait.mean < stats.wait.max
 
 
+@pytest.mark.anyio
+async def test_a_captured_function_reports_its_depth_its_sizes_and_its_waits(device):
+    row = np.ones((1, 4), "f4")
+    async with Runtime(device, max_streams=1) as gpu:
+        double = await gpu.capture(lambda x: x * 2, row, max_batch=4)
+        scrape = scraper({"gpu": gpu, "double": double})
+        async with Latch(gpu) as latch:
+            latch.hold()
+            await latch.entered()
+            calls = [double(row) for _ in range(6)]
+            await until(lambda: scrape()["batch_queued_calls", "double"] == 6)
+        for call in calls:
+            await call
+        values = scrape()
+    buckets = [values["batch_size_bucket", bound, "double"] for bound in ("1.0", "2.0", "4.0")]
+    assert (buckets, values["batch_size_sum", "double"]) == ([0, 1, 2], 6)
+    assert values["batch_queued_calls", "double"] == 0
+    assert values["batch_wait_seconds_count", "double"] == 6
+    assert values["batch_wait_seconds_sum", "double"] > 0
+    assert not [key for key in values if any(label.endswith("()") for label in key)]
+
+
 @pytest.mark.asyncio
 @pytest.mark.slow
 async def test_a_pool_reports_each_worker():
