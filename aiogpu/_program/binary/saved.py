@@ -13,6 +13,7 @@ from aiogpu._program.signature import Field, Kind, Parameter, Signature
 from aiogpu._program.source import Entry, Image, ImageKind, Source
 
 Value = TypeVar("Value")
+_MAX_LISTED_BYTES = 4096  # the probe lists the fields of no larger struct
 
 MAGIC = b"\x89AIOGPU\n"
 VERSION = 1
@@ -142,7 +143,7 @@ def _decode_parameter(fields: Any) -> Parameter:
         fields=tuple(map(_decode_field, _typed(fields.get("fields", []), list))),
     )
     ends = (each.offset + each.size * each.length for each in parameter.fields)
-    _require(max(ends, default=0) <= parameter.element_size)
+    _require(max(ends, default=0) <= min(parameter.element_size, _MAX_LISTED_BYTES))
     _require(parameter.kind in get_args(Kind) and 1 <= parameter.lanes <= 4)
     _require(parameter.element_size >= 0 and parameter.pointer_depth >= 0)
     _require(parameter.size > 0 and parameter.element_alignment > 0)
