@@ -20,6 +20,7 @@ from aiogpu._runtime.run import run
 from aiogpu._work import transfers
 from aiogpu._work.arrays import Array
 from aiogpu._work.device_array import DeviceArray
+from aiogpu._work.rows import check_rows
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -244,6 +245,7 @@ class Operations(abc.ABC):
         def write(work: Work, target: Array) -> None:
             transfers.add_copy(work, label, source, target, fresh=True)
 
+        check_rows(label, source)
         dtype = transfers.device_dtype(label, source.dtype)
         return produce(self._engine, admission, label, source.shape, dtype, source, write)
 

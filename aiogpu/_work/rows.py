@@ -3,6 +3,7 @@
 import itertools
 import math
 import operator
+from dataclasses import replace
 from typing import NamedTuple
 
 from aiogpu._errors import ArgumentError
@@ -35,6 +36,12 @@ def copy_rows(work: Work, where: str, source: Array, target: Array) -> None:
         start = source.address + sum(map(operator.mul, index, (p.source_step for p in planes)))
         work.copy_rows(to, start, width, *rows)
     work.batching = Batching.WHOLE
+
+
+def check_rows(where: str, source: Array) -> None:
+    """Raise now what copying into a packed array would, once that is allocated."""
+    if source.on_device and source.strides is not None:
+        copy_rows(Work(where), where, source, replace(source, strides=None))
 
 
 def _merged_axes(source: Array, target: Array) -> tuple[int, list[_Axis]]:

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import gc
 import pickle
 
 import numpy as np
@@ -93,10 +92,12 @@ async def test_a_tensor_whose_memory_is_not_its_values_is_refused(gpu, torch):
 
 async def test_a_tensors_memory_outlives_the_tensor_and_its_pointing_elsewhere(gpu, torch, latch):
     out, x = await gpu.zeros(4, "i4"), torch.arange(4, dtype=torch.int32)
+    # Beforehand, since loading PyTorch's kernels would wait for the latch.
+    y, elsewhere = x + 1, torch.full((4,), -1, dtype=torch.int32)
     await keep_queued(latch, out)
-    gpu.launch(add, (x, x + 1, out, 4), size=4)
-    x.set_(torch.zeros(4, dtype=torch.int32))
-    gc.collect()
+    gpu.launch(add, (x, y, out, 4), size=4)
+    x.set_(elsewhere)
+    del y
     reusers = [torch.full((4,), -1, dtype=torch.int32) for _ in range(20)]
     latch.release()
     assert (await listed(gpu, out), len(reusers)) == ([1, 3, 5, 7], 20)

@@ -74,7 +74,7 @@ async def test_a_view_is_ordered_to_its_last_row_and_can_be_cancelled(gpu, latch
 
 
 async def test_a_view_without_evenly_spaced_rows_is_refused(gpu):
-    x = await gpu.empty((600, 601), "u1")
+    x = await gpu.empty((600, 601), "f8")  # so large that a copy is allocated on a thread
     for view, reason in [(x[::-1], "reversed"), (x[::2, ::2], "would take 300 copies")]:
         with pytest.raises(ArgumentError, match=reason):
             gpu.download(view)
