@@ -104,6 +104,16 @@ def test_raw_kernels_share_globals_with_cupy(cuda_rig, cupy):
     assert cuda_rig.library.symbol(as_module(raw), "calls")[:2] == (raw.get_global("calls").ptr, 4)
 
 
+def test_a_load_makes_no_driver_call_that_fails(cuda_rig, cupy, monkeypatch):
+    """compute-sanitizer would report it ahead of the user's own bug."""
+    failed = []
+    monkeypatch.setattr(driver.DriverError, "__init__", lambda _, status: failed.append(status))
+    kernels = Module(SOURCE)["add"], as_kernel(cupy.RawKernel(SOURCE, "add"))
+    for kernel in kernels:
+        assert str(cuda_rig.library.function(kernel).signature) == "add(int* out, int n)"
+    assert failed == []
+
+
 def test_raw_code_from_a_file_has_sizes_alone(cuda_rig, cupy, tmp_path):
     (tmp_path / "k.ptx").write_bytes(compiled("ptx", "sm_75"))
     raw = cupy.RawModule(path=str(tmp_path / "k.ptx"))

@@ -195,10 +195,14 @@ def _list_entries(code: _Code, names: Sequence[str]) -> dict[str, Entry]:
 def _signature(source: Source, name: str, entry: Entry, handle: int) -> Signature:
     """The best-known signature that agrees with the sizes that the driver will copy."""
     signature = entry.signature
-    # Counting parameters ends in a failed call, which compute-sanitizer reports. So we do not ask
-    # where the signature came from the very code that is loaded.
-    is_certain = signature is not None and not isinstance(source, ProvidedSource)
-    sizes = None if is_certain else symbols.parameter_sizes(handle)
+    # Counting parameters ends in a failed call, which compute-sanitizer reports. So we count only
+    # where the signature may have come from other code than what is loaded.
+    if signature is not None and not isinstance(source, ProvidedSource):
+        sizes = None
+    elif signature is not None and source.text is not None and not source.computed_includes:
+        sizes = symbols.parameter_sizes(handle, most=len(signature.parameters))
+    else:
+        sizes = symbols.parameter_sizes(handle)
     if sizes is not None and (signature is None or sizes != [p.size for p in signature.parameters]):
         signature = images.signature_of(name, entry.symbol, list(map(declared.opaque, sizes)))
     if signature is None:

@@ -1,5 +1,7 @@
 """Finds the kernels and globals of a loaded `CUmodule`. Its context must be current."""
 
+import math
+
 from aiogpu._devices.cuda import driver
 
 
@@ -36,12 +38,12 @@ def kernel_symbols(module: int) -> list[str] | None:
     return [driver.call("cuFuncGetName", function).decode() for function in functions]
 
 
-def parameter_sizes(function: int) -> list[int] | None:
+def parameter_sizes(function: int, most: float = math.inf) -> list[int] | None:
     """None with a driver older than CUDA 12.4."""
     if not _can_introspect():
         return None
     sizes: list[int] = []
     with driver.ignoring("CUDA_ERROR_INVALID_VALUE"):  # past the last parameter
-        while True:
+        while len(sizes) < most:
             sizes.append(driver.call("cuFuncGetParamInfo", function, len(sizes))[1])
     return sizes
