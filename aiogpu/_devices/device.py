@@ -16,6 +16,9 @@ from aiogpu._work.plan import Target
 
 Shape = tuple[int, ...]
 
+CAPTURE_POLL = 0.001
+"""Seconds between looks at a stream that another call is capturing."""
+
 
 class Limits:
     """The limits of the runtimes that share one pool. The least of them applies."""
@@ -95,6 +98,12 @@ class Device(Protocol):
 
     def using_stream(self, stream: int, *, may_block: bool = True) -> AbstractContextManager[None]:
         """Makes one of our streams the current one, for a call of library code."""
+
+    def is_capturing(self, stream: int) -> bool:
+        """Whether a call is capturing a graph there, which would swallow another call's work.
+
+        `using_stream` waits for that to end, if it may block.
+        """
 
     def hand_over(self, value: Any) -> Any:
         """One of a call's results, as its caller should get it. May block."""

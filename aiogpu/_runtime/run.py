@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from aiogpu._devices.device import CAPTURE_POLL
 from aiogpu._errors import ArgumentError
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._program.arguments import Pointer
@@ -16,7 +17,7 @@ from aiogpu._pump import Mode, Work, WorkKind
 from aiogpu._runtime.admission import Admission
 from aiogpu._runtime.blocking import call_users_function
 from aiogpu._runtime.engine import Engine
-from aiogpu._runtime.held import interrupted
+from aiogpu._runtime.held import Held, interrupted
 from aiogpu._work.arrays import BUFFERS, HostMismatch
 from aiogpu._work.binding import Uses
 from aiogpu._work.containers import map_leaves
@@ -78,19 +79,9 @@ def submit_call(
     future = engine.submit(admission, work, [call, uses.keep], uses.external)
     held = engine.held(future)
 
-    def execute() -> None:
-        stream = device.call_stream if lease is None else lease.handle
-        try:
-            with device.using_stream(stream, may_block=thread != "loop"):
-                if held.begin_call():
-                    held.end_call(held.ticket.keep[0]())
-        except BaseException as error:
-            if thread == "loop" and not isinstance(error, Exception):
-                held.fail_call(interrupted(held.ticket, error))
-                raise
-            held.fail_call(error)
-
     def on_grant(_stream: int) -> None:
+        stream = device.call_stream if lease is None else lease.handle
+        execute = functools.partial(_execute, engine, held, stream, thread == "loop")
         if thread == "loop":
             # From a callback of its own, so that a Ctrl-C in it loses nobody else's outcome.
             engine.loop.call_soon(execute)
@@ -99,6 +90,21 @@ def submit_call(
 
     held.on_grant(on_grant)
     return future
+
+
+def _execute(engine: Engine, held: Held, stream: int, on_loop: bool) -> None:
+    try:
+        if on_loop and engine.device.is_capturing(stream):
+            again = functools.partial(_execute, engine, held, stream, on_loop)
+            return engine.loop.call_later(CAPTURE_POLL, again)
+        with engine.device.using_stream(stream, may_block=not on_loop):
+            if held.begin_call():
+                held.end_call(held.ticket.keep[0]())
+    except BaseException as error:
+        if on_loop and not isinstance(error, Exception):
+            held.fail_call(interrupted(held.ticket, error))
+            raise
+        held.fail_call(error)
 
 
 def check_function(operation: str, function: Any) -> str:

@@ -4,11 +4,13 @@ import contextlib
 import subprocess
 import sys
 import threading
+import time
 
 import anyio
 import numpy as np
 import pytest
 from support.busy import put_late
+from support.polling import until
 from support.tasks import results_of
 
 from aiogpu import Module
@@ -105,18 +107,24 @@ async def test_a_function_that_raises_in_its_own_capture_fails_alone(
 
 
 @on_a_busy_gpu
-async def test_a_function_may_capture_and_replay_a_graph_of_its_own(gpu, busy, cp):
+@pytest.mark.parametrize("method", ["run", "run_inline"])
+async def test_a_functions_own_capture_swallows_no_other_call(gpu, busy, cp, method):
+    began = threading.Event()
+
     def capture_and_replay(x, value):
         stream = cp.cuda.get_current_stream()
         stream.begin_capture()
         put_late(x, value, 0)
-        threading.Event().wait(0.05)  # long enough for another call to start, if it may
+        began.set()
+        time.sleep(0.2)  # long enough for another call to start, if it may
         stream.end_capture().launch(stream)
 
     x, other = await gpu.zeros(1, "i4"), await gpu.zeros(1, "i4")
     put_late(x, 0, 0)
     await ordinary_work(gpu, other, 1)
     future = gpu.run(capture_and_replay, x, 7)
+    await until(began.is_set)
+    assert (await getattr(gpu, method)(lambda x: x * 2, other)).tolist() == [2]
     for value in range(4):
         await ordinary_work(gpu, other, value)
     await future

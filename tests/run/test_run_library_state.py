@@ -34,11 +34,16 @@ async def test_ffts_that_share_a_plan_do_not_mix(gpu, cp, method):
     assert wrong == 0
 
 
-async def test_each_request_gets_random_numbers_of_its_own(gpu, cp):
-    await gpu.run(cp.random.random, 1 << 24)
+@pytest.mark.parametrize("blocked", [0, 0.02], ids=["one thread", "spare threads"])
+async def test_each_request_gets_random_numbers_of_its_own(gpu, cp, blocked):
+    def draw():
+        time.sleep(blocked)
+        return cp.random.random(1 << 24)
+
+    await gpu.run(draw)
     draws = set()
     for _ in range(4):
-        results = await results_of(gpu.run(cp.random.random, 1 << 24) for _ in range(24))
+        results = await results_of(gpu.run(draw) for _ in range(24))
         draws |= {each[:8].get().tobytes() for each in results}
     assert len(draws) == 96
 

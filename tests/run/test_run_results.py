@@ -108,11 +108,11 @@ async def test_run_waits_for_any_work_on_the_default_stream(gpu, cp):
 async def test_a_jax_result_is_ready_when_run_resolves(gpu, jax, boxed):
     @jax.jit
     def slow(x):
-        for _ in range(6):
-            x = jax.numpy.matmul(x, x, precision="highest") / len(x)
+        for _ in range(30):
+            x = jax.numpy.sin(x * 1e9)  # whose range reduction is slow
         return {"x": x} if boxed else x
 
-    x = jax.numpy.ones((6144, 6144))
+    x = jax.numpy.ones(1 << 27)
     jax.block_until_ready(await gpu.run(slow, x))
     for _ in range(3):
         result = await gpu.run(slow, x)

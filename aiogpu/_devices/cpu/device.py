@@ -154,6 +154,9 @@ class CpuDevice:
     def using_stream(self, stream: int, *, may_block: bool = True) -> AbstractContextManager[None]:
         return contextlib.nullcontext()
 
+    def is_capturing(self, stream: int) -> bool:
+        return False
+
     def hand_over(self, value: Any) -> Any:
         # What NumPy makes here, CuPy would have made on the device.
         if type(value) is not np.ndarray or value.dtype.hasobject:

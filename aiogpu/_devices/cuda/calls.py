@@ -1,7 +1,9 @@
 """Makes a stream current in CuPy and PyTorch for a call. Imported once CUDA has started."""
 
+import collections
 import contextlib
 import functools
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +13,7 @@ import cupy
 from aiogpu import _pump
 from aiogpu._devices.cuda.selection import Selector
 from aiogpu._devices.cuda.streams import imported
+from aiogpu._devices.device import CAPTURE_POLL
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,12 +51,21 @@ class CurrentStreams:
         # Our streams last as long as the process, and there are few.
         self._in_cupy = functools.cache(self._wrap_for_cupy)
         self._in_torch: dict[int, Any] = {}
+        # Each list is a count that any thread can change.
+        self._users: dict[int, list[None]] = collections.defaultdict(list)
+
+    def is_capturing(self, stream: int) -> bool:
+        # Asking gives up the GIL, so ask only if another call could have begun a capture.
+        return bool(self._users[stream] and self._in_cupy(stream).is_capturing())
 
     @contextlib.contextmanager
     def using(self, stream: int, *, may_block: bool = True) -> Iterator[None]:
         with self._selector.selected():
             self._selector.prepare_thread()
+            while may_block and self.is_capturing(stream):
+                time.sleep(CAPTURE_POLL)
             cupy_before, torch_before = cupy.cuda.get_current_stream(), None
+            self._users[stream].append(None)
             try:
                 if (torch := self._torch(may_start=may_block)) is not None:
                     if stream not in self._in_torch:
@@ -63,6 +75,7 @@ class CurrentStreams:
                 with self._in_cupy(stream), _OrderFrees(stream, self._precede_default_stream):
                     yield
             finally:
+                self._users[stream].pop()
                 # Leaving a `with` block forgets a stream that was made current by `use()`.
                 cupy_before.use()
                 if torch_before is not None:

@@ -108,6 +108,9 @@ class CudaDevice:
     def using_stream(self, stream: int, *, may_block: bool = True) -> AbstractContextManager[None]:
         return self._current.using(stream, may_block=may_block)
 
+    def is_capturing(self, stream: int) -> bool:
+        return self._current.is_capturing(stream)
+
     def hand_over(self, value: Any) -> Any:
         # JAX has streams of its own. It also knows the arrays inside its own kinds of container.
         jax = streams.imported("jax")

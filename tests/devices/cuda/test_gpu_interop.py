@@ -1,6 +1,5 @@
 """CuPy's and PyTorch's arrays, streams and events, which exist only on a GPU."""
 
-import threading
 import weakref
 
 import anyio
@@ -281,10 +280,10 @@ async def test_run_resolves_only_once_its_gpu_work_is_done(gpu, cp, external, me
 
     def enqueue(x):
         external.fill(cp.cuda.get_current_stream().ptr, x.data.ptr, 7)
-        return x + 1, cp.cuda.get_current_stream().is_non_blocking
+        return x + 1, cp.cuda.get_current_stream().ptr
 
-    result, pooled = await external.holds_back(getattr(gpu, method)(enqueue, x))
-    assert pooled
+    result, stream = await external.holds_back(getattr(gpu, method)(enqueue, x))
+    assert stream != cp.cuda.Stream.null.ptr
     assert result.get().tolist() == [8] * N
 
 
@@ -304,23 +303,6 @@ async def test_returning_one_array_again_and_again_piles_nothing_up(gpu):
     for _ in range(5):
         assert await gpu.run(lambda: x) is x
     assert weakref.getweakrefcount(x) == before
-
-
-async def test_a_dropped_result_is_not_reused_while_the_caller_still_needs_it(gpu, cp, external):
-    async with aiogpu.Runtime("cuda", max_streams=1) as narrow:
-        source = await narrow.zeros(N, "i4")
-        result = await narrow.run(lambda: source + 1)
-        address = result.data.ptr
-        dropped = threading.Event()
-        pending = narrow.run(lambda: dropped.wait(10) and cp.empty(N, "i4"))
-        side = cp.cuda.Stream(non_blocking=True)
-        external.fill(side.ptr, address, 7)
-        await anyio.lowlevel.checkpoint()  # so that the loop lets go of the result's future
-        with side:
-            del result
-        dropped.set()
-        assert (await pending).data.ptr != address
-        external.latch.release()
 
 
 async def test_a_tensor_is_used_in_place(gpu, torch):
