@@ -100,5 +100,5 @@ async def test_a_raw_modules_functions_launch_and_share_its_globals(gpu):
     assert await gpu.read_global(module, "calls", "i4") == before + 1
     await gpu.launch(module.get_function("store<short>"), (x, -3), **ONE_THREAD)
     assert x[0] == -3
-    with pytest.raises(ArgumentError, match="CuPy owns"):
+    with pytest.raises(ArgumentError, match="Another library owns"):
         await gpu.reload(module, SOURCE)
