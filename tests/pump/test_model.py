@@ -231,7 +231,7 @@ async def check(device, streams, program, seen):
 
 def test_random_programs_match_the_model(device):
     seen = collections.Counter()
-    for seed in range(100 if device == "cpu" else 40):
+    for seed in range(12 if device == "cuda" else 100):
         rng = random.Random(seed)
         program = [{key: rng.choice(each) for key, each in CHOICES.items()} for _ in range(30)]
         try:

@@ -1,19 +1,30 @@
-"""Device and pinned memory, from CuPy's default pools. Imported once CUDA has started."""
+"""Device and pinned memory, from CuPy's default pools. Imported once CUDA has started.
 
+Left to itself, a pool that is short of memory frees its cache, which holds up every launch, and
+then runs full garbage collections, which hold the GIL. We never let it come to that.
+"""
+
+import contextlib
+import gc
 import math
+import sys
 import threading
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import cupy
 import numpy as np
 
+from aiogpu._devices.cuda import driver
 from aiogpu._devices.cuda.selection import Selector
 from aiogpu._devices.device import Limits, Shape
+from aiogpu._devices.pausing import paused
 from aiogpu._errors import ArgumentError
 from aiogpu._stats import MemoryStats
 
 _POOL_ROUNDING = 512
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
 class _Miss(Exception):
@@ -29,11 +40,26 @@ class _RefuseMisses(cupy.cuda.MemoryHook):  # type: ignore[misc]
         raise _Miss
 
 
+class _NeverRetry(cupy.cuda.MemoryHook):  # type: ignore[misc]
+    """The pool calls this just after it has asked the driver."""
+
+    name = "aiogpu"
+
+    def alloc_postprocess(self, *, mem_ptr: int, **_: object) -> None:
+        error = sys.exception()
+        if not mem_ptr and getattr(error, "status", None) == _OUT_OF_MEMORY:
+            raise _Miss
+
+
 class CudaMemory:
     def __init__(self, selector: Selector) -> None:
-        self._selector = selector
+        self._selector, self._key = selector, f"cuda:{selector.ordinal}"
+        self._capacity = driver.call(
+            "cuDeviceTotalMem", driver.call("cuDeviceGet", selector.ordinal)
+        )
         self._pool = cupy.get_default_memory_pool()
-        self._refuse_misses = _RefuseMisses()
+        self._refuse_misses, self._never_retry = _RefuseMisses(), _NeverRetry()
+        self._true_limit = 0  # while the pool's is lifted
         # The pool holds its own lock while it frees, which takes as long as any running kernel.
         # This one can be tried without waiting.
         self._may_free = threading.Lock()
@@ -43,28 +69,69 @@ class CudaMemory:
         self.stats(reset=False)  # the first use of a pool sets it up, which asks the driver
 
     def allocate_cached(self, shape: Shape, dtype: np.dtype[Any]) -> Any | None:
-        if not self._selector.is_selected():
-            return None
-        nbytes, limit = math.prod(shape) * dtype.itemsize, self._pool.get_limit()
-        # Near its limit the pool answers a miss by freeing, before any hook is called.
-        if nbytes + _POOL_ROUNDING + self._pool.total_bytes() > (limit or 2**62):
+        if not (self._selector.is_selected() and self._uses_pool()):
             return None
         if not self._may_free.acquire(blocking=False):
             return None
         try:
-            with self._refuse_misses:
-                return self._array(shape, dtype, nbytes)
-        except _Miss:
-            return None
+            return self._try(shape, dtype, self._refuse_misses)
         finally:
             self._may_free.release()
 
     def allocate(self, shape: Shape, dtype: np.dtype[Any]) -> Any:
-        nbytes = math.prod(shape) * dtype.itemsize
-        if nbytes >= 2**62:
-            raise MemoryError("no device is that large")
-        with self._may_free, self._selector.selected():
-            return self._array(shape, dtype, nbytes)
+        with self._selector.selected():
+            if not self._uses_pool():
+                return _from_users_allocator(shape, dtype)
+            with self._may_free:
+                array = self._try(shape, dtype, self._never_retry)
+            if array is None and gc.isenabled():
+                gc.collect(1)  # only young objects, of which there are never many
+                with self._may_free:
+                    array = self._try(shape, dtype, self._refuse_misses)
+            if array is None and self._pool.free_bytes() and _size(shape, dtype) <= self._room():
+                with paused(self._key), self._may_free:
+                    self._pool.free_all_blocks()
+                    array = self._try(shape, dtype, self._never_retry)
+            if array is None:
+                stats = self.stats(reset=False)
+                limit = f", of a limit of {stats.limit:,}" if stats.limit else ""
+                raise MemoryError(f"CuPy's arrays take {stats.in_use:,} bytes{limit}")
+        return array
+
+    def _uses_pool(self) -> bool:
+        """False after `cupy.cuda.set_allocator`. Nobody can tell when another allocator blocks."""
+        return bool(cupy.cuda.get_allocator() == self._pool.malloc)
+
+    def _room(self) -> int:
+        """The most that freeing the cache could make available."""
+        return int((self._limit() or self._capacity) - self._pool.used_bytes())
+
+    def _limit(self) -> int:
+        return int(self._true_limit or self._pool.get_limit())
+
+    def _try(self, shape: Shape, dtype: np.dtype[Any], hook: Any) -> Any | None:
+        """An array, unless the pool would have to free or `hook` refuses. Needs `_may_free`."""
+        nbytes, limit = _size(shape, dtype), self._pool.get_limit()
+        with contextlib.suppress(_Miss):
+            if self._pool.total_bytes() + nbytes <= (limit or 2**62):
+                with hook:
+                    return self._array(shape, dtype, nbytes)
+            if nbytes <= self._pool.free_bytes():
+                # At its limit the pool answers a miss by freeing, before any hook is called.
+                with self._limit_lifted(limit, nbytes), self._refuse_misses:
+                    return self._array(shape, dtype, nbytes)
+        return None
+
+    @contextlib.contextmanager
+    def _limit_lifted(self, limit: int, nbytes: int) -> Iterator[None]:
+        self._true_limit, lifted = limit, self._pool.total_bytes() + nbytes
+        try:
+            self._pool.set_limit(size=lifted)
+            yield
+        finally:
+            if self._pool.get_limit() == lifted:  # or a runtime has opened or closed meanwhile
+                self._pool.set_limit(size=limit)
+            self._true_limit = 0
 
     def allocate_pinned(self, shape: Shape, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
         nbytes = math.prod(shape) * dtype.itemsize
@@ -80,19 +147,19 @@ class CudaMemory:
 
     def _set_limit(self, limit: int | None) -> int | None:
         with self._selector.selected():
-            before: int = self._pool.get_limit()
+            before = self._limit()
             self._pool.set_limit(size=limit or 0)
         return before or None
 
     def trim(self) -> None:
-        with self._may_free, self._selector.selected():
+        with paused(self._key), self._may_free, self._selector.selected():
             self._pool.free_all_blocks()
             cupy.get_default_pinned_memory_pool().free_all_blocks()
 
     def stats(self, reset: bool) -> MemoryStats:
         with self._selector.selected():
             in_use, total = self._pool.used_bytes(), self._pool.total_bytes()
-            limit = self._pool.get_limit()
+            limit = self._limit()
         peak = max(self._peak, in_use)
         self._peak = in_use if reset else peak
         pinned = sum(self._pinned.copy().values())
@@ -101,9 +168,28 @@ class CudaMemory:
     def _array(self, shape: Shape, dtype: np.dtype[Any], nbytes: int) -> Any:
         pointer = self._pool.malloc(nbytes)
         self._peak = max(self._peak, self._pool.used_bytes())
-        try:
-            return cupy.ndarray(shape, dtype, pointer)
-        except (OverflowError, TypeError, ValueError) as error:
-            raise ArgumentError(
-                f"CuPy cannot make a {dtype} array of shape {shape}: {error}. View it as bytes."
-            ) from None
+        return _view(shape, dtype, pointer)
+
+
+def _from_users_allocator(shape: Shape, dtype: np.dtype[Any]) -> Any:
+    try:
+        pointer = cupy.cuda.alloc(math.prod(shape) * dtype.itemsize)
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        if error.status != _OUT_OF_MEMORY:
+            raise
+        raise MemoryError(str(error)) from None
+    return _view(shape, dtype, pointer)
+
+
+def _view(shape: Shape, dtype: np.dtype[Any], pointer: Any) -> Any:
+    try:
+        return cupy.ndarray(shape, dtype, pointer)
+    except (OverflowError, TypeError, ValueError) as error:
+        raise ArgumentError(
+            f"CuPy cannot make a {dtype} array of shape {shape}: {error}. View it as bytes."
+        ) from None
+
+
+def _size(shape: Shape, dtype: np.dtype[Any]) -> int:
+    """As the pool counts it."""
+    return -(-math.prod(shape) * dtype.itemsize // _POOL_ROUNDING) * _POOL_ROUNDING

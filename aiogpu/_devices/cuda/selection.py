@@ -16,12 +16,12 @@ from aiogpu._third_party import cupy_internals
 
 class Selector:
     def __init__(self, ordinal: int) -> None:
-        self._ordinal = ordinal
+        self.ordinal = ordinal
         self._context = driver.primary_context(ordinal)
         self._thread = threading.local()
 
     def is_selected(self) -> bool:
-        return bool(cupy.cuda.runtime.getDevice() == self._ordinal)
+        return bool(cupy.cuda.runtime.getDevice() == self.ordinal)
 
     def selected(self) -> AbstractContextManager[None]:
         """Never blocks."""
