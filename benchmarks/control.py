@@ -1,4 +1,4 @@
-"""How soon a cancel frees the GPU, high priority gets through, and `run` gets the GIL."""
+"""How soon a cancel frees the GPU, and high priority gets through."""
 
 import asyncio
 import statistics
@@ -76,28 +76,6 @@ async def overtaking(gpu, buffer, resident_blocks):
     return figures
 
 
-async def calling(gpu, buffer):
-    def add(x):
-        cupy.add(x, 1, out=x)
-
-    async def in_thread():
-        await asyncio.to_thread(lambda: (add(buffer), cupy.cuda.Stream.null.synchronize()))
-
-    ways = {
-        "run": lambda: gpu.run(add, buffer),
-        "run_inline": lambda: gpu.run_inline(add, buffer),
-        "to_thread": in_thread,
-    }
-    figures = {}
-    for name, way in ways.items():
-        figures[f"idle_loop.{name}.median_us"] = await harness.median_seconds(way, 100, 3) * 1e6
-        async with harness.background(harness.busy_slice):
-            repeats = 3 if name == "to_thread" else 30
-            elapsed = await harness.median_seconds(way, repeats, 0)
-        figures[f"busy_loop.{name}.median_us"] = elapsed * 1e6
-    return figures
-
-
 async def compare():
     async with aiogpu.Runtime("cuda") as gpu:
         await gpu.load(kernels.module)
@@ -107,8 +85,7 @@ async def compare():
         resident_blocks = gpu.properties.multiprocessors * (threads // BLOCK)
         harness.settle_collector()
         figures = await cancelling(gpu, buffer, resident_blocks)
-        figures |= await overtaking(gpu, buffer, resident_blocks)
-        return figures | await calling(gpu, buffer)
+        return figures | await overtaking(gpu, buffer, resident_blocks)
 
 
 def measure():

@@ -233,10 +233,24 @@ def control(figures):
     return grid(figures, "on a full GPU", rows, columns, "control.{row}.{column}") + f"\n\n{note}"
 
 
-def calls(figures):
-    rows = {"run": "`run`", "run_inline": "`run_inline`", "to_thread": "`to_thread`"}
-    columns = {"idle_loop": "idle loop", "busy_loop": "busy loop"}
-    return grid(figures, "one `cupy.add`", rows, columns, "control.{column}.{row}.median_us")
+def run(figures):
+    rows = {
+        "idle_loop.{}.median_us": "one `cupy.add`, idle loop",
+        "busy_loop.{}.median_us": "the same, busy loop",
+        "minilm.{}.requests_per_s": "MiniLM, 64 tasks",
+    }
+    ways = {
+        "run": "`run`",
+        "run_inline": "`run_inline`",
+        "to_thread": "`to_thread`",
+        "executor": "one-thread executor",
+    }
+
+    def cell(row, way):
+        return show(figures, key) if (key := f"run.{row.format(way)}") in figures else ""
+
+    body = [[title, *(cell(row, way) for way in ways)] for row, title in rows.items()]
+    return table(["work", *ways.values()], body)
 
 
 def arguments(figures):
