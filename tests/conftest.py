@@ -11,6 +11,7 @@ import asyncio
 import logging
 import os
 
+import numpy as np
 import pytest
 import uvloop
 from support.busy import kept_busy
@@ -108,6 +109,13 @@ async def busy(gpu):
 @pytest.fixture
 def cp():
     return pytest.importorskip("cupy")
+
+
+@pytest.fixture
+def numba_cuda(monkeypatch):
+    # numba-cuda still names this, which NumPy has removed.
+    monkeypatch.setattr(np, "row_stack", np.vstack, raising=False)
+    return pytest.importorskip("numba.cuda")
 
 
 @pytest.fixture

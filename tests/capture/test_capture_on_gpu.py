@@ -164,8 +164,8 @@ async def test_work_that_escapes_to_another_stream_is_refused(gpu, cp, stream, i
 
 
 @pytest.mark.filterwarnings("ignore")  # that one block leaves the GPU idle
-async def test_a_numba_kernel_is_captured_only_if_it_is_given_the_stream(gpu, cp):
-    cuda = pytest.importorskip("numba.cuda")
+async def test_a_numba_kernel_is_captured_only_if_it_is_given_the_stream(gpu, cp, numba_cuda):
+    cuda = numba_cuda
 
     @cuda.jit
     def increment(x):

@@ -12,6 +12,8 @@ import aiogpu
 from aiogpu import CaptureError
 
 pytestmark = pytest.mark.anyio
+# For many cases of a comparison that is the same on every device.
+ON_THE_CPU = pytest.mark.parametrize(("device", "anyio_backend"), [("cpu", "asyncio")], ids=["cpu"])
 
 
 @pytest.fixture(autouse=True)
@@ -68,6 +70,7 @@ MIXING = {
 }
 
 
+@ON_THE_CPU
 @pytest.mark.parametrize("name", MIXING)
 @pytest.mark.parametrize("example", ["distinct", "ones", "zeros", "ints"])
 async def test_mixing_rows_is_refused(capture, name, example):
@@ -92,6 +95,7 @@ PADDING = {
 }
 
 
+@ON_THE_CPU
 @pytest.mark.parametrize("name", PADDING)
 @pytest.mark.parametrize("lengths", [(4,), (4, 16), (5,)], ids=str)
 async def test_depending_on_padding_is_refused(capture, name, lengths):
@@ -99,7 +103,12 @@ async def test_depending_on_padding_is_refused(capture, name, lengths):
         await capture(PADDING[name], rows(), lengths=lengths)
 
 
-async def test_the_remedy_for_padding_works(capture):
+async def test_the_remedies_for_rows_and_padding_work(capture):
+    with pytest.raises(CaptureError, match="other rows"):
+        await capture(MIXING["centred"], rows(), max_batch=4)
+    assert_allclose(await (await capture(MIXING["centred"], rows(2)))(rows(2)), [[-2] * 4, [2] * 4])
+    with pytest.raises(CaptureError, match="padded"):
+        await capture(PADDING["mean"], rows(), lengths=(4, 16))
     captured = await capture(masked_mean, rows(), rows() * 0 + 1, max_batch=4, lengths=(4, 16))
     x = rows(3, width=7)
     assert_allclose(await captured(x, x * 0 + 1), x.mean(1))

@@ -73,8 +73,8 @@ async def test_a_result_is_safe_on_a_side_stream_after_record_stream(gpu, cp, to
 
 
 @pytest.mark.filterwarnings("ignore")  # that one thread leaves the GPU idle
-async def test_run_waits_for_a_numba_kernel_on_its_default_stream(gpu, cp):
-    cuda = pytest.importorskip("numba.cuda")
+async def test_run_waits_for_a_numba_kernel_on_its_default_stream(gpu, cp, numba_cuda):
+    cuda = numba_cuda
 
     @cuda.jit
     def count(x, steps):
