@@ -239,3 +239,9 @@ async def test_the_cpu_device_refuses_triton_kernels():
             gpu.launch(kernels.put, (X, 1), grid=1)
         with pytest.raises(ArgumentError, match="compiled for the arguments of a launch"):
             await gpu.load(kernels.put)
+
+
+def test_a_kernel_with_parameters_that_we_do_not_know_of_is_refused(monkeypatch):
+    monkeypatch.setattr("aiogpu._providers.triton.source.SCRATCH_NAMES", ("only_one",))
+    with pytest.raises(CompileError, match="This version of Triton compiled"):
+        compiled(kernels.put_constant, (aligned(), 12345))

@@ -199,7 +199,7 @@ def _signature(source: Source, name: str, entry: Entry, handle: int) -> Signatur
     # where the signature may have come from other code than what is loaded.
     if signature is not None and not isinstance(source, ProvidedSource):
         sizes = None
-    elif signature is not None and source.text is not None and not source.computed_includes:
+    elif signature is not None and not source.computed_includes:
         sizes = symbols.parameter_sizes(handle, most=len(signature.parameters))
     else:
         sizes = symbols.parameter_sizes(handle)

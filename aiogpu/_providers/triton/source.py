@@ -7,6 +7,7 @@ from typing import Any
 
 from aiogpu._devices.cuda.loader import CudaLoader, CudaProgram
 from aiogpu._errors import CompileError
+from aiogpu._program.binary import images
 from aiogpu._program.signature import Kind, Parameter, Signature
 from aiogpu._program.source import Entry, Image, ProvidedSource
 from aiogpu._providers.triton.arguments import DIVISIBLE, DIVISOR, Key, TupleKey
@@ -81,11 +82,6 @@ class TritonSource(ProvidedSource):
         compiled = self.compile(loader.chip)
         program = loader.load_image(self, compiled.image, names)
         function, options = program.functions[self.name], self.specialization.options
-        if function.signature != compiled.signature:
-            raise CompileError(
-                f"This version of Triton compiled {compiled.signature} as {function.signature}. "
-                "Call the kernel inside capture or run."
-            )
         for resource, needed, limit in (
             ("bytes of shared memory", compiled.shared, function.max_dynamic_shared),
             ("threads in a block", compiled.threads, function.max_threads),
@@ -127,6 +123,12 @@ class TritonSource(ProvidedSource):
         ]
         scratch = [_parameter(name, "u64", divisible=False) for name in SCRATCH_NAMES]
         signature = Signature(self.name, (*own, *scratch))
+        (built,) = images.read_cubin(self.name, binary.cubin).entries.values()
+        if built.signature is None or _sizes(built.signature) != _sizes(signature):
+            raise CompileError(
+                f"This version of Triton compiled {signature} as {built.signature}. "
+                "Call the kernel inside capture or run."
+            )
         entries = {self.name: Entry(binary.symbol, signature)}
         return Compiled(
             Image("cubin", binary.cubin, f"sm_{chip}", entries),
@@ -135,6 +137,10 @@ class TritonSource(ProvidedSource):
             binary.shared,
             writes.computed_addresses,
         )
+
+
+def _sizes(signature: Signature) -> list[int]:
+    return [each.size for each in signature.parameters]
 
 
 def _parameter(name: str, type_name: str, divisible: bool) -> Parameter:
