@@ -15,6 +15,7 @@ from support.polling import DEADLINE, until
 
 import aiogpu
 from aiogpu.asgi import GpuMiddleware
+from examples.pool import embed
 from pool.calls import alive, endless, module, trap, tripled, warm_up
 
 pytestmark = [
@@ -94,3 +95,38 @@ async def test_modules_are_refused_with_a_pool():
     with pytest.raises(aiogpu.ArgumentError, match="Load them in the pool's setup"):
         await app({"type": "lifespan"}, receive, send)
     assert sent == ["lifespan.startup.failed"]
+
+
+@pytest.mark.torch
+async def test_a_captured_model_outlives_a_token_id_out_of_range(device, monkeypatch, caplog):
+    pytest.importorskip("torch")
+
+    async def ask(ids):
+        return await client.post("/embed", json=ids)
+
+    async def keep_asking(ids, expected):
+        while running:
+            response = await ask(ids)
+            statuses.append(response.status_code)
+            if response.status_code == 200:
+                np.testing.assert_allclose(response.json(), expected, atol=1e-3)
+
+    monkeypatch.setenv("AIOGPU_DEVICE", "cuda:0" if device == "cuda" else device)
+    texts = [list(range(length, 2 * length)) for length in (1, 5, 32, 33, 128)]
+    running, statuses = True, []
+    async with serving(embed.app) as (client, pool), asyncio.TaskGroup() as group:
+        vectors = [(await ask(ids)).json() for ids in texts]
+        assert np.ptp(vectors, axis=0).mean() > 0.5
+        for ids, vector in zip(texts, vectors, strict=True):
+            group.create_task(keep_asking(ids, vector))
+        await until(lambda: len(statuses) > 50)
+        bad = await ask([1, embed.VOCABULARY, 2])
+        served = len(statuses)
+        await until(lambda: statuses[served:].count(200) > 50)
+        running = False
+        assert (await client.get("/health")).status_code == 200
+        # On the CPU, PyTorch raises IndexError, and nothing faults.
+        expected = (503, 1) if device == "cuda" else (500, 0)
+        assert (bad.status_code, pool.workers()[0].restarts) == expected
+    assert set(statuses) <= {200, bad.status_code}
+    assert statuses.count(bad.status_code) <= 2 * len(texts)
