@@ -51,12 +51,16 @@ class _SpinningFuture(LaunchFuture[T]):
     """A class apart, because overriding `__await__` slows every wait a little."""
 
     __slots__ = ("_spin",)
-    _spin: Callable[[Ticket], None]
+    _spin: Callable[[Ticket], bool]
 
     def __await__(self) -> Generator[Any, None, T]:
         waiting = super().__await__()  # first, while the device is still at work
-        self._spin(self._ticket)
-        return waiting
+        return _after_a_turn(waiting) if self._spin(self._ticket) else waiting
+
+
+def _after_a_turn(waiting: Generator[Any, None, T]) -> Generator[Any, None, T]:
+    yield
+    return (yield from waiting)
 
 
 # Messages name a value's type, and which of the two it has is a matter of timing.
@@ -75,7 +79,7 @@ class AsyncioLoop:
         self._context = contextvars.Context()
         self.ready_callbacks: Callable[[], int] = getattr(loop, "_ready", ()).__len__
 
-    def spinning_futures(self, spin: Callable[[Ticket], None]) -> Callable[[], object] | None:
+    def spinning_futures(self, spin: Callable[[Ticket], bool]) -> Callable[[], object] | None:
         def new_future() -> object:
             future: _SpinningFuture[object] = _SpinningFuture()
             future._spin = spin

@@ -52,7 +52,7 @@ class Loop(Protocol):
     def lets_us_run_callbacks(self) -> bool:
         """Whether delivery may take a future's callbacks and run them at once."""
 
-    def spinning_futures(self, spin: Callable[[Ticket], None]) -> Callable[[], object] | None:
+    def spinning_futures(self, spin: Callable[[Ticket], bool]) -> Callable[[], object] | None:
         """A maker of futures that call `spin` when awaited. None if this loop must always yield."""
 
     async def open_tasks(self) -> Tasks:

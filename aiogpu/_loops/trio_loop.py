@@ -141,7 +141,7 @@ class TrioLoop:
         self._watching = trio.CancelScope()
         self._ending = False  # trio cancels system tasks first, and finalizes generators later
 
-    def spinning_futures(self, spin: Callable[[Ticket], None]) -> None:
+    def spinning_futures(self, spin: Callable[[Ticket], bool]) -> None:
         return None
 
     async def open_tasks(self) -> Tasks:

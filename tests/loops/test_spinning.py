@@ -71,6 +71,19 @@ def run_to_the_end(loop, task):
         loop.close()
 
 
+@pytest.mark.asyncio
+async def test_an_await_overtakes_no_callback_of_earlier_work(device, wait):
+    async with aiogpu.Runtime(device, wait=wait) as gpu:
+        total, called = await gpu.zeros(1, "i4"), []
+        for _ in range(200):
+            both = [gpu.launch(module["count"], (total,), size=1, block=1) for _ in range(2)]
+            for future in both:
+                future.add_done_callback(called.append)
+            await both[1]
+            assert called == both
+            called.clear()
+
+
 def test_on_fault_is_apart_from_the_request_whose_await_finds_the_fault(caplog):
     trap = aiogpu.Module('extern "C" __global__ void trap() { __trap(); }')
     request = contextvars.ContextVar("request", default=None)

@@ -76,13 +76,15 @@ void Spinner::each_turn() {
 
 // Only if the loop has nothing to run but `each_turn`. The task keeps the loop from its sockets and
 // timers meanwhile, so all such spins between two turns share one allowance.
-void Spinner::spin_in_await(const Ticket& ticket) {
+bool Spinner::spin_in_await(const Ticket& ticket) {
   while (!ticket.reaped && !ticket.cancel_requested && turn_scheduled_ && !shared_.inherited() &&
          call(running_loop_).is(loop_) && ready_callbacks() <= 1) {
     const Nanoseconds deadline = turn_scheduled_at_ + kLongestSpin;
-    if (now() >= (always_ ? deadline : std::min(due_, deadline))) return;
+    if (now() >= (always_ ? deadline : std::min(due_, deadline))) break;
     spin_until(deadline);
+    if (ticket.reaped) return ready_callbacks_ && ready_callbacks() > 1;
   }
+  return false;
 }
 
 void Spinner::schedule_turn() {

@@ -30,7 +30,8 @@ class Spinner {
   nb::handle future_maker() const { return new_future_; }
 
   void each_turn();
-  void spin_in_await(const Ticket& ticket);
+  // Returns whether the task must yield although its result is there, so as to overtake nobody.
+  bool spin_in_await(const Ticket& ticket);
 
  private:
   void schedule_turn();

@@ -183,7 +183,7 @@ async def test_a_kernel_that_has_run_can_still_be_refused(gpu, count):
     paired, total = MODULES[3]["paired"], await gpu.zeros(1, "i4")
     for _ in range(3):
         await gpu.launch_batch([paired.bind((total,), grid=2, block=1)] * count)
-    with pytest.raises(aiogpu.LaunchError, match=r"refused.*cluster"):
+    with pytest.raises(aiogpu.ArgumentError, match="whole number of clusters"):
         await gpu.launch_batch([paired.bind((total,), grid=3, block=1)] * count)
     assert (await gpu.download(total)).tolist() == [3 * count * 2 * 2]
 
