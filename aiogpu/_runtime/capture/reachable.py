@@ -4,6 +4,7 @@ A graph holds only addresses. If the user drops or replaces such an array, the g
 reading the old one, rather than whatever is put in its place.
 """
 
+import builtins
 import collections
 import contextlib
 import gc
@@ -42,7 +43,7 @@ def _referents(value: object) -> list[object]:
     if type(value) is not FunctionType:
         return referents
     names, scope = _names_in(value.__code__), value.__globals__
-    own = [each for each in referents if each is not scope and each is not value.__builtins__]
+    own = [each for each in referents if each is not scope and each is not vars(builtins)]
     return own + [scope[name] for name in names if name in scope]
 
 
