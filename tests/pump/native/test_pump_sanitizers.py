@@ -24,6 +24,7 @@ EVENTS = {
     *("refused", "client", "dependency failed", "dependency dropped", "fault", "closed"),
     *("amended", "granted", "leased", "spread", "parallel", "graph launches", "chunked"),
     *("helper threads", "copier threads", "stalls", "flags"),
+    *("calls", "rows", "large rows", "split calls", "full batches"),
 }
 
 
