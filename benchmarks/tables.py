@@ -398,3 +398,48 @@ def triton_kernels(figures):
     stall = max((f"triton_kernels.{name}.first.stall_ms" for name in kernels), key=figures.get)
     note = f"While they compiled and were tuned, the longest loop stall was {show(figures, stall)}."
     return f"{versus(figures, rows)}\n\n{note}"
+
+
+def models(figures):
+    latency, rate = "p50_us", "requests_per_s"
+    batched, graphs = ("batched", "`batched`"), ("by_hand", "hand-made graph batches")
+    rows = [
+        ("MiniLM, one client", "alone.aiogpu", latency, "by_hand", "a hand-made graph"),
+        ("MiniLM, 256 clients, `copies=2`", "crowd.aiogpu", rate, *graphs),
+        ("the same", "crowd.aiogpu", rate, *batched),
+        ("the same with one copy", "crowd.one_copy", rate, *graphs),
+        ("lengths from 8 to 256", "lengths.aiogpu", rate, *batched),
+        ("no batching, `copies=8`", "copies.aiogpu", rate, "by_hand", "eight hand-made copies"),
+        ("ResNet-50, 256 clients", "resnet.aiogpu", rate, "bare", "bare replays"),
+        ("20 CuPy operations, one client", "chain.aiogpu", latency, "cupy", "plain CuPy"),
+    ]
+    speeds, cpu = [], ["CPU: aiogpu, peer", "---"]
+    for title, ours, measure, peer, name in rows:
+        both = f"models.{ours}", f"models.{ours.partition('.')[0]}.{peer}"
+        speeds.append((title, *(f"{each}.{measure}" for each in both), name))
+        cpu.append(", ".join(show(figures, f"{each}.cpu_percent") for each in both))
+    lines = versus(figures, speeds).splitlines()
+    return "\n".join(f"{line} {cell} |" for line, cell in zip(lines, cpu, strict=True))
+
+
+def model_servers(figures):
+    rows = {
+        "httptools": "**aiogpu** behind httptools",
+        "granian": "**aiogpu** behind Granian",
+        "uvicorn": "**aiogpu** behind uvicorn and `GpuMiddleware`",
+        "mosec": "mosec",
+        "litserve": "LitServe",
+    }
+    columns = {
+        "alone.{}.p50_us": "one client",
+        "crowd.{}.requests_per_s": "256 connections",
+        "crowd.{}.p50_us": "p50",
+        "crowd.{}.p99_us": "p99",
+        "crowd.{}.cpu_percent": "CPU",
+        "crowd.{}.generator_cpu_percent": "busiest load process",
+    }
+    body = [
+        [title, *(show(figures, f"model_servers.{key.format(row)}") for key in columns)]
+        for row, title in rows.items()
+    ]
+    return table(["server", *columns.values()], body)

@@ -21,7 +21,7 @@ from benchmarks.model_servers.protocol import PATH, Expected
 from benchmarks.service import load
 from benchmarks.service.__main__ import fetch
 
-SERVERS = ("aiogpu", "mosec", "litserve")
+SERVERS = ("httptools", "granian", "uvicorn", "mosec", "litserve")
 CONNECTIONS = {"alone": 1, "crowd": 256}
 GENERATORS = 6
 ROUNDS, SECONDS = 3, 0.6

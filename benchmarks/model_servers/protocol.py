@@ -8,7 +8,7 @@ PATH = "/embed"
 
 def to_arrays(ids):
     ids = np.array([ids], np.int64)
-    return ids, np.ones_like(ids)
+    return ids, np.ones(ids.shape, np.int64)
 
 
 def to_json(vector):
@@ -35,3 +35,15 @@ def warm_batch_function():
         workloads.plain_call(embed, [example] * rows)
     harness.settle_collector()
     return lambda rows: list(workloads.plain_call(embed, rows))
+
+
+async def capture_model(gpu):
+    import torch
+
+    from benchmarks import harness
+    from benchmarks.models import workloads
+
+    examples = map(torch.from_numpy, to_arrays(range(1, workloads.TOKENS + 1)))
+    captured = await gpu.capture(workloads.minilm(), *examples, max_batch=workloads.MAX_BATCH)
+    harness.settle_collector()
+    return captured
