@@ -10,6 +10,7 @@
 #include <optional>
 
 #include "copier.hpp"
+#include "handover.hpp"
 #include "inbox.hpp"
 #include "issuer.hpp"
 #include "linger.hpp"
@@ -107,16 +108,20 @@ class Pump : public std::enable_shared_from_this<Pump> {
   }
   void read_inbox(Lock& lock);
   void catch_up(Lock& lock);
-  bool issue_one(Lock& lock);
+  void make_way_for_client(Lock& lock);
+  bool issue_some(Lock& lock);
+  IssueResult issue(Operation& operation);
+  void note_issued(const IssueResult& result);
   bool poll(Lock& lock, std::vector<Query>& queries, Nanoseconds& nap);
   void rest(Lock& lock, std::optional<Nanoseconds> nap);
-  void spin(Lock& lock, Nanoseconds timeout, bool watch_inbox);
+  void spin(Lock& lock, Nanoseconds timeout);
   void share_core();
   void sleep(Lock& lock, std::optional<Nanoseconds> nap);
   void recruit();
   void wind_down(Lock& lock);
 
   Inbox inbox_;
+  Handover handover_;
   const PumpOptions options_;
   std::shared_ptr<StreamStock> streams_;
   std::shared_ptr<Resources> resources_;
@@ -139,12 +144,13 @@ class Pump : public std::enable_shared_from_this<Pump> {
   int helpers_asleep_ = 0;
 
   // The lead's own.
+  Nanoseconds offered_at_ = 0;
   Nanoseconds loop_awake_at_ = 0;  // when the loop's thread was last known to be, or was nudged
   Nanoseconds crowded_until_ = 0, crowded_for_ = 0;
 
   // Threads that wait for the lock on the client's behalf.
   std::atomic<int> clients_waiting_{0};
-  // Spinning threads watch this instead of the lock.
+  // A spinning lead watches this instead of the lock.
   alignas(64) std::atomic<std::uint64_t> changes_{0};
   // The lead is asleep, gone or yet to start, so it will not see a post by itself.
   alignas(64) std::atomic<bool> inbox_unwatched_{true};

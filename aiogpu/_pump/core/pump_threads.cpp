@@ -18,6 +18,7 @@ constexpr Nanoseconds kAlwaysSpinLinger = 10 * kMillisecond;
 constexpr Nanoseconds kPollPeriod = 70 * kMicrosecond;
 constexpr int kIssuesPerRound = 8;
 constexpr std::size_t kBacklogPerHelper = 16;
+constexpr std::size_t kOffersPerHelper = 6;
 // Checking the default stream costs half a launch, and serves every submission before it. So while
 // there is other work, submissions wait until there are this many, or for this many rounds.
 constexpr std::size_t kEntriesPerCheck = 32;
@@ -40,11 +41,9 @@ void Pump::lead() {
       rounds_since_inbox = 0;
     }
     if (scheduler_.behind()) catch_up(lock);
+    make_way_for_client(lock);
     recruit();
-    // With helpers at work, the lead has enough to do in finding them free streams.
-    const int issues = helpers_ - helpers_asleep_ > 1 ? 1 : kIssuesPerRound;
-    bool progress = false;
-    for (int i = 0; i < issues && issue_one(lock); ++i) progress = true;
+    bool progress = issue_some(lock);
     const bool more_to_issue = progress && (scheduler_.can_issue() || inbox_.size() > 0);
     if (more_to_issue && now() - polled_at < kPollPeriod) continue;
     polled_at = now();
@@ -54,7 +53,12 @@ void Pump::lead() {
     if (progress || scheduler_.can_issue() || scheduler_.needs_polling || has_submissions()) {
       continue;
     }
-    rest(lock, queries.empty() ? std::nullopt : std::optional(nap));
+    if (handover_.outstanding() > 0) {
+      // A helper that takes this long is held up in the driver.
+      rest(lock, now() - offered_at_ < kLightSleep ? 0 : kLightSleep);
+    } else {
+      rest(lock, queries.empty() ? std::nullopt : std::optional(nap));
+    }
   }
   wind_down(lock);
 }
@@ -63,27 +67,24 @@ void Pump::lead() {
 void Pump::rest(Lock& lock, std::optional<Nanoseconds> nap) {
   const Nanoseconds awake_for =
       lead_awake_until_ + (options_.always_spin ? kAlwaysSpinLinger : 0) - now();
-  if (nap && (*nap == 0 || awake_for > 0 || options_.always_spin)) return spin(lock, 0, true);
-  awake_for > 0 ? spin(lock, awake_for, true) : sleep(lock, nap);
+  if (nap && (*nap == 0 || awake_for > 0 || options_.always_spin)) return spin(lock, 0);
+  awake_for > 0 ? spin(lock, awake_for) : sleep(lock, nap);
 }
 
 void Pump::help() {
   resources_->device().enter_thread();
-  Nanoseconds last_progress = now();
-  Lock lock(mutex_);
-  while (!scheduler_.halted()) {
-    // Light traffic is left to the lead, so that this thread gets back to sleep.
-    if (scheduler_.backlog() > 1 && issue_one(lock)) {
-      last_progress = now();
-      if (std::exchange(lead_asleep_, false)) lead_wake_.notify_one();
-    } else if (const Nanoseconds awake_for = last_progress + kHelperLinger - now(); awake_for > 0) {
-      spin(lock, awake_for, false);
-    } else if (!scheduler_.halted()) {
-      ++helpers_asleep_;
-      helper_wake_.wait(lock);
-      --helpers_asleep_;
-      last_progress = now();
+  while (true) {
+    for (Nanoseconds busy_at = now(); now() - busy_at < kHelperLinger; relax()) {
+      while (handover_.serve([this](Operation& operation) { return issue(operation); })) {
+        busy_at = now();
+      }
     }
+    Lock lock = acquired(mutex_);
+    if (scheduler_.halted()) return;
+    if (handover_.has_offers()) continue;
+    ++helpers_asleep_;
+    helper_wake_.wait(lock);
+    --helpers_asleep_;
   }
 }
 
@@ -110,39 +111,63 @@ void Pump::read_inbox(Lock& lock) {
   }
   if (inbox_.size() > 0) linger.note_submission(inbox_.front().submitted_at);
   admit(false);
-  if (scheduler_.backlog() > 1) changes_.fetch_add(1, std::memory_order_release);
   publish_and_wake(lock);
 }
 
 void Pump::catch_up(Lock& lock) {
   scheduler_.catch_up();
   publish_and_wake(lock);
+}
+
+// A mutex is not fair: this thread would have it again before the client had woken up.
+void Pump::make_way_for_client(Lock& lock) {
   if (clients_waiting_ == 0) return;
-  // A mutex is not fair: this thread would have it again before the client had woken up.
   lock.unlock();
   while (clients_waiting_ > 0) std::this_thread::yield();
   acquire(lock);
 }
 
-bool Pump::issue_one(Lock& lock) {
-  Operation* operation = scheduler_.next();
-  if (!operation) return false;
-  lock.unlock();
+// Returns whether anything was issued, or handed to a helper.
+bool Pump::issue_some(Lock& lock) {
+  bool progress = handover_.take_back([this](const IssueResult& result) { note_issued(result); });
+  for (int i = 0; i < kIssuesPerRound; ++i) {
+    // Light traffic is left to the lead, so that the helpers get back to sleep.
+    const std::size_t helping = scheduler_.backlog() > 1 ? helpers_ - helpers_asleep_ : 0;
+    const bool helpers_free =
+        handover_.outstanding() < helping * kOffersPerHelper && handover_.has_room();
+    Operation* operation = scheduler_.next();
+    if (!operation) break;
+    progress = true;
+    if (helpers_free && operation->priority != kHigh) {
+      handover_.offer(*operation);
+      offered_at_ = now();
+      continue;
+    }
+    lock.unlock();
+    const IssueResult result = issue(*operation);
+    acquire(lock);
+    note_issued(result);
+    publish_and_wake(lock);
+    if (helping > 0) break;  // they may have room again
+  }
+  publish_and_wake(lock);
+  return progress;
+}
 
-  Status fatal = kOk;
-  const Issued outcome = issuer_->advance(*operation, fatal);
-  if (outcome == Issued::kCopying) start_copying(*operation);
+// Without the lock.
+IssueResult Pump::issue(Operation& operation) {
+  IssueResult result{&operation};
+  result.outcome = issuer_->advance(operation, result.fatal);
+  if (result.outcome == Issued::kCopying) start_copying(operation);
+  return result;
+}
 
-  acquire(lock);
+void Pump::note_issued(const IssueResult& result) {
+  const auto [operation, outcome, fatal] = result;
   if (fatal != kOk) halt({Cause::kFault, fatal});
   if (outcome == Issued::kGranted) lead_awake_until_ = now() + kGrantLinger;
   if (outcome == Issued::kDone) issuer_->release(*operation);
   if (outcome != Issued::kCopying) scheduler_.issued(*operation, outcome);
-  if (outcome == Issued::kDone || helpers_ > helpers_asleep_) {
-    changes_.fetch_add(1, std::memory_order_release);
-  }
-  publish_and_wake(lock);
-  return true;
 }
 
 bool Pump::poll(Lock& lock, std::vector<Query>& queries, Nanoseconds& nap) {
@@ -170,17 +195,15 @@ bool Pump::poll(Lock& lock, std::vector<Query>& queries, Nanoseconds& nap) {
   }
   if (found.overdue) scheduler_.report_overdue(*found.overdue);
   if (found.fatal != kOk) halt({Cause::kFault, found.fatal});
-  if (found.progress && helpers_ > helpers_asleep_)
-    changes_.fetch_add(1, std::memory_order_release);
   publish_and_wake(lock);
   return found.progress;
 }
 
-void Pump::spin(Lock& lock, Nanoseconds timeout, bool watch_inbox) {
+void Pump::spin(Lock& lock, Nanoseconds timeout) {
   const std::uint64_t seen = changes_.load(std::memory_order_acquire), checks = last_check_;
   const auto quiet = [&] {
     return changes_.load(std::memory_order_acquire) == seen &&
-           !(watch_inbox && (inbox_.checks_requested() > checks || inbox_.size() > 0));
+           inbox_.checks_requested() <= checks && inbox_.size() == 0;
   };
   lock.unlock();
   const Nanoseconds deadline = timeout ? now() + timeout : 0;
@@ -217,6 +240,7 @@ void Pump::sleep(Lock& lock, std::optional<Nanoseconds> nap) {
 }
 
 void Pump::wind_down(Lock& lock) {
+  handover_.withdraw();
   helper_wake_.notify_all();
   // A stream that may still be running something is never handed to another runtime.
   for (Lane& lane : scheduler_.lanes()) {
