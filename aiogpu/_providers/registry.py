@@ -42,7 +42,8 @@ def translate(launch: BoundKernel, device: Device) -> BoundKernel | Untuned:
     """The launch as one of a `Kernel`."""
     if isinstance(launch.kernel, Kernel):
         return launch
-    return _require(launch.kernel).translate(launch, device)
+    provider = provider_for(type(launch.kernel)) or _require(launch.kernel)
+    return provider.translate(launch, device)
 
 
 @cached_by_type

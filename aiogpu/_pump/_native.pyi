@@ -69,6 +69,9 @@ class Streams: ...
 def bind_as_is(bound_type: type[_T], types: set[type], /, *fields: object) -> _T | None:
     """The fields as that tuple class, or None if a value or a dimension has none of the types."""
 
+def fingerprint(named: dict[str, Any], passed: frozenset[str], /) -> bytes | None:
+    """Equal for arguments that Triton treats alike. Those not in `passed` must be the same."""
+
 def register_arg(arg_type: type, /) -> None:
     """Have native code make and read the usual instances of `Arg`."""
 

@@ -13,7 +13,7 @@ from aiogpu._devices.choice import check_name, choose_device
 from aiogpu._errors import AiogpuError, ArgumentError, DeviceFault, RuntimeClosed
 from aiogpu._loops import running_loop
 from aiogpu._loops.asyncio_loop import LaunchFuture
-from aiogpu._program.module import Arguments, BoundKernel, Dimensions, GridFunction
+from aiogpu._program.module import Arguments, BoundKernel, Dimensions, GridFunction, Kernel
 from aiogpu._providers.registry import as_kernel, translate
 from aiogpu._pump import Work
 from aiogpu._runtime import graph, process, registry
@@ -158,11 +158,11 @@ class Runtime(Operations, ModuleMethods):
     ) -> LaunchFuture[None]:
         if cooperative is not False or cluster is not None:
             kernel = as_kernel(kernel)._with_attributes(cooperative, cluster)
-        if after is NOTHING:
+        if after is NOTHING and type(kernel) is Kernel:
             future = self._fast_launch(kernel, args, size, grid, block, shared_mem, priority)
             if future is not None:
                 return future
-        given = BoundKernel(kernel, args, size, grid, block, shared_mem)
+        given = tuple.__new__(BoundKernel, (kernel, args, size, grid, block, shared_mem))
         launch = translate(given, self._engine.device)
         if after is NOTHING and launch is not given and isinstance(launch, BoundKernel):
             future = self._fast_launch(*launch, priority)

@@ -104,6 +104,7 @@ class Tuner:
 
     def __init__(self, tuner: Any, name: str) -> None:
         self._tuner, self._name = tuner, name
+        self.key_names = frozenset(tuner.keys)
         self._latest: tuple[Any, dict[str, Any]] = None, {}
 
     def key(self, named: dict[str, Any]) -> Hashable:

@@ -1,5 +1,6 @@
 """Triton's specializations and layouts, checked against Triton itself with no GPU."""
 
+import itertools
 import re
 import types
 
@@ -9,6 +10,7 @@ import pytest
 import aiogpu
 from aiogpu import Arg, ArgumentError, BoundKernel, CompileError
 from aiogpu._program.binary.images import read_cubin
+from aiogpu._providers.provider import Untuned
 from aiogpu._providers.registry import translate
 from aiogpu._work.arrays import describe_host
 
@@ -72,6 +74,50 @@ def test_a_launch_is_specialized_as_triton_would(kernel, args):
     ours = translated(kernel, args).kernel.module._source.specialization
     assert (ours.types, ours.constants) == (kinds, constants)
     assert ours.divisors == {path: each[0][1] for path, each in attributes.items() if each}
+
+
+class Tensor(np.ndarray):
+    """Launches with these are remembered, like those with PyTorch's tensors."""
+
+    def data_ptr(self):
+        return self.ctypes.data
+
+    def is_contiguous(self):
+        return self.flags.c_contiguous
+
+
+def test_a_remembered_launch_is_what_the_rules_would_give():
+    def outcome(kernel, args):
+        launch = translated(kernel, args)
+        return launch.kernel, [
+            (type(each), id(getattr(each, "value", each))) for each in launch.args
+        ]
+
+    arrays = [X, X[1:], X[4:], X[::2], X[1::2], X.view("i4")]
+    tensors = [each.view(Tensor) for each in arrays]
+    values = [*NUMBERS, 17, 32, 2**40, 2**40 + 1, 0.0, -0.0, False]
+    constants = [*values, "a", "b", tl.float16, tl.float32, (1,), (1.0,)]
+    for kernel, seconds in ((kernels.put, [*values, *tensors]), (kernels.put_constant, constants)):
+        kernel, calls = kernels.fresh(kernel), list(itertools.product(tensors, seconds))
+        remembered = [outcome(kernel, args) for args in calls * 2][len(calls) :]
+        routes = kernel._aiogpu_parts[0]._routes
+        assert routes
+        for args, expected in zip(calls, remembered, strict=True):
+            routes.clear()
+            assert outcome(kernel, args) == expected
+
+
+def test_a_tuners_choice_follows_its_key_and_its_cache():
+    configs = [triton.Config({"BLOCK": size}) for size in (32, 64)]
+    kernel, x = triton.autotune(configs, ["n"])(kernels.add), X.view(Tensor)
+    for choices in (configs, configs[::-1]):
+        kernel.cache = {
+            (n, *["float32"] * 3): each for n, each in zip((3, 5), choices, strict=True)
+        }
+        grids = [translated(kernel, (x, x, x, n), lambda meta: meta["BLOCK"]).grid for n in (3, 5)]
+        assert grids == [each.kwargs["BLOCK"] for each in choices]
+    assert isinstance(translated(kernel, (x, x, x, 7)), Untuned)
+    assert isinstance(translated(kernel, (x, x, x.view("i4"), 3)), Untuned)
 
 
 def test_a_kernel_is_shared_only_by_launches_that_compile_alike():

@@ -1,7 +1,7 @@
 """Follows a Triton launch through the kernel's decorators, down to one specialization."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from aiogpu._devices.device import Device
@@ -11,9 +11,12 @@ from aiogpu._program.module import BoundKernel, Kernel
 from aiogpu._providers.provider import Provider, Untuned
 from aiogpu._providers.triton.autotuning import UntunedLaunch
 from aiogpu._providers.triton.function import JitFunction
+from aiogpu._providers.triton.memo import Memo
+from aiogpu._pump import fingerprint
 from aiogpu._third_party.triton_internals import Heuristics, Jit, Tuner, is_kernel_type, take_apart
 
-Layers = Sequence[Tuner | Heuristics]
+Layers = Sequence[tuple[Tuner, Memo[Hashable]] | Heuristics]
+"""Each tuner has its keys beside it."""
 
 # Ours is stored on Triton's object, so that the loaded code lives just as long as that does.
 _ATTRIBUTE = "_aiogpu_parts"
@@ -32,7 +35,7 @@ class TritonProvider(Provider):
 
     def translate(self, launch: BoundKernel, device: Device) -> BoundKernel | Untuned:
         kernel, args, size, grid, block, shared_mem = launch
-        function, layers = _parts(kernel)
+        function, layers = getattr(kernel, _ATTRIBUTE, None) or _parts(kernel)
         if not device.has_cuda_streams:
             raise ArgumentError(
                 f"The CPU device cannot run {function.name}, which is a Triton kernel. Use a GPU."
@@ -47,6 +50,8 @@ class TritonProvider(Provider):
             # A grid function, a heuristic and the tuner expect the values themselves.
             wrapped = {name: each for name, each in named.items() if type(each) is Arg}
             named |= {name: each.value for name, each in wrapped.items()}
+        if not layers:
+            return function.bind(named, wrapped, grid, device)
         return _bind(function, layers, wrapped, grid, device, named)
 
 
@@ -59,23 +64,33 @@ def _bind(
     named: dict[str, Any],
 ) -> BoundKernel | Untuned:
     for layer in layers:
-        if not isinstance(layer, Tuner):
+        if not isinstance(layer, tuple):
             for name, heuristic in layer.items():
                 named[name] = heuristic(named)
-        elif (config := layer.chosen(layer.key(named))) is not None:
-            named = layer.configured(named, config)
-        else:
+            continue
+        tuner, keys = layer
+        mark = fingerprint(named, keys.passed)
+        config = tuner.chosen(keys.get(mark) or keys.remember(mark, named, tuner.key(named)))
+        if config is None:
             inner = layers[layers.index(layer) + 1 :]
             bind = functools.partial(_bind, function, inner, wrapped, grid, device)
-            return UntunedLaunch(function.name, layer, named, grid, bind)
+            return UntunedLaunch(function.name, tuner, named, grid, bind)
+        named = tuner.configured(named, config)
     return function.bind(named, wrapped, grid, device)
 
 
 def _parts(kernel: Any) -> tuple[JitFunction, Layers]:
     parts: tuple[JitFunction, Layers] | None = getattr(kernel, _ATTRIBUTE, None)
     if parts is None:
-        layers, inner = take_apart(kernel)
-        parts = _parts(inner)[0] if layers else JitFunction(Jit(inner)), layers
+        decorators, inner = take_apart(kernel)
+        function = _parts(inner)[0] if decorators else JitFunction(Jit(inner))
+        parts = (
+            function,
+            [
+                (each, Memo(function.passed - each.key_names)) if isinstance(each, Tuner) else each
+                for each in decorators
+            ],
+        )
         setattr(kernel, _ATTRIBUTE, parts)
     return parts
 

@@ -131,7 +131,10 @@ bool read_arg(nb::handle value, ArgView& view) {
          PyTuple_CheckExact(view.writes.ptr());
 }
 
+void define_fingerprint(nb::module_& module);
+
 void define_bound(nb::module_& module) {
+  define_fingerprint(module);
   module.def("register_arg", register_arg);
   static PyMethodDef functions[] = {
       {"bind_as_is", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(bind_as_is)),
