@@ -7,7 +7,7 @@ import anyio
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from support.capturing import affine, closed_gate, masked_mean, numbering, rows
+from support.capturing import affine, closed_gate, masked_mean, numbering, open_gate, rows
 from support.polling import DEADLINE, until
 from support.tasks import in_tasks, results_of
 
@@ -27,7 +27,7 @@ async def test_calls_that_wait_are_joined(gpu, latch):
     captured = await gpu.capture(affine, rows(), max_batch=8)
     gate, xs = await closed_gate(gpu, latch), [rows(2, 100 * i) for i in range(12)]
     futures = [captured(x, after=gate) for x in xs]
-    latch.release()
+    await open_gate(gpu, latch)
     assert_array_equal(await results_of(futures), [affine(x) for x in xs])
     assert captured.stats().batch_sizes == {8: 3}
 
@@ -76,7 +76,7 @@ async def test_a_cancelled_call_takes_no_row(gpu, latch, capture):
     futures = [captured(rows(1, i), after=gate) for i in range(8)]
     for future in futures[::2]:
         future.cancel()
-    latch.release()
+    await open_gate(gpu, latch)
     assert_array_equal(await results_of(futures[1::2]), [affine(rows(1, i)) for i in (1, 3, 5, 7)])
     assert [each.state for each in futures] == ["dropped", "finished"] * 4
     assert sum(size * count for size, count in captured.stats().batch_sizes.items()) == 4
@@ -114,7 +114,7 @@ async def test_short_calls_are_not_padded_to_the_length_of_long_ones(gpu, latch)
     captured = await gpu.capture(affine, rows(), max_batch=8, lengths=(4, 64))
     gate = await closed_gate(gpu, latch)
     futures = [captured(rows(width=width), after=gate) for width in (4, 64) * 8]
-    latch.release()
+    await open_gate(gpu, latch)
     await results_of(futures)
     stats = captured.stats(reset=True)
     assert (stats.batch_sizes, stats.padding) == ({8: 2}, 0)
@@ -130,7 +130,7 @@ async def test_a_rare_length_does_not_starve(gpu, latch, capture, common, rare):
     await results_of(captured(rows(count, width=n)) for count in (1, 2, 3, 4) for n in (4, 64))
     gate = await closed_gate(gpu, latch)
     futures = [captured(rows(width=rare if i == 8 else common), after=gate) for i in range(400)]
-    latch.release()
+    await open_gate(gpu, latch)
     numbers = np.concatenate(await results_of(futures))
     assert np.count_nonzero(numbers < numbers[8]) < 100
 

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from support import kernels
 from support.arrays import ints, listed
-from support.capturing import affine, closed_gate, numbering, rows
+from support.capturing import affine, closed_gate, numbering, open_gate, rows
 from support.holding import keep_queued, opened, stays_queued
 from support.polling import until
 from support.tasks import results_of
@@ -141,7 +141,7 @@ async def test_priority_overtakes_calls_that_are_waiting(gpu, latch):
     gate = await closed_gate(gpu, latch)
     priorities = ["low", "low", "normal", "normal", "high", "high"]
     futures = [captured(rows(), priority=each, after=gate) for each in priorities]
-    latch.release()
+    await open_gate(gpu, latch)
     assert np.concatenate(await results_of(futures)).argsort().tolist() == [4, 5, 2, 3, 0, 1]
 
 

@@ -34,3 +34,8 @@ async def numbering(gpu):
 async def closed_gate(gpu, latch):
     """For `after=`: futures that keep calls on the host, and free them all at one moment."""
     return await keep_queued(latch, await gpu.zeros(2, "i4"))
+
+
+async def open_gate(gpu, latch):
+    await gpu.run(int)  # by now the pump has seen every earlier call
+    latch.release()
