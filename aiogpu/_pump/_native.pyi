@@ -260,6 +260,7 @@ class Frontend:
         streams: Streams,
         device_key: str,
         caller_streams: Callable[[], _External],
+        resident_threads: int,
         /,
     ) -> None: ...
     def replay(self, work: Work, keep: object, result: object, priority: object, /) -> Any: ...

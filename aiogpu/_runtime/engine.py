@@ -29,6 +29,7 @@ from aiogpu._work.arrays import External
 from aiogpu._work.values import Mismatch
 
 _PRIORITIES = {name: number for number, name in enumerate(get_args(Priority))}
+_MOST_THREADS_PER_MULTIPROCESSOR = 2048
 _log = logging.getLogger("aiogpu")
 
 
@@ -92,7 +93,10 @@ class Engine:
     def start(self, streams: Streams) -> None:
         """Let work run. The device must be open."""
         frontend, device, loop = self._frontend, self.device, self.loop
-        frontend.start(streams, device.key, device.caller_streams)
+        threads = (
+            device.library.loader.properties.multiprocessors * _MOST_THREADS_PER_MULTIPROCESSOR
+        )
+        frontend.start(streams, device.key, device.caller_streams, threads)
         if self._cores >= device.cores_to_spin:
             spinner = frontend.spinner
             spinner.enable(

@@ -14,8 +14,14 @@ from support.polling import until
 
 import aiogpu
 from aiogpu.metrics import Collector
+from aiogpu.testing import Latch
 
 pytestmark = pytest.mark.anyio
+
+WIDE = """
+extern "C" __global__ void wide(aiogpu_latch* latch) {
+    if (blockIdx.x + threadIdx.x == 0) latch->wait();
+}"""
 
 
 def note_all(gpu, log, tag, values, **options):
@@ -87,6 +93,27 @@ async def test_a_long_run_of_work_gives_up_the_only_stream(device, batched):
         assert not futures[-1].done()
         for future in reversed(futures):
             future.cancel()
+
+
+async def test_kernels_that_fill_the_device_wait_on_the_host_and_take_turns(device):
+    async with opened(device) as (gpu, latch):
+        wide = cold_module(Latch.SOURCE + WIDE)["wide"]  # so it is not known to be short
+        await gpu.load(wide.module)
+
+        def fill(tag):
+            with aiogpu.tag(tag):
+                grid = gpu.properties.multiprocessors * 2048 // 256
+                return gpu.launch(wide, (latch.argument(),), grid=grid, block=256)
+
+        noisy = [fill("noisy") for _ in range(6)]
+        quiet = fill("quiet")
+        await until(lambda: noisy[0].state == "running")
+        with aiogpu.tag("noisy"):
+            await gpu.launch(nothing, **ONE_THREAD)  # a small launch passes them
+        assert {each.state for each in (*noisy[1:], quiet)} == {"queued"}
+        latch.release()
+        await gpu.drain()
+        assert quiet.timing.queued < noisy[3].timing.queued
 
 
 async def test_leases_take_turns_by_tag(device):

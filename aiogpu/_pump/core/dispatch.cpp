@@ -161,6 +161,8 @@ bool Scheduler::may_queue_behind(const Lane& lane, const Operation& operation) {
   const Operation& tail = *lane.in_flight.back();
   if (tail.priority != operation.priority) return false;
   if (lane.reserved && leases_.front(kHigh)) return false;
+  const bool large = has_tags_ && large_.part_of_device(operation) > 0;
+  if (large && (large_.waiting.size() > 0 || lane.expected() > kLongWork)) return false;
   if (!lane.reserved && !lanes_.available(false)) {
     // A chain must not keep its lane for ever while others wait for one.
     if (ready_.has_rival(operation)) return false;

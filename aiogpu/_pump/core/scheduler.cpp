@@ -127,6 +127,7 @@ void Scheduler::absorb() {
   }
   dependencies_.runnable.clear();
   if (leases_.size() > 0) admit_leases();
+  if (has_tags_ && large_.waiting.size() > 0) large_.admit_to(ready_);
   for (Operation* operation : dependencies_.settled) {
     notifications.push_back({Notification::kSettled, operation});
     call_grants_left_ += operation->has_call_grant;
@@ -147,7 +148,10 @@ void Scheduler::enqueue(Operation& operation) {
   if (operation.work.is_call()) return enqueue_call(operation);
   if (operation.work.kind == WorkKind::kRows) return join(operation);
   if (operation.lane || operation.leased_lane) return placed_.push_back(operation.ref());
-  ReadyQueue& queue = operation.work.kind == WorkKind::kLease ? leases_ : ready_;
+  const bool large = has_tags_ && large_.part_of_device(operation) > 0;
+  ReadyQueue& queue = large                                     ? large_.waiting
+                      : operation.work.kind == WorkKind::kLease ? leases_
+                                                                : ready_;
   queue.purge_beyond(dependencies_.unsettled());
   queue.push(operation);
 }

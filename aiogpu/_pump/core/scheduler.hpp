@@ -10,6 +10,7 @@
 #include "dependencies.hpp"
 #include "fences.hpp"
 #include "lanes.hpp"
+#include "large_launches.hpp"
 #include "ready_queue.hpp"
 
 namespace aiogpu {
@@ -57,6 +58,8 @@ class Scheduler {
   // A serial scheduler runs one operation at a time, so that a fault has one suspect.
   explicit Scheduler(std::size_t max_streams, bool serial = false)
       : lanes_(max_streams), serial_(serial), call_grants_left_(std::max(max_streams, kMaxDepth)) {}
+
+  void set_resident_threads(std::uint64_t count) { large_.resident_threads = count; }
 
   // For the client. `submit` and `amend` swap in the work, leaving empty buffers.
   Ref submit(Submission& submission);
@@ -148,6 +151,7 @@ class Scheduler {
   ReadyQueue calls_;                  // wait for a grant
   std::size_t call_grants_left_;
   std::vector<std::shared_ptr<CapturedFunction>> batch_wanted_;
+  LargeLaunches large_;
   std::vector<Ref> parked_;  // would be in `placed_` but for a pause
   int pauses_ = 0;
   Nanoseconds paused_at_ = 0;

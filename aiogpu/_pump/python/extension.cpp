@@ -96,7 +96,10 @@ void define_frontend(nb::module_& module) {
            "trace_capacity"_a, "serial"_a, "always_spin"_a, "new_future"_a, "running_loop"_a,
            "on_collected"_a, "runs_callbacks"_a)
       .def("start",
-           [](Frontend& self, StreamsHandle& streams, nb::object key, nb::object caller_streams) {
+           [](Frontend& self, StreamsHandle& streams, nb::object key, nb::object caller_streams,
+              std::uint64_t resident_threads) {
+             self.pump().with_scheduler(
+                 [&](Scheduler& each) { each.set_resident_threads(resident_threads); });
              self.start(streams.stock, key, caller_streams);
            })
       .def("expect_launches", expect_launches)
