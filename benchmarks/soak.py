@@ -1,5 +1,6 @@
 """A million launches, a fifth of them cancelled, beside a thread that uses CuPy and loads modules.
 
+Then requests of every kind, with timeouts, on asyncio and on trio.
 It fails on a wrong result, an unsettled future, or memory that grows.
 """
 
@@ -8,15 +9,17 @@ import random
 import threading
 from pathlib import Path
 
+import anyio
 import cupy
 import numpy as np
 
 import aiogpu
-from benchmarks import harness, kernels
+from benchmarks import harness, kernels, mixed_requests
 from benchmarks.harness import clock
 
 LAUNCHES, WAVE, BUFFERS, WIDTH = 1_000_000, 1000, 200, 32
 CANCELLED_SHARE, HOST_SHARE = 0.2, 0.05
+MIXED_SECONDS = 4
 MIB = 2**20
 ALLOWED_GROWTH = 16 * MIB
 
@@ -40,6 +43,12 @@ def memory_in_use(gpu):
         "pinned": gpu.stats().memory.pinned,
         "device": total - free,
     }
+
+
+def growth(early, late):
+    grown = {name: late[name] - early[name] for name in late}
+    assert max(grown.values()) < ALLOWED_GROWTH, grown
+    return {f"growth.{name}.mib": each / MIB for name, each in grown.items()}
 
 
 async def wave(gpu, rng, buffers, expected):
@@ -91,15 +100,20 @@ async def soak():
         assert loads
         assert all(loads)
         assert not gpu.pending()
-    growth = {name: late[name] - early[name] for name in late}
-    assert max(growth.values()) < ALLOWED_GROWTH, growth
-    figures = {f"growth.{name}.mib": each / MIB for name, each in growth.items()}
     counts = {"launches.count": LAUNCHES, "dropped.count": dropped, "loads.count": len(loads)}
-    return counts | figures | {"elapsed.s": elapsed}
+    return counts | growth(early, late) | {"elapsed.s": elapsed}
+
+
+def mixed(loop):
+    counts, early, late = anyio.run(
+        mixed_requests.serve, MIXED_SECONDS, memory_in_use, backend=loop
+    )
+    figures = {f"{kind}.{end}.count": n for kind in counts for end, n in counts[kind].items()}
+    return {f"{loop}.{key}": each for key, each in (figures | growth(early, late)).items()}
 
 
 def measure():
-    return asyncio.run(soak())
+    return asyncio.run(soak()) | mixed("asyncio") | mixed("trio")
 
 
 if __name__ == "__main__":

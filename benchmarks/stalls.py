@@ -1,6 +1,10 @@
 """The longest the event loop is held up by what blocks other programs, and its cost when idle."""
 
 import asyncio
+import contextlib
+import functools
+import gc
+import itertools
 import statistics
 import uuid
 from pathlib import Path
@@ -52,6 +56,15 @@ class Scenes:
         await self._gpu.empty(LARGE, np.uint8)
         return await self._beside_long_kernel(self._gpu.trim)
 
+    async def out_of_memory(self):
+        async def refused():
+            with contextlib.suppress(aiogpu.LaunchError):
+                await self._gpu.empty(self._gpu.properties.total_memory, np.uint8)
+
+        self._heap = [[i] for i in range(500_000)]  # which a full collection would walk
+        gc.collect()  # or the collection that is now due would be counted
+        return await harness.worst_stall(refused)
+
     async def large_copy(self):
         host, results = np.ones(LARGE, np.uint8), []
 
@@ -76,13 +89,46 @@ class Scenes:
             return await harness.worst_stall(scene)
 
 
+async def urgent_delays():
+    """The longest that a high-priority launch takes while these happen beside a 300 ms kernel."""
+    async with aiogpu.Runtime("cuda", memory_limit=LARGE) as gpu:
+        await gpu.load(kernels.module)
+        tiny, sizes = kernels.spin.bind((0,), grid=1, block=1), itertools.count(4)
+
+        async def new_shapes():
+            for size in itertools.islice(sizes, 100):
+                await asyncio.gather(*(gpu.launch_batch([tiny] * size) for _ in range(2)))
+
+        async def urgent():
+            launch = functools.partial(gpu.launch, kernels.spin, (0,), grid=1, block=1)
+            times.append(await harness.seconds(lambda: launch(priority="high")))
+            await asyncio.sleep(0.001)
+
+        actions = {
+            "trim": gpu.trim,
+            "limit": lambda: gpu.empty(LARGE * 7 // 8, np.uint8),  # once the cache is freed
+            "new_shapes": new_shapes,
+        }
+        figures = {}
+        for name, action in actions.items():
+            await gpu.trim()
+            await gpu.empty(LARGE * 3 // 4, np.uint8)
+            running, times = gpu.launch(kernels.spin, (300_000_000,), grid=1, block=1), []
+            await asyncio.sleep(0.005)
+            async with harness.background(urgent):
+                await action()
+            await running
+            figures[f"urgent.{name}.worst_ms"] = max(times) * 1e3
+        return figures
+
+
 async def compare():
     async with aiogpu.Runtime("cuda") as gpu:
         await gpu.load(kernels.module)
         scenes = Scenes(gpu, list(await gpu.zeros((BACKLOG + 1, WIDTH))))
         harness.settle_collector()
         figures = {}
-        for name in ("cold_load", "trim", "large_copy", "backlog"):
+        for name in ("cold_load", "trim", "out_of_memory", "large_copy", "backlog"):
             stalls = [await getattr(scenes, name)() for _ in range(REPEATS)]
             figures[f"{name}.median_ms"] = statistics.median(stalls) * 1e3
             figures[f"{name}.worst_ms"] = max(stalls) * 1e3
@@ -94,7 +140,7 @@ async def compare():
 
 
 def measure():
-    return asyncio.run(compare())
+    return asyncio.run(urgent_delays()) | asyncio.run(compare())
 
 
 if __name__ == "__main__":

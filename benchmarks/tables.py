@@ -443,3 +443,81 @@ def model_servers(figures):
         for row, title in rows.items()
     ]
     return table(["server", *columns.values()], body)
+
+
+def shortage(figures):
+    rows = {
+        "trim": "`trim()`",
+        "limit": "an allocation that needs the cache freed",
+        "new_shapes": "batches of 100 new sizes",
+    }
+    columns = {"worst_ms": "slowest high-priority launch"}
+    stall = show(figures, "stalls.out_of_memory.worst_ms")
+    return (
+        grid(figures, "beside a 300 ms kernel", rows, columns, "stalls.urgent.{row}.{column}")
+        + f"\n\nLongest loop stall when the device is out of memory: {stall}."
+    )
+
+
+def ordering(figures):
+    rows = {
+        "previous": "the previous element",
+        "prefix": "a growing prefix",
+        "window": "a sliding window",
+        "nested": "nested ranges",
+        "random": "random ranges",
+    }
+    measures = {"us": "time", "bytes": "bytes", "stall_ms": "longest stall"}
+    columns = {
+        f"{count}.{key}": f"{count:,}: {title}"
+        for count in (10_000, 100_000)
+        for key, title in measures.items()
+    }
+    cold, wide, cancel = (
+        show(figures, f"ordering.backlog.{name}.stall_ms")
+        for name in ("cold_launch", "wide_read", "cancel")
+    )
+    return grid(figures, "each step reads", rows, columns, "ordering.{row}.{column}") + (
+        f"\n\nBeside 90,000 pending operations the loop stalls for {cold} at a cold launch, {wide} "
+        f"at a read of all their outputs, and {cancel} at a cancel of what they all wait for."
+    )
+
+
+def fairness(figures):
+    rows = {
+        "no_tags": "one block each, without tags",
+        "independent": "one block each",
+        "chains": "one block each, in 64 chains",
+        "filling_no_tags": "filling the GPU, without tags",
+        "filling": "filling the GPU",
+        "filling_chains": "filling the GPU, in 64 chains",
+    }
+    columns = {"median_ms": "median wait", "worst_ms": "worst", "backlog_per_s": "the backlog runs"}
+    tagged, untagged = (
+        show(figures, f"fairness.submit.{key}.us") for key in ("tagged", "untagged")
+    )
+    return (
+        grid(figures, "2,000 kernels of 5 ms", rows, columns, "fairness.{row}.{column}")
+        + f"\n\nSubmitting a launch takes {tagged} with a tag, and {untagged} without."
+    )
+
+
+def mixed_soak(figures):
+    rows = {
+        "launch": "a launch",
+        "lease": "a leased stream",
+        "run": "`run`",
+        "batcher": "`Batcher`",
+        "pipeline": "a pipeline",
+        "captured": "a captured function",
+    }
+    columns = {
+        f"{loop}.{{}}.{end}.count": f"{loop}: {end}"
+        for loop in ("asyncio", "trio")
+        for end in ("answered", "cancelled")
+    }
+    body = [
+        [title, *(show(figures, f"soak.{key.format(row)}") for key in columns)]
+        for row, title in rows.items()
+    ]
+    return table(["requests through", *columns.values()], body)
