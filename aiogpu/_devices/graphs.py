@@ -41,9 +41,6 @@ class Recorder(Protocol):
     def close(self) -> None:
         """Never raises. Any thread may call it, any number of times."""
 
-    def trim(self) -> None:
-        """Give what `close` freed back to the driver."""
-
 
 class CaptureStream(Protocol):
     """Graphs that may run side by side come from different streams."""
@@ -74,6 +71,7 @@ class Arrays(Protocol):
     def torch_generator(self) -> Any:
         """PyTorch's default one for this device, or None if PyTorch has not started."""
 
+    def empty_torch_cache(self) -> None: ...
     def capture_streams(self, count: int) -> list[CaptureStream]: ...
     def private_plans(self) -> AbstractContextManager[Plans]: ...
 

@@ -239,8 +239,7 @@ async def test_no_cache_and_no_other_work_can_take_its_memory(gpu, cp, torch, re
     captured = await gpu.capture(function, xp.asarray(noise(1, 4096)), max_batch=4)
     weights.clear()
     gc.collect()
-    await gpu.run(cp.fft.config.get_plan_cache().clear)
-    torch.backends.cuda.cufft_plan_cache.clear()
+    await gpu.run(lambda: cp.fft.config.get_plan_cache().clear())
     torch.cuda.empty_cache()
     await gpu.trim()
     scribbles = [*scribble(), *await gpu.run(scribble)]

@@ -118,6 +118,9 @@ class CpuArrays:
     def torch_generator(self) -> Any:
         return getattr(sys.modules.get("torch"), "default_generator", None)
 
+    def empty_torch_cache(self) -> None:
+        """It has none on the host."""
+
     def capture_streams(self, count: int) -> list[CaptureStream]:
         return [self] * count
 
@@ -195,6 +198,3 @@ class CpuRecorder:
     def close(self) -> None:
         self._replays.clear()
         self._kept.clear()
-
-    def trim(self) -> None:
-        """Nothing is cached."""

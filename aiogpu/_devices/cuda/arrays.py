@@ -12,9 +12,12 @@ import numpy as np
 from aiogpu._devices.cuda import interop
 from aiogpu._devices.cuda.recorder import CaptureStreams, started_torch
 from aiogpu._devices.graphs import CaptureStream, Shape
+from aiogpu._devices.pausing import paused
 from aiogpu._work.arrays import Array, loaded
 
 _NO_SYNCHRONIZATION = -1
+# Clearing or dropping one runs the whole garbage collector, which would stall the loop.
+_plan_caches: set[object] = set()
 
 
 class _FftPlans:
@@ -22,10 +25,12 @@ class _FftPlans:
 
     def __init__(self) -> None:
         self.cache = cupy.fft.config.get_plan_cache()
+        _plan_caches.add(self.cache)
 
     def take(self) -> object:
-        plans = [node.plan for _, node in self.cache]
-        self.cache.clear()
+        plans = {key: node.plan for key, node in self.cache}
+        for key in plans:
+            del self.cache[key]
         return plans
 
 
@@ -68,6 +73,11 @@ class CudaArrays:
     def torch_generator(self) -> Any:
         torch = started_torch()
         return None if torch is None else torch.cuda.default_generators[self._ordinal]
+
+    def empty_torch_cache(self) -> None:
+        if (torch := started_torch()) is not None:
+            with paused(f"cuda:{self._ordinal}"):
+                torch.cuda.empty_cache()
 
     def capture_streams(self, count: int) -> list[CaptureStream]:
         return [self._streams.take() for _ in range(count)]

@@ -129,17 +129,13 @@ class CudaRecorder:
         with contextlib.suppress(driver.DriverError), driver.current(self._streams.context):
             while self._graphs:
                 driver.call("cuGraphExecDestroy", self._graphs.pop())
+            if self._cupy_pool is not None:
+                self._cupy_pool.free_all_blocks()  # a pool that is merely dropped leaks them
         pool, self._torch_pool, self._cupy_pool = self._torch_pool, None, None
         if pool is not None:
             pool.release()
         for held in (self._inputs, self._temporaries, self._kept):
             held.clear()
-
-    def trim(self) -> None:
-        cupy.get_default_memory_pool().free_all_blocks(self._stream.raw)
-        cupy.get_default_pinned_memory_pool().free_all_blocks()
-        if (torch := started_torch()) is not None:
-            torch.cuda.empty_cache()
 
     @contextlib.contextmanager
     def _allocating(self) -> Iterator[None]:

@@ -274,6 +274,9 @@ class Captured:
         families, self._families, self._streams = self._families, {}, []
         for family in families.values():
             family.release()
+        if not self._settings.eager:
+            self._function.arrays.empty_torch_cache()
+            self._engine.device.memory.trim()
 
 
 async def capture(

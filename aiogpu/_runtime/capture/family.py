@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,10 +40,9 @@ class Family:
     last_used: int = 0
 
     def release(self) -> None:
-        """Give the memory back to the driver now. No call may be pending."""
+        """Give the memory back to the libraries' caches now. No call may be pending."""
         for recorder in self.recorders:
             recorder.close()
-            recorder.trim()
 
 
 def examine(
@@ -90,6 +89,7 @@ class _Builder:
     checker: Checker
     samples: Samples
     shapes: list[Shape]
+    is_first: bool = True
 
     def new_set(self, native: CapturedFunction, length: int) -> GraphSet:
         results = self.checker.results
@@ -145,17 +145,24 @@ class _Builder:
             recorder.replay(handle)
             return outputs
 
+        def observe(values: list[Host], call: Callable[[], Outputs]) -> list[Host]:
+            fill(values)
+            return function.observe(call)[1]
+
         with explaining(function.label, inputs):
+            examples = self.samples.examples(rows, length)
+            trials = [self.samples.varied(rows, length) if self.settings.check else examples]
+            if self.settings.check and self.is_first:
+                # Work on another stream races with the check, and could pass one trial by luck.
+                trials += [self.samples.varied(rows, length), examples]
+            self.is_first = False
             # The warm-up is also what the replay must agree with.
-            make = self.samples.varied if self.settings.check else self.samples.examples
-            fill(values := make(rows, length))
-            _, plain = function.observe(lambda: function.call(given))
-            fill(self.samples.examples(rows, length))
+            plain = [observe(each, lambda: function.call(given)) for each in trials]
+            fill(examples)
             handle, outputs = self._record(recorder, given)
             self.checker.check_shapes([each.shape for each in outputs.arrays], rows, length)
-            if self.settings.check:
-                fill(values)
-                self.checker.check_replay(function.observe(replay)[1], plain)
+            for values, wanted in zip(trials, plain, strict=True) if self.settings.check else ():
+                self.checker.check_replay(observe(values, replay), wanted)
         return rows, handle, addresses, [each.address for each in outputs.arrays]
 
     def _record(self, recorder: Recorder, given: list[Any]) -> tuple[int, Outputs]:
