@@ -68,7 +68,6 @@ async def compare():
         "no_tags": {"tagged": False},
         "independent": {"tagged": True},
         "chains": {"tagged": True, "chains": True},
-        "filling_no_tags": {"tagged": False, "filling": True},
         "filling": {"tagged": True, "filling": True},
         "filling_chains": {"tagged": True, "filling": True, "chains": True},
     }

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import ctypes
+import gc
 import random
 import threading
 import uuid
@@ -120,6 +121,7 @@ async def compare():
 
 
 def measure():
+    gc.disable()  # a full collection of this many futures takes longer than anything measured here
     return asyncio.run(compare())
 
 

@@ -488,7 +488,6 @@ def fairness(figures):
         "no_tags": "one block each, without tags",
         "independent": "one block each",
         "chains": "one block each, in 64 chains",
-        "filling_no_tags": "filling the GPU, without tags",
         "filling": "filling the GPU",
         "filling_chains": "filling the GPU, in 64 chains",
     }

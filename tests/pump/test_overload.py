@@ -8,6 +8,7 @@ from support.arrays import uploaded
 from support.holding import hold, opened
 from support.kernels import ONE_THREAD, append, nothing, put
 from support.order_log import new_log, note, read_log
+from support.process_scenarios import run_scenario
 
 import aiogpu
 from aiogpu.testing import Latch
@@ -117,6 +118,11 @@ async def test_a_gather_of_100_000_fits_by_default(device):
         futures += [gpu.launch(nothing, **ONE_THREAD) for _ in range(50_000)]
         assert await asyncio.gather(*futures) == [None] * 100_000
         assert (await gpu.download(x)).tolist() == [49_999]
+
+
+@pytest.mark.parametrize("megabytes", ["8", "40"])
+def test_running_out_of_host_memory_is_an_error_and_the_runtime_goes_on(megabytes):
+    run_scenario("out_of_host_memory", "cpu", megabytes)
 
 
 async def test_priority_orders_the_queue(device):

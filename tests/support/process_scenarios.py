@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -170,6 +171,29 @@ def fork():
             await running
 
     assert in_child(works) == 0
+    asyncio.run(main())
+
+
+def out_of_host_memory(megabytes):
+    async def main():
+        async with opened("cpu", max_pending=10**7) as (gpu, latch):
+            x = await gpu.zeros(2, "i4")
+            latch.hold(writes=[x])
+            await latch.entered()
+            args, (_, most) = (x, 1), resource.getrlimit(resource.RLIMIT_AS)
+            pages = int(Path("/proc/self/statm").read_text().split()[0])
+            room = pages * resource.getpagesize() + int(megabytes) * 2**20
+            resource.setrlimit(resource.RLIMIT_AS, (room, most))
+            try:
+                while True:
+                    gpu.launch(put, args, **ONE_THREAD)
+            except MemoryError:
+                resource.setrlimit(resource.RLIMIT_AS, (most, most))
+            latch.release()
+            await gpu.launch(put, (x[1:], 2), **ONE_THREAD)
+            assert (await gpu.download(x)).tolist() == [1, 2]
+            await gpu.drain()
+
     asyncio.run(main())
 
 
