@@ -17,6 +17,6 @@ def serve(create_app: Callable[[str], FastAPI], default_model: str) -> None:
         parser.error(f"--port is {options.port}. Use a number from 0 to 65535.")
     try:
         app = create_app(options.model)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # each file format has errors of its own
         parser.exit(1, f"Cannot load the model {options.model!r}: {error}\n")
     uvicorn.run(app, host="127.0.0.1", port=options.port, access_log=False)
