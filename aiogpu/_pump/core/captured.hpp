@@ -36,6 +36,7 @@ struct GraphSet {
   struct Copy {
     std::deque<RowsGraph> graphs;  // fewest rows first
     std::byte* pinned[kBatchesPerCopy];
+    Address staging[kBatchesPerCopy];  // for large inputs, while the graph's are still in use
   };
 
   std::shared_ptr<CapturedFunction> function;
@@ -67,6 +68,7 @@ struct Batch {
   std::shared_ptr<GraphSet> set;
   RowsGraph* graph = nullptr;
   std::byte* pinned = nullptr;
+  Address staging = 0;
   std::vector<Part> parts;
   std::size_t rows = 0;
   Status replay_status = kOk;

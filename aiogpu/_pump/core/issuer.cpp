@@ -113,6 +113,11 @@ Status Issuer::take_steps(Operation& operation, Issued& outcome) {
       pack_inputs(*work.batch.batch);
     }
   }
+  if (run.step == Step::kUploads && work.batch.batch && is_slow_to_copy(work.uploads)) {
+    run.step = Step::kCommands;
+    const Copy rest = from_staging(*work.batch.batch, work.uploads.front());
+    if (Status status = issue_command(run, rest)) return status;
+  }
   // The copier's few threads must never wait behind a kernel, so the stream drains first.
   if (run.step == Step::kUploads) {
     const bool chunked = needs_copier(work, work.uploads);

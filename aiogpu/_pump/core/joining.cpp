@@ -135,6 +135,7 @@ void Scheduler::fill_batch(Operation& operation) {
   const auto fits = [&](const RowsGraph& graph) { return graph.rows >= batch->rows; };
   batch->graph = &*std::find_if(copy.graphs.begin(), copy.graphs.end(), fits);
   batch->pinned = copy.pinned[batch->index];
+  batch->staging = copy.staging[batch->index];
   describe_batch(*batch, operation.work);
   ++counters.batches_by_rows[batch->rows];
   counters.computed += batch->graph->rows * set.length;

@@ -114,15 +114,9 @@ void describe_outputs(const Batch& batch, Work& work) {
   }
 }
 
-}  // namespace
-
-void describe_batch(Batch& batch, Work& work) {
-  describe_inputs(batch, work);
-  work.commands.push_back(Replay{batch.graph, &batch.replay_status});
-  describe_outputs(batch, work);
-}
-
-void pack_inputs(const Batch& batch) {
+// Tells `packed_to` how far into the pinned memory it has come, and whether an input ends there.
+template <class Progress>
+void pack(const Batch& batch, Progress packed_to) {
   for (std::size_t i = 0; i < batch.graph->inputs.size(); ++i) {
     const RowLayout layout = batch.set->inputs[i];
     if (!any_on(true, batch, &Work::uploads, i)) continue;
@@ -135,12 +129,56 @@ void pack_inputs(const Batch& batch) {
       for_each_run(span, layout.pitch, [&](std::size_t from, std::size_t to, std::size_t count) {
         span.array.host.gather(from, count, packed + to);
       });
+      packed_to(input_offset(batch, i) + span.batch_offset + span.runs * layout.pitch, false);
     });
     const std::byte* last_row = packed + (batch.rows - 1) * layout.bytes();
     for (std::size_t row = batch.rows; row < batch.graph->rows; ++row) {
       std::memcpy(packed + row * layout.bytes(), last_row, layout.bytes());
     }
+    packed_to(input_offset(batch, i) + batch.graph->rows * layout.bytes(), true);
   }
+}
+
+}  // namespace
+
+void describe_batch(Batch& batch, Work& work) {
+  describe_inputs(batch, work);
+  work.commands.push_back(Replay{batch.graph, &batch.replay_status});
+  describe_outputs(batch, work);
+}
+
+void pack_inputs(const Batch& batch) {
+  pack(batch, [](std::size_t, bool) {});
+}
+
+Status stage_inputs(const Batch& batch, StreamStock& streams) {
+  Resources& resources = *streams.resources;
+  Device& device = resources.device();
+  device.enter_thread();
+  Stream stream = nullptr;
+  Event event = nullptr;
+  Status status = streams.take(kHigh, stream);
+  if (status != kOk) return status;
+  if ((status = resources.take_event(false, event)) == kOk) {
+    std::size_t sent = 0;
+    pack(batch, [&](std::size_t end, bool input_ends) {
+      if (status != kOk || end - sent < (input_ends ? 1 : kChunkBytes)) return;
+      const auto source = reinterpret_cast<Address>(batch.pinned + sent);
+      status = device.copy(stream, batch.staging + sent, source, end - sent, Direction::kToDevice);
+      sent = end;
+    });
+    // After a refusal too, since the earlier pieces still use the batch's memory.
+    Status ended = device.record(stream, event);
+    if (ended == kOk) ended = device.synchronize(event);
+    if (status == kOk) status = ended;
+    resources.give_event(false, event);
+  }
+  streams.give(kHigh, stream);
+  return status;
+}
+
+Copy from_staging(const Batch& batch, const Transfer& upload) {
+  return {upload.device, batch.staging + (upload.host.data - batch.pinned), upload.host.bytes};
 }
 
 void unpack_outputs(const Batch& batch) {

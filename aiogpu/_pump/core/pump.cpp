@@ -24,8 +24,7 @@ void Pump::start(std::shared_ptr<StreamStock> streams) {
 void Pump::start_copying(Operation& operation) {
   if (const Batch* batch = operation.work.batch.batch) {
     const auto pack = [this, &operation, batch] {
-      pack_inputs(*batch);
-      finish_copying(operation, kOk);
+      finish_copying(operation, stage_inputs(*batch, *streams_));
     };
     if (!packer_.add(pack, shared_from_this())) finish_copying(operation, kOutOfMemory);
   } else {

@@ -96,6 +96,7 @@ class StreamStock {
   ~StreamStock() { give_back(); }
 
   Status take(Priority priority, Stream& stream);
+  void give(Priority priority, Stream stream) { streams_[priority].give(stream); }
   void give_back();
 
   const std::shared_ptr<Resources> resources;

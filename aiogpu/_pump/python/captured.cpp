@@ -36,7 +36,7 @@ void create_set(SetHandle* self, const FunctionHandle& function, const Layouts& 
 }
 
 void set_copy(SetHandle& self, std::size_t index, const std::vector<GraphFields>& graphs,
-              const Addresses& pinned) {
+              const Addresses& pinned, const Addresses& staging) {
   GraphSet::Copy& copy = self.set->copies.at(index);
   for (const auto& [rows, handle, inputs, outputs] : graphs) {
     RowsGraph& graph = copy.graphs.emplace_back();
@@ -47,6 +47,7 @@ void set_copy(SetHandle& self, std::size_t index, const std::vector<GraphFields>
   }
   for (int i = 0; i < kBatchesPerCopy; ++i) {
     copy.pinned[i] = reinterpret_cast<std::byte*>(pinned.at(i));
+    copy.staging[i] = staging.at(i);
   }
 }
 

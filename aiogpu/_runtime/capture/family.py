@@ -119,9 +119,12 @@ class _Builder:
         shape = (max(input_bytes, output_bytes),)
         pinned = [allocate_pinned(shape, _BYTE) for _ in range(BATCHES_PER_COPY)]
         recorder.keep(pinned)
+        staging = [recorder.allocate(input_bytes) for _ in pinned]
         for length in lengths:
             graphs = [self._capture(recorder, memory, rows, length) for rows in row_counts]
-            family.sets[length].set_copy(index, graphs[::-1], [each.ctypes.data for each in pinned])
+            family.sets[length].set_copy(
+                index, graphs[::-1], [each.ctypes.data for each in pinned], staging
+            )
             family.graph_count += len(graphs)
         recorder.finish()
         family.device_bytes += recorder.nbytes

@@ -39,6 +39,7 @@ class JoiningClient {
       Doubler::outputs[copy] = Doubler::inputs[copy];
     }
     pinned_.assign(Doubler::kCopies * kBatchesPerCopy, Doubler::inputs[0]);
+    staging_ = pinned_;
     for (std::size_t length : {longest_ / 2, longest_}) sets_.push_back(new_set(length));
   }
 
@@ -89,6 +90,8 @@ class JoiningClient {
       for (int i = 0; i < kBatchesPerCopy; ++i) {
         auto& block = pinned_[copy * kBatchesPerCopy + i];
         set->copies[copy].pinned[i] = reinterpret_cast<std::byte*>(block.data());
+        auto& staging = staging_[copy * kBatchesPerCopy + i];
+        set->copies[copy].staging[i] = reinterpret_cast<Address>(staging.data());
       }
     }
     return set;
@@ -167,7 +170,7 @@ class JoiningClient {
   const std::shared_ptr<CapturedFunction> function_ =
       std::make_shared<CapturedFunction>(&label_, Doubler::kCopies);
   std::vector<std::shared_ptr<GraphSet>> sets_;
-  std::vector<std::vector<std::uint32_t>> pinned_;
+  std::vector<std::vector<std::uint32_t>> pinned_, staging_;
   std::deque<Call> calls_;
   std::size_t pending_ = 0;
   std::shared_ptr<FlakyDevice> device_;
