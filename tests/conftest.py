@@ -10,6 +10,7 @@ test takes `caplog`.
 import asyncio
 import logging
 import os
+import re
 
 import numpy as np
 import pytest
@@ -33,6 +34,13 @@ def pytest_configure(config):
         raise pytest.UsageError("--require-gpu: this machine has no NVIDIA GPU")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """Importing PyTorch and its like would take most of the quick run's minute."""
+    if config.getoption("--quick") and collection_path.match("test_*.py"):
+        whole_file = r"^(\w+ = )?pytest\.importorskip|^pytestmark = .*\bslow\b"
+        return bool(re.search(whole_file, collection_path.read_text(), re.MULTILINE)) or None
+
+
 @pytest.hookimpl(tryfirst=True)  # so that -m sees the marks
 def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not ("pooled" in ids(item) and on_another_loop(item))]
@@ -49,7 +57,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def is_quick(item):
-    if item.get_closest_marker("slow") or item.get_closest_marker("gpu"):
+    if any(map(item.get_closest_marker, ["slow", "gpu", "torch"])) or "cupy" in item.fixturenames:
         return False
     return not on_another_loop(item) and "pooled" not in ids(item)
 

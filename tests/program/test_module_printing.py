@@ -31,7 +31,7 @@ async def main():
             lambda: graph.replay(),
             lambda: asyncio.gather(*(gpu.launch(kernel, (7,), **ONE) for _ in range(50))),
         ]
-        async with Latch(gpu) as latch:
+        async with Latch(gpu, deadline=5) as latch:
             held = latch.hold(priority="low")
             await latch.entered()
             for way in ways:

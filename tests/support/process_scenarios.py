@@ -109,7 +109,7 @@ def interrupt():
     try:
         asyncio.run(main())
     finally:
-        once_a_process = {"aiogpu-loader_0", "aiogpu-unloader"}
+        once_a_process = {"aiogpu-loader", "aiogpu-unloader"}
         threads = {each.name for each in threading.enumerate()} - once_a_process
         print(futures[0].state, futures[-1].state, *threads)
 

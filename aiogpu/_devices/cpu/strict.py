@@ -19,11 +19,11 @@ _HOST_ATTRIBUTES = {
     "tofile", "tolist",
 }  # fmt: skip
 _DEVICE_ATTRIBUTES = {
-    "T", "all", "any", "argmax", "argmin", "argpartition", "argsort", "astype", "choose", "clip",
-    "compress", "conj", "conjugate", "copy", "cumprod", "cumsum", "diagonal", "dot", "fill",
-    "flatten", "imag", "mT", "max", "mean", "min", "nonzero", "partition", "prod", "put", "ravel",
-    "real", "repeat", "reshape", "round", "searchsorted", "sort", "squeeze", "std", "sum",
-    "swapaxes", "take", "trace", "transpose", "var", "view",
+    "T", "all", "any", "argmax", "argmin", "argpartition", "argsort", "astype", "byteswap",
+    "choose", "clip", "compress", "conj", "conjugate", "copy", "cumprod", "cumsum", "diagonal",
+    "dot", "fill", "flatten", "imag", "mT", "max", "mean", "min", "nonzero", "partition", "prod",
+    "put", "ravel", "real", "repeat", "reshape", "round", "searchsorted", "sort", "squeeze", "std",
+    "sum", "swapaxes", "take", "trace", "transpose", "var", "view",
 }  # fmt: skip
 
 

@@ -14,6 +14,7 @@ from typing import Any, cast
 
 from aiogpu._devices.cuda import discovery, driver, symbols
 from aiogpu._devices.cuda.functions import describe_function
+from aiogpu._devices.cuda.printing import prepare_printing
 from aiogpu._devices.cuda.refusals import explain_refusal
 from aiogpu._devices.job_thread import JobThread
 from aiogpu._devices.unloader import unload_when_dropped
@@ -183,6 +184,8 @@ class CudaLoader:
                     cooperative=entry.symbol in cooperative,
                     prints=printing is None or entry.symbol in printing,
                 )
+        if any(each.prints for each in functions.values()):
+            prepare_printing(self.context)
         return CudaProgram(source.name, code, functions)
 
 

@@ -1,5 +1,6 @@
 """Finds the streams that are current in CuPy and PyTorch. Imports neither, and starts neither."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -36,7 +37,10 @@ def current_streams(ordinal: int) -> Callable[[], External]:
     def current() -> External:
         nonlocal cupy_current, last, torch_started, torch_current
         if cupy_current is None and (cupy := imported("cupy")) is not None:
-            cupy_current = cupy.cuda.get_current_stream
+            # Without a working driver CuPy has no streams, and opening the device will say why.
+            with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):
+                cupy.cuda.get_current_stream(0)
+                cupy_current = cupy.cuda.get_current_stream
         known, streams = last
         if cupy_current is not None and (stream := cupy_current(ordinal)) is not known:
             streams = (stream_entry(stream.ptr, stream),)
