@@ -169,6 +169,7 @@ def test_bad_arguments():
         Collector({"early": Runtime()})
 
 
+@pytest.mark.slow
 def test_only_metrics_needs_prometheus_client():
     program = (
         "import sys; sys.modules['prometheus_client'] = None; import aiogpu.asgi, aiogpu.metrics"

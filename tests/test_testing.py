@@ -119,6 +119,7 @@ def test_misused_fixtures_say_what_to_do(run_project):
     result.stdout.fnmatch_lines(["*needs an async test. Mark it*", "*fixture chooses the device*"])
 
 
+@pytest.mark.slow
 def test_the_helpers_need_no_pytest():
     program = "import sys, aiogpu.testing; print('pytest' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
@@ -163,6 +164,7 @@ async def test_overload_lasts_for_its_block_even_if_that_fails(device, max_pendi
 
 
 @pytest.mark.asyncio
+@pytest.mark.slow
 async def test_overload_fills_the_default_queue():
     async with aiogpu.Runtime("cpu") as gpu:
         async with overloaded(gpu):

@@ -23,7 +23,7 @@ import aiogpu
 from aiogpu.asgi import GpuMiddleware
 from aiogpu.testing import Latch
 
-pytestmark = pytest.mark.asyncio(loop_factories=["asyncio"])
+pytestmark = [pytest.mark.asyncio(loop_factories=["asyncio"]), pytest.mark.slow]
 
 TIMEOUT = 1000
 # Middleware, from the inside out. "http" is `@app.middleware("http")`, which adds tasks.

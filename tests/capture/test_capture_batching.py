@@ -151,6 +151,7 @@ async def test_padding_holds_nothing_of_an_earlier_caller(gpu, capture, on_devic
 
 @pytest.mark.parametrize("copies", [1, 3])
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 async def test_random_calls_and_cancels_give_each_caller_its_own_rows(
     gpu, busy, capture, copies, seed
 ):

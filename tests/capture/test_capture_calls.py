@@ -102,6 +102,7 @@ async def test_a_host_array_may_have_any_layout(capture):
 
 
 @pytest.mark.parametrize("on_device", [False, True])
+@pytest.mark.slow
 async def test_large_arrays_arrive_whole(gpu, capture, on_device):
     captured = await capture(affine, rows(1, width=300_001), max_batch=2)
     x = rows(5, width=300_001)

@@ -211,6 +211,7 @@ async def test_closing_finishes_earlier_calls_and_refuses_later_ones(gpu, captur
 
 
 @pytest.mark.parametrize("how", ["closed", "dropped"])
+@pytest.mark.slow
 async def test_its_memory_goes_back(gpu, how):
     def held():
         gc.collect()

@@ -208,6 +208,7 @@ async def test_drain_waits_for_cancelled_work_but_not_for_later_work(device):
 
 
 @pytest.mark.anyio
+@pytest.mark.slow
 async def test_launches_leave_no_references_and_no_cycles(device):
     async def traffic():
         host = np.zeros(1, np.int32)

@@ -186,19 +186,23 @@ async def test_nothing_wakes_while_idle(device):
         await until(quiet_for_a_while)
 
 
+@pytest.mark.slow
 def test_ctrl_c_drops_the_queue_and_ends_the_program(device):
     result = run_scenario("interrupt", device, status=-signal.SIGINT)
     assert result.stdout == "finished dropped MainThread\n"
     assert result.stderr.endswith("KeyboardInterrupt\n")
 
 
+@pytest.mark.slow
 def test_the_interpreter_exits_with_work_in_flight(device):
     assert run_scenario("exit_with_work_in_flight", device).stdout == "done\n"
 
 
+@pytest.mark.slow
 def test_a_fork_keeps_modules_and_refuses_the_parents_runtime(device):
     assert run_scenario("fork", device).stdout == "done\n"
 
 
+@pytest.mark.slow
 def test_importing_and_declaring_start_nothing():
     assert run_scenario("declare", "auto").stdout == "done\n"

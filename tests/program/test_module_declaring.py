@@ -42,6 +42,7 @@ SAVED_FORMS = {
 }
 
 
+@pytest.mark.slow
 def test_declaring_imports_no_cupy_and_opens_no_driver():
     code = f"""
 import sys, aiogpu._devices.cuda.loader

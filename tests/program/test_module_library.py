@@ -163,6 +163,7 @@ def test_old_code_serves_until_a_reload_is_ready(rig):
 @pytest.mark.parametrize(
     "edit", [constant("oops") + FILL, "", constant(2) + FILL.replace("N > 0", "N > 5")]
 )
+@pytest.mark.slow
 def test_a_broken_edit_leaves_the_old_code(rig, edit):
     module = Module(constant(1) + FILL)
     kernels = module["get"], module["fill<2>"]

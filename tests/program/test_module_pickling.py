@@ -18,6 +18,7 @@ def things(request, fixtures):
 
 
 @pytest.mark.anyio
+@pytest.mark.slow
 async def test_unpickled_modules_and_kernels_run(gpu, things):
     compiled = () if gpu.device == "cpu" else ("ptx", "fatbin")
     for kind in (*WITH_SOURCE, *compiled):

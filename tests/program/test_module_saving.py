@@ -194,6 +194,7 @@ def test_info_says_what_to_install(capsys, no_cupy):
 @pytest.mark.parametrize(
     "arguments", [["inspect", "absent.cu"], ["inspect", "k.cu"], ["compile", "k.cu", "-o", "k.cu"]]
 )
+@pytest.mark.slow
 def test_errors_exit_without_a_traceback(tmp_path, arguments):
     (tmp_path / "k.cu").write_text("not code")
     arguments = [str(tmp_path / word) if word.endswith(".cu") else word for word in arguments]

@@ -10,6 +10,7 @@ import random
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 from support.holding import opened
 from support.kernels import ONE_THREAD, cold_module, mix
 from support.polling import DEADLINE
@@ -229,6 +230,7 @@ async def check(device, streams, program, seen):
         assert (await gpu.download(memory)).tolist() == expected
 
 
+@pytest.mark.slow
 def test_random_programs_match_the_model(device):
     seen = collections.Counter()
     for seed in range(12 if device == "cuda" else 100):

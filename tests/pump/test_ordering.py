@@ -206,6 +206,7 @@ async def test_the_default_pool_fills_up_beside_running_kernels(device):
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.slow
 async def test_128_streams_run_side_by_side(device):
     async with opened(device, max_streams=128) as (gpu, _):
         await check_side_by_side(gpu, 128)

@@ -111,6 +111,7 @@ async def test_closing_wakes_those_who_wait_for_room(device):
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.slow
 async def test_a_gather_of_100_000_fits_by_default(device):
     async with opened(device) as (gpu, _):
         x = await gpu.zeros(1, "int32")
@@ -121,6 +122,7 @@ async def test_a_gather_of_100_000_fits_by_default(device):
 
 
 @pytest.mark.parametrize("megabytes", ["8", "40"])
+@pytest.mark.slow
 def test_running_out_of_host_memory_is_an_error_and_the_runtime_goes_on(megabytes):
     run_scenario("out_of_host_memory", "cpu", megabytes)
 

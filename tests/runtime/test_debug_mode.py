@@ -36,6 +36,7 @@ asyncio.run(main())
 '''
 
 
+@pytest.mark.slow
 def test_a_fault_names_one_kernel_its_arguments_and_its_line(device, tmp_path):
     (script := tmp_path / "main.py").write_text(PROGRAM)
     environment = os.environ | {"AIOGPU_DEBUG": "1", "PYTHONPATH": os.pathsep.join(sys.path)}

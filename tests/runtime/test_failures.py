@@ -254,11 +254,13 @@ each_kind_of_fault = pytest.mark.parametrize(
 
 @each_kind_of_fault
 @pytest.mark.parametrize("which_launch", ["first", "second"])
+@pytest.mark.slow
 def test_a_process_exits_cleanly_after_a_fault(name, how, which_launch):
     assert run_scenario("fault", name, how, which_launch).stdout.endswith("done\n")
 
 
 @each_kind_of_fault
+@pytest.mark.slow
 def test_the_launch_that_faults_in_a_backlog_is_not_taken_for_finished(name, how):
     assert run_scenario("fault_in_a_backlog", name, how).stdout.endswith("done\n")
 

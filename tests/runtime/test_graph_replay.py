@@ -93,6 +93,7 @@ async def test_an_input_may_be_one_of_the_graphs_own_arrays(gpu):
             graph.replay(*inputs, out=out)
 
 
+@pytest.mark.slow
 async def test_a_graph_keeps_its_arrays_and_its_code(gpu):
     module = aiogpu.Module("__global__ void stamp(int* x) { *x = 1; }")
     x = await gpu.zeros(1, "i4")

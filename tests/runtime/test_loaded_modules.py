@@ -156,6 +156,7 @@ def save(path, text):
     os.replace(path.with_name("draft"), path)
 
 
+@pytest.mark.slow
 async def test_watching_follows_the_file_and_its_header_past_a_broken_edit(gpu, tmp_path, caplog):
     pytest.importorskip("watchfiles")
     source, header = tmp_path / "stamp.cu", tmp_path / "number.cuh"
@@ -184,6 +185,7 @@ async def test_watching_follows_the_file_and_its_header_past_a_broken_edit(gpu, 
 
 
 @pytest.mark.parametrize("first", [None, "#error oops"], ids=["missing", "broken"])
+@pytest.mark.slow
 async def test_watching_sees_the_repair_of_a_header_that_is_new(gpu, tmp_path, caplog, first):
     pytest.importorskip("watchfiles")
     source, header = tmp_path / "stamp.cu", tmp_path / "parts" / "number.cuh"

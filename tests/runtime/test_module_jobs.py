@@ -58,6 +58,7 @@ async def test_a_broken_module_is_compiled_once_for_all_who_wait(gpu):
     assert len(compiles) == 1
 
 
+@pytest.mark.slow
 async def test_what_is_cancelled_during_a_compile_leaves_nothing_behind(gpu):
     module, out = aiogpu.Module(storing(1)), await gpu.zeros(1, "i4")
     bound = [module[name].bind((out,), **ONE_THREAD) for name in module]
@@ -103,6 +104,7 @@ async def test_a_cold_batch_runs_the_code_from_before_a_reload(gpu, device, relo
     assert outs[0] == 2
 
 
+@pytest.mark.slow
 def test_modules_load_after_the_main_thread_has_returned(device):
     code = f"""
 import asyncio, threading, numpy as np, aiogpu

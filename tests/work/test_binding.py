@@ -74,6 +74,7 @@ async def received(gpu, type_name, value, size=32):
     return out[:size].tobytes()
 
 
+@pytest.mark.slow
 async def test_every_integer_width_takes_its_whole_range_and_no_more(gpu):
     for name, dtype in INTEGERS.items():
         limits = np.iinfo(dtype)

@@ -128,6 +128,7 @@ async def outcome(gpu, seed, device, by_name):
     return native, ([each.tolist() for each in arrays], [str(each.message) for each in caught])
 
 
+@pytest.mark.slow
 async def test_both_binders_give_the_same_results_errors_and_warnings(gpu):
     await gpu.load(report)
     device, natives, errors = await gpu.empty(64, "i4"), 0, 0

@@ -59,6 +59,7 @@ async def test_any_view_uploads_and_downloads(gpu, sizes):
 
 
 @pytest.mark.parametrize("sizes", SIZES)
+@pytest.mark.slow
 async def test_any_view_is_a_launch_argument(gpu, sizes):
     least, most, rounds = SIZES[sizes]
     for seed in range(rounds):

@@ -30,6 +30,7 @@ async def test_a_foreign_host_array_is_read_and_written_in_place(gpu, wrap):
     np.testing.assert_array_equal(host[5:], [0, 1, -2])
 
 
+@pytest.mark.slow
 def test_pytorch_is_never_imported(device, tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     program = f"""

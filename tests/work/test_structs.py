@@ -94,6 +94,7 @@ async def received(gpu, way, name, value):
     return out[: (await gpu.inspect(kernel)).signature.parameters[0].element_size].tobytes()
 
 
+@pytest.mark.slow
 async def test_the_compiler_tells_an_aggregates_fields_and_takes_any_other_struct(gpu):
     signature = (await gpu.inspect(aiogpu.Module(EVERY)["every"])).signature
     check_fields(signature)
@@ -111,6 +112,7 @@ def test_nvrtc_tells_the_same_fields_and_a_saved_module_keeps_them(standard, tmp
         check_fields(image.entries["every"].signature)
 
 
+@pytest.mark.slow
 async def test_an_array_that_agrees_with_the_fields_or_is_raw_storage_is_taken(gpu):
     shifted = {"names": [*"dabc"], "formats": ["f8", "i4", "f4", "i4"], "offsets": [0, 8, 16, 20]}
     for name, array in [
@@ -203,6 +205,7 @@ async def test_a_struct_by_value_is_checked_in_the_same_way(gpu):
             await received(gpu, "take", name, value)
 
 
+@pytest.mark.slow
 async def test_a_tensors_8_bit_format_is_told_apart(gpu):
     torch = pytest.importorskip("torch")
     where = "cpu" if gpu.device == "cpu" else "cuda"

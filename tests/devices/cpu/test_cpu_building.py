@@ -74,6 +74,7 @@ def test_globals_are_found_by_name_and_private_to_a_program():
     assert [first.symbol(name) for name in ("sum", "store", "stdout", "a\0b")] == [None] * 4
 
 
+@pytest.mark.slow
 def test_code_stays_loaded_only_while_a_function_is_held():
     def mapping():
         gc.collect()
@@ -170,6 +171,7 @@ def test_unusable_compiler(monkeypatch, compiler, message):
         load(GLOBALS)
 
 
+@pytest.mark.slow
 def test_cache_notices_every_input(monkeypatch, tmp_path):
     load(GLOBALS, "store")  # so that the executor's build is not counted
     log, wrapper = tmp_path / "log", tmp_path / "my c++"
@@ -195,6 +197,7 @@ def test_cache_notices_every_input(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("path", sorted(KERNELS.glob("*.cu")), ids=lambda path: path.name)
+@pytest.mark.slow
 def test_nvrtc_accepts_the_same_kernels(path):
     pytest.importorskip("cupy")
     source = Source(path.name, path.read_text())

@@ -25,6 +25,7 @@ def every_pair(values, dtype):
 
 
 @pytest.mark.anyio
+@pytest.mark.slow
 async def test_constants(gpu):
     out, single = np.zeros(10), np.finfo("f4")
     await gpu.launch(MODULE["constants"], (out,), **ONE_THREAD)
@@ -79,6 +80,7 @@ async def test_a_tile_reduces_a_struct_and_scans(gpu):
 
 
 @pytest.mark.parametrize("standard", ["c++14", "c++17", "c++20"])
+@pytest.mark.slow
 def test_a_compile_error_comes_with_no_noise_from_the_headers(standard):
     headers = [path.relative_to(INCLUDE) for path in INCLUDE.rglob("*") if path.is_file()]
     text = "".join(f"#include <{each}>\n" for each in headers if "aiogpu" not in str(each))

@@ -32,6 +32,7 @@ def test_every_narrow_float_widens_exactly(numbers):
         np.testing.assert_array_equal(out[:, 1], (bits.astype("u4") << 16).view("f4"))
 
 
+@pytest.mark.slow
 def test_rounding_to_narrow_floats(numbers):
     # Every tie of both formats, and its neighbours.
     bits = ((np.arange(1 << 20)[:, None] << 12) + np.array([-1, 0, 1])).astype("u4").ravel()

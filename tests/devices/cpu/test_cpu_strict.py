@@ -146,6 +146,7 @@ async def test_an_element_is_no_scalar_argument(gpu):
         await gpu.launch(put, (x, x[1]), **ONE_THREAD)
 
 
+@pytest.mark.slow
 async def test_the_ops_take_these_arrays():
     async with aiogpu.Runtime("cpu:strict") as gpu:
         a = await gpu.upload(np.eye(2, dtype="f4") * 3)
