@@ -57,6 +57,16 @@ std::pair<Batch*, int> least_busy(CapturedFunction& function) {
 
 }  // namespace
 
+// A function and the graph sets that have calls own each other, and a halt leaves them so.
+Scheduler::~Scheduler() {
+  for (Operation* each = dependencies_.oldest(); each; each = each->newer) {
+    if (!each->work.graphs) continue;
+    CapturedFunction& function = *each->work.graphs->function;
+    function.waiting.clear();
+    for (Batch& batch : function.batches) batch.set.reset();
+  }
+}
+
 void Scheduler::join(Operation& call) {
   const std::shared_ptr<GraphSet>& set = call.work.graphs;
   auto& waiting = set->function->waiting;

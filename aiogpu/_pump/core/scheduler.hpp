@@ -59,6 +59,8 @@ class Scheduler {
   explicit Scheduler(std::size_t max_streams, bool serial = false)
       : lanes_(max_streams), serial_(serial), call_grants_left_(std::max(max_streams, kMaxDepth)) {}
 
+  ~Scheduler();  // in joining.cpp
+
   void set_resident_threads(std::uint64_t count) { large_.resident_threads = count; }
 
   // For the client. `submit` and `amend` swap in the work, leaving empty buffers.

@@ -26,6 +26,8 @@ class Client {
     options_.timed = load_.one_in(4);
     options_.watchdog = kMillisecond;
     pump_ = std::make_shared<Pump>(options_);
+    // So few that every launch counts as large.
+    if (seed % 4 == 1) pump_->with_scheduler([](Scheduler& each) { each.set_resident_threads(2); });
     CHECK(device_->real->create_stream(kNormal, external_stream_) == kOk);
   }
 
@@ -77,7 +79,16 @@ class Client {
     if (load_.one_in(300)) {
       for (int i = 0; i < 40; ++i) cancel(recent());
     }
+    if (load_.one_in(150)) pause();
     if (!chores_.empty() && load_.one_in(6)) do_chore();
+  }
+
+  void pause() {
+    pump_->with_scheduler(std::mem_fn(&Scheduler::pause));
+    chores_.push_back([this] {
+      tally_["paused"] += pump_->with_scheduler(std::mem_fn(&Scheduler::has_paused));
+      pump_->with_scheduler(std::mem_fn(&Scheduler::unpause));
+    });
   }
 
   Job& recent() {
@@ -99,6 +110,10 @@ class Client {
     submission.work = load_.work_for(job, submission.held);
     submission.client = static_cast<ClientRecord*>(&job);
     submission.priority = load_.one_in(4) ? static_cast<Priority>(load_.below(3)) : kNormal;
+    if (seed_ % 2 && load_.one_in(2)) {
+      job.tag = std::make_shared<const std::string>(1, 'a' + load_.below(3));
+    }
+    submission.tag = job.tag.get();
     if (job.leased) submission.lease = lease_->ref;
     while (!plain && load_.one_in(10)) add_need(job, recent(), submission);
     if (!plain && chained_ && load_.jobs.size() > 1 && load_.one_in(3)) {
