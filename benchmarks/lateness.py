@@ -12,6 +12,7 @@ import time
 import cupy
 import cupyx
 import numpy as np
+from cuda.bindings import driver
 
 import aiogpu
 from benchmarks import harness, kernels, peers
@@ -77,13 +78,13 @@ class GraphByHand:
     def __init__(self):
         self._stream, self._poll = peers.make_streams(1)[0], peers.polling(0)
         self._host, self._device = cupyx.zeros_pinned(2, "i8"), cupy.zeros(2, "i8")
-        host, device = self._host.ctypes.data, self._device.data
+        host, device = self._host.ctypes.data, self._device.data.ptr
         cupy.cuda.Device().synchronize()
         with self._stream as stream:
             stream.begin_capture()
-            device.copy_from_host_async(host, 8, stream)
+            driver.cuMemcpyAsync(device, host, 8, stream.ptr)  # CuPy refuses to capture these
             spin_for((1,), (1,), (self._device[:1], self._device[1:]))
-            (device + 8).copy_to_host_async(host + 8, 8, stream)
+            driver.cuMemcpyAsync(host + 8, device + 8, 8, stream.ptr)
             self._graph = stream.end_capture()
 
     async def spin(self, nanoseconds):

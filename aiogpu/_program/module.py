@@ -21,7 +21,7 @@ from aiogpu._program.text import reading
 from aiogpu._program.text.files import MAX_BINARY_BYTES, read_file, write_output
 from aiogpu._program.text.reading import StrPath
 from aiogpu._program.variants import Variant
-from aiogpu._pump import bind_as_is
+from aiogpu._pump import bind_as_is, register_bind
 
 Dimensions = int | Sequence[int] | None
 GridFunction = Callable[[dict[str, Any]], Dimensions]
@@ -259,7 +259,7 @@ class Kernel:
         if cooperative is not False or cluster is not None:
             kernel = self._with_attributes(cooperative, cluster)
             return kernel.bind(args, size=size, grid=grid, block=block, shared_mem=shared_mem)
-        bound = bind_as_is(BoundKernel, PASSED_AS_IS, self, args, size, grid, block, shared_mem)
+        bound: BoundKernel | None = bind_as_is(self, args, size, grid, block, shared_mem)
         if bound is not None:
             return bound
         size, grid, block = map(copy_value, (size, grid, block))
@@ -307,6 +307,9 @@ class BoundKernel(NamedTuple):
     grid: Dimensions | GridFunction = None
     block: Dimensions = None
     shared_mem: int = 0
+
+
+register_bind(Kernel.bind, BoundKernel, PASSED_AS_IS)
 
 
 def _absolute(path: StrPath) -> str:

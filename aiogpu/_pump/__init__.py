@@ -30,6 +30,7 @@ from aiogpu._pump._native import (
     fingerprint,
     is_cuda_fault,
     register_arg,
+    register_bind,
     set_rows,
 )
 
@@ -63,5 +64,6 @@ __all__ = [
     "fingerprint",
     "is_cuda_fault",
     "register_arg",
+    "register_bind",
     "set_rows",
 ]

@@ -1,7 +1,7 @@
 import enum
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from aiogpu._program.function import Function
 
@@ -11,7 +11,6 @@ CALL_STREAM: int
 STAGING_BYTES: int
 current_tag: ContextVar[Tag | None]
 
-_T = TypeVar("_T")
 _Triple = tuple[int, int, int]
 _External = tuple[tuple[int, bool, object], ...]
 _State = Literal["queued", "running", "finished", "dropped", "failed"]
@@ -66,8 +65,11 @@ class Verdict(enum.Enum):
 
 class Streams: ...
 
-def bind_as_is(bound_type: type[_T], types: set[type], /, *fields: object) -> _T | None:
-    """The fields as that tuple class, or None if a value or a dimension has none of the types."""
+def register_bind(method: object, bound_type: type, types: set[type], /) -> None:
+    """Have native code answer the usual calls of `Kernel.bind`."""
+
+def bind_as_is(*fields: object) -> Any:
+    """A `BoundKernel`, or None if a value or a dimension has none of the registered types."""
 
 def fingerprint(named: dict[str, Any], passed: frozenset[str], /) -> bytes | None:
     """Equal for arguments that Triton treats alike. Those not in `passed` must be the same."""

@@ -1,6 +1,7 @@
 #include "arguments.hpp"
 
 #include <cstdlib>
+#include <utility>
 
 namespace aiogpu {
 namespace {
@@ -73,28 +74,55 @@ void measure(ArrayView& view, std::size_t item_size, int rank, Axis axis) {
   view.bytes = view.count * item_size;
 }
 
+// Reads an extension type's attribute without looking it up each time, which takes far longer.
+class Getter {
+ public:
+  explicit Getter(const char* name) : name_(intern(name)) {}
+
+  // Null if there is no such attribute.
+  nb::object operator()(nb::handle object) {
+    if (!object.type().is(type_)) learn(object.type());
+    if (!definition_) return attribute(object, name_);
+    PyObject* const value = definition_->get(object.ptr(), definition_->closure);
+    if (!value) PyErr_Clear();
+    return nb::steal(value);
+  }
+
+ private:
+  void learn(nb::handle type) {
+    const nb::object found = attribute(type, name_);
+    const bool is_native = found && Py_IS_TYPE(found.ptr(), &PyGetSetDescr_Type);
+    definition_ =
+        is_native ? reinterpret_cast<PyGetSetDescrObject*>(found.ptr())->d_getset : nullptr;
+    std::exchange(type_, type.inc_ref()).dec_ref();
+  }
+
+  PyObject* const name_;
+  nb::handle type_;  // owned, but never released at exit
+  const PyGetSetDef* definition_ = nullptr;
+};
+
 using CountAndStep = std::pair<std::int64_t, std::int64_t>;
 
 bool read_cupy(nb::handle array, int ordinal, std::size_t item_size, bool with_shape,
                ArrayView& view) {
-  static PyObject *const kContiguous = intern("_c_contiguous"), *const kData = intern("data"),
-                         *const kPointer = intern("ptr"), *const kDevice = intern("device_id"),
-                         *const kSize = intern("size"), *const kItemSize = intern("itemsize"),
-                         *const kShape = intern("shape"), *const kStrides = intern("strides");
-  const nb::object data = attribute(array, kData);
+  static Getter is_contiguous("_c_contiguous"), data_of("data"), pointer_of("ptr"),
+      device_of("device_id"), size_of("size"), item_size_of("itemsize"), shape_of("shape"),
+      strides_of("strides");
+  const nb::object data = data_of(array);
   std::uint64_t device;
-  if (!data || !read_count(attribute(data, kDevice), device) ||
-      static_cast<int>(device) != ordinal || !read_count(attribute(data, kPointer), view.address) ||
-      (!item_size && !read_count(attribute(array, kItemSize), item_size))) {
+  if (!data || !read_count(device_of(data), device) || static_cast<int>(device) != ordinal ||
+      !read_count(pointer_of(data), view.address) ||
+      (!item_size && !read_count(item_size_of(array), item_size))) {
     return false;
   }
-  if (!with_shape && attribute(array, kContiguous).ptr() == Py_True) {
-    if (!read_count(attribute(array, kSize), view.count)) return false;
+  if (!with_shape && is_contiguous(array).ptr() == Py_True) {
+    if (!read_count(size_of(array), view.count)) return false;
     view.bytes = view.count * item_size;
     view.extent = {view.address, view.bytes};
     return true;
   }
-  const nb::object shape = attribute(array, kShape), strides = attribute(array, kStrides);
+  const nb::object shape = shape_of(array), strides = strides_of(array);
   if (!shape || !strides) return false;
   measure(view, item_size, PyTuple_GET_SIZE(shape.ptr()), [&](int i) {
     return CountAndStep{PyLong_AsLongLong(PyTuple_GET_ITEM(shape.ptr(), i)),
@@ -154,11 +182,11 @@ bool read_tensor(nb::handle value, int ordinal, const ElementType& element, Arra
 
 bool read_array(nb::handle value, const ArrayTypes& types, const ElementType& element,
                 bool with_shape, ArrayView& view) {
-  static PyObject* const kDtype = intern("dtype");
+  static Getter dtype_of[] = {Getter("dtype"), Getter("dtype")};  // of host and device arrays
   view.on_device = value.type().is(types.device);
   bool read;
   if (view.on_device || value.type().is(types.host)) {
-    if (element.size && !attribute(value, kDtype).is(element.dtype)) return false;
+    if (element.size && !dtype_of[view.on_device](value).is(element.dtype)) return false;
     view.owner = nb::borrow(value);
     read = view.on_device && types.ordinal >= 0
                ? read_cupy(value, types.ordinal, element.size, with_shape, view)

@@ -84,27 +84,29 @@ void register_arg(nb::type_object type) {
   arg_type->tp_vectorcall = make_arg;  // which subclasses do not inherit
 }
 
-bool has_type_in(PyObject* types, PyObject* value) {
+// Set once, by `register_bind`.
+PyTypeObject* bound_type;
+PyObject* types_passed_as_is;
+vectorcallfunc bind_in_python;
+
+bool is_passed_as_is(PyObject* value) {
   if (is_arg(value)) {
     const nb::object inner = attribute(value, field_names[kValue]);
-    return inner && !is_arg(inner) && has_type_in(types, inner.ptr());
+    return inner && !is_arg(inner) && is_passed_as_is(inner.ptr());
   }
   return value == Py_None || PyLong_CheckExact(value) ||
-         PySet_Contains(types, reinterpret_cast<PyObject*>(Py_TYPE(value))) == 1;
+         PySet_Contains(types_passed_as_is, reinterpret_cast<PyObject*>(Py_TYPE(value))) == 1;
 }
 
 // Not bound through nanobind, whose dispatch would take longer than the work.
-PyObject* bind_as_is(PyObject*, PyObject* const* given, Py_ssize_t count) {
-  if (count != 2 + kBoundKernelFields || !PyType_Check(given[0]) || !PySet_Check(given[1])) {
-    return PyErr_Format(PyExc_TypeError, "expected a tuple class, a set and the class's fields");
-  }
-  auto* const bound_type = reinterpret_cast<PyTypeObject*>(given[0]);
-  PyObject* const* const fields = given + 2;
+PyObject* bind_as_is(PyObject*, PyObject* const* fields, Py_ssize_t count) {
+  if (count != kBoundKernelFields) return PyErr_Format(PyExc_TypeError, "expected every field");
   PyObject* const args = fields[1];
-  const auto as_is = [&](PyObject* value) { return has_type_in(given[1], value); };
-  if (!PyTuple_CheckExact(args) || !std::all_of(fields + 2, fields + 5, as_is)) Py_RETURN_NONE;
+  if (!PyTuple_CheckExact(args) || !std::all_of(fields + 2, fields + 5, is_passed_as_is)) {
+    Py_RETURN_NONE;
+  }
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(args); ++i) {
-    if (!as_is(PyTuple_GET_ITEM(args, i))) Py_RETURN_NONE;
+    if (!is_passed_as_is(PyTuple_GET_ITEM(args, i))) Py_RETURN_NONE;
   }
 
   PyObject* bound = bound_type->tp_alloc(bound_type, kBoundKernelFields);
@@ -115,6 +117,34 @@ PyObject* bind_as_is(PyObject*, PyObject* const* given, Py_ssize_t count) {
   reinterpret_cast<PyTupleObject*>(bound)->ob_hash = -1;  // not worked out yet
 #endif
   return bound;
+}
+
+// Answers a call of `Kernel.bind` without running its Python, which would take twice as long.
+[[maybe_unused]] PyObject* bind(PyObject* method, PyObject* const* given, std::size_t flags,
+                                PyObject* keywords) {
+  static PyObject* const kKeywords[] = {intern("size"), intern("grid"), intern("block"),
+                                        intern("shared_mem")};
+  static PyObject* const kZero = PyLong_FromLong(0);
+  if (PyVectorcall_NARGS(flags) != 2) return bind_in_python(method, given, flags, keywords);
+  PyObject* fields[kBoundKernelFields] = {given[0], given[1], Py_None, Py_None, Py_None, kZero};
+  for (Py_ssize_t i = 0; keywords && i < PyTuple_GET_SIZE(keywords); ++i) {
+    const auto name = std::find(kKeywords, std::end(kKeywords), PyTuple_GET_ITEM(keywords, i));
+    if (name == std::end(kKeywords)) return bind_in_python(method, given, flags, keywords);
+    fields[2 + (name - kKeywords)] = given[2 + i];
+  }
+  PyObject* const bound = bind_as_is(nullptr, fields, kBoundKernelFields);
+  if (bound != Py_None) return bound;
+  Py_DECREF(bound);
+  return bind_in_python(method, given, flags, keywords);
+}
+
+void register_bind([[maybe_unused]] nb::handle method, nb::type_object type, nb::set types) {
+  bound_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
+  types_passed_as_is = types.release().ptr();
+#if PY_VERSION_HEX >= 0x030c0000  // before this, a Python function always runs its Python
+  bind_in_python = PyVectorcall_Function(method.ptr());
+  PyFunction_SetVectorcall(reinterpret_cast<PyFunctionObject*>(method.ptr()), bind);
+#endif
 }
 
 }  // namespace
@@ -136,6 +166,7 @@ void define_fingerprint(nb::module_& module);
 void define_bound(nb::module_& module) {
   define_fingerprint(module);
   module.def("register_arg", register_arg);
+  module.def("register_bind", register_bind);
   static PyMethodDef functions[] = {
       {"bind_as_is", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(bind_as_is)),
        METH_FASTCALL, nullptr},

@@ -11,7 +11,10 @@ namespace {
 
 constexpr std::uint64_t kWarp = 32;
 
-std::uint64_t divide_up(std::uint64_t a, std::uint64_t b) { return a / b + (a % b != 0); }
+// Most axes are 1, and a division is slow.
+std::uint64_t divide_up(std::uint64_t a, std::uint64_t b) {
+  return a <= b ? a > 0 : (a - 1) / b + 1;
+}
 
 // Rows of a whole warp keep accesses coalesced; the other axes share what threads are left.
 Dimensions choose_block(const Dimensions& size, const Limits& limits) {
