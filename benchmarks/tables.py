@@ -424,7 +424,6 @@ def models(figures):
 
 def model_servers(figures):
     rows = {
-        "httptools": "**aiogpu** behind httptools",
         "granian": "**aiogpu** behind Granian",
         "uvicorn": "**aiogpu** behind uvicorn and `GpuMiddleware`",
         "mosec": "mosec",

@@ -21,10 +21,10 @@ from benchmarks.model_servers.protocol import PATH, Expected
 from benchmarks.service import load
 from benchmarks.service.__main__ import fetch
 
-SERVERS = ("httptools", "granian", "uvicorn", "mosec", "litserve")
+SERVERS = ("granian", "uvicorn", "mosec", "litserve")
 CONNECTIONS = {"alone": 1, "crowd": 256}
 GENERATORS = 6
-ROUNDS, SECONDS = 3, 0.6
+ROUNDS, SECONDS = 3, 0.5
 SECONDS_TO_CONNECT, SECONDS_TO_START = 0.1, 120
 
 
@@ -72,7 +72,7 @@ def make_exchanges():
 
 
 def run_once(pool, server, exchanges, connections):
-    scripts = [exchanges[index::256] for index in range(connections)]
+    scripts = [exchanges[index :: CONNECTIONS["crowd"]] for index in range(connections)]
     with server.running() as processes:
         start = load.clock() + SECONDS_TO_CONNECT + load.WARM_UP
         end = start + SECONDS

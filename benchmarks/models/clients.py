@@ -9,7 +9,7 @@ import time
 
 from benchmarks import harness
 
-ROUNDS, SECONDS = 3, 0.4
+ROUNDS, SECONDS = 3, 0.3
 
 
 async def load(call, requests, clients, seconds):
