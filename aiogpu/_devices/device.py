@@ -96,8 +96,13 @@ class Device(Protocol):
     def drops_freely(self, value: object) -> bool:
         """Whether dropping the last reference to `value` is known not to block."""
 
-    def using_stream(self, stream: int, *, may_block: bool = True) -> AbstractContextManager[None]:
-        """Makes one of our streams the current one, for a call of library code."""
+    def using_stream(
+        self, stream: int, *, may_block: bool = True, restore: bool = True
+    ) -> AbstractContextManager[None]:
+        """Makes one of our streams the current one, for a call of library code.
+
+        A thread that makes nothing but such calls need not `restore` the stream that it had.
+        """
 
     def is_capturing(self, stream: int) -> bool:
         """Whether a call is capturing a graph there, which would swallow another call's work.

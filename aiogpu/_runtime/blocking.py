@@ -60,9 +60,9 @@ class BlockDetector:
         return True
 
 
-def call_users_function(function: Callable[[], object]) -> object:
+def call_users_function(function: Callable[..., object], args: tuple[object, ...]) -> object:
     """Marks where aiogpu's own frames end, also if the function is not written in Python."""
-    return function()
+    return function(*args)
 
 
 def _site_of(thread: threading.Thread) -> _Site | None:

@@ -18,7 +18,7 @@ Job = Callable[[], object]
 """Must not raise."""
 
 # Each look at the running calls takes the GIL from them, so it is seldom unless they do block.
-_SHORTEST_PAUSE, _FIRST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.002, 0.008
+_SHORTEST_PAUSE, _FIRST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.002, 0.016
 
 
 class _Caller(threading.Thread):

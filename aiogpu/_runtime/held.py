@@ -45,7 +45,10 @@ class Held:
 
     def on_grant(self, step: Callable[[int], object]) -> None:
         """Run `step` with the handle of the stream that the pump grants."""
-        self.ticket.on_grant = functools.partial(self.run, step)
+        if self.ticket.granted:
+            self.run(step, 0)
+        else:
+            self.ticket.on_grant = functools.partial(self.run, step)
 
     def in_worker(
         self, workers: Workers, job: Callable[[], T], then: Callable[[T], None], key: object = None

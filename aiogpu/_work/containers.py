@@ -5,13 +5,13 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-_SCALARS: frozenset[type] = frozenset({bool, complex, float, int, str, type(None)})
+SCALARS: frozenset[type] = frozenset({bool, complex, float, int, str, type(None)})
 _ONLY_NONE: frozenset[type] = frozenset({type(None)})
 
 
 def map_leaves(value: Any, convert: Callable[[Any], Any], *, skip_scalars: bool = True) -> Any:
     """Convert what is inside, except None. A container that does not change is not copied."""
-    return _map(value, convert, _SCALARS if skip_scalars else _ONLY_NONE, set())
+    return _map(value, convert, SCALARS if skip_scalars else _ONLY_NONE, set())
 
 
 def _map(

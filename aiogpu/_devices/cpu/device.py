@@ -151,7 +151,9 @@ class CpuDevice:
     def drops_freely(self, value: object) -> bool:
         return True
 
-    def using_stream(self, stream: int, *, may_block: bool = True) -> AbstractContextManager[None]:
+    def using_stream(
+        self, stream: int, *, may_block: bool = True, restore: bool = True
+    ) -> AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     def is_capturing(self, stream: int) -> bool:

@@ -14,6 +14,7 @@ from aiogpu import _pump
 from aiogpu._devices.cuda.selection import Selector
 from aiogpu._devices.cuda.streams import imported
 from aiogpu._devices.device import CAPTURE_POLL
+from aiogpu._third_party.torch_internals import raw_stream_getter
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +60,7 @@ class CurrentStreams:
         return bool(self._users[stream] and self._in_cupy(stream).is_capturing())
 
     @contextlib.contextmanager
-    def using(self, stream: int, *, may_block: bool = True) -> Iterator[None]:
+    def using(self, stream: int, *, may_block: bool = True, restore: bool = True) -> Iterator[None]:
         with self._selector.selected():
             self._selector.prepare_thread()
             while may_block and self.is_capturing(stream):
@@ -68,10 +69,8 @@ class CurrentStreams:
             self._users[stream].append(None)
             try:
                 if (torch := self._torch(may_start=may_block)) is not None:
-                    if stream not in self._in_torch:
-                        self._in_torch[stream] = torch.cuda.ExternalStream(stream, self._ordinal)
-                    torch_before = torch.cuda.current_stream(self._ordinal)
-                    torch.cuda.set_stream(self._in_torch[stream])
+                    torch_before = torch.cuda.current_stream(self._ordinal) if restore else None
+                    self._set_in_torch(torch, stream)
                 with self._in_cupy(stream), _OrderFrees(stream, self._precede_default_stream):
                     yield
             finally:
@@ -80,6 +79,13 @@ class CurrentStreams:
                 cupy_before.use()
                 if torch_before is not None:
                     torch.cuda.set_stream(torch_before)
+
+    def _set_in_torch(self, torch: Any, stream: int) -> None:
+        if stream not in self._in_torch:
+            torch.cuda.init()
+            self._in_torch[stream] = torch.cuda.ExternalStream(stream, self._ordinal)
+        if raw_stream_getter(torch)(self._ordinal) != stream:
+            torch.cuda.set_stream(self._in_torch[stream])
 
     @staticmethod
     def _wrap_for_cupy(stream: int) -> Any:

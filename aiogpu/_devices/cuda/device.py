@@ -105,8 +105,10 @@ class CudaDevice:
         harmless = (pooled, np.ndarray, np.generic, bytes, _pump.Plan, Kernel)
         return isinstance(value, harmless)
 
-    def using_stream(self, stream: int, *, may_block: bool = True) -> AbstractContextManager[None]:
-        return self._current.using(stream, may_block=may_block)
+    def using_stream(
+        self, stream: int, *, may_block: bool = True, restore: bool = True
+    ) -> AbstractContextManager[None]:
+        return self._current.using(stream, may_block=may_block, restore=restore)
 
     def is_capturing(self, stream: int) -> bool:
         return self._current.is_capturing(stream)

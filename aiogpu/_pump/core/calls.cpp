@@ -45,6 +45,26 @@ Operation* Scheduler::start_call(Ref ref) {
   return start(*call, call->leased_lane ? *call->leased_lane : lanes_.take_for_call());
 }
 
+// A call needs nothing of the pump's threads before it begins, so this spares it a turn of the
+// loop.
+bool Pump::post_call() {
+  Inbox::Entry& entry = *inbox_.draft();
+  const void* record = entry.client;
+  entry.submitted_at = now();
+  const Visit visit(*this);
+  inbox_.post();
+  admit(true);
+  // It must not overtake an earlier grant that is still on its way.
+  auto& news = scheduler_.notifications;
+  if (news.size() != 1 || outbox.has_messages() || news.front().kind != Notification::kGranted ||
+      news.front().operation->client != record) {
+    return false;
+  }
+  news.clear();
+  lead_awake_until_ = std::max(lead_awake_until_, now() + kCallLinger);
+  return true;
+}
+
 bool Pump::begin_call(const ClientRecord& record) {
   Operation* call = with_scheduler([&](Scheduler& scheduler) {
     lead_awake_until_ = std::max(lead_awake_until_, now() + kCallLinger);

@@ -45,6 +45,8 @@ class Pump : public std::enable_shared_from_this<Pump> {
   Inbox::Entry& draft();
   // Returns whether the lead had to be woken.
   bool post();
+  // In place of `post`, for a call. True if it is granted at once, and then no message says so.
+  bool post_call();
   // Has the lead awake for this long, so that it need not be woken for work that is on its way.
   void keep_awake(Nanoseconds duration);
 

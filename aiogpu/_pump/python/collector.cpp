@@ -14,6 +14,19 @@ void find_last_references(PyObject* object, nb::list& last_references) {
   if (!object || Py_REFCNT(object) > 1 || PyLong_CheckExact(object) || PyFloat_CheckExact(object)) {
     return;
   }
+  if (PyCell_Check(object)) return find_last_references(PyCell_GET(object), last_references);
+  if (PyMethod_Check(object)) {
+    find_last_references(PyMethod_GET_FUNCTION(object), last_references);
+    return find_last_references(PyMethod_GET_SELF(object), last_references);
+  }
+  if (PyFunction_Check(object)) {
+    const auto& function = *reinterpret_cast<PyFunctionObject*>(object);
+    for (PyObject* part : {function.func_closure, function.func_defaults, function.func_kwdefaults,
+                           function.func_dict, function.func_globals}) {
+      find_last_references(part, last_references);
+    }
+    return;
+  }
   if (!PyTuple_Check(object) && !PyList_CheckExact(object))
     return last_references.append(nb::handle(object));
   for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); ++i) {

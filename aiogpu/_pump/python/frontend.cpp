@@ -127,7 +127,7 @@ nb::object Frontend::post(Inbox::Entry& entry, nb::handle keep, nb::handle plan,
   static PyObject* const kTicket = intern("_ticket");
   Tag tag = current_tag();
   entry.tag = tag.get();
-  const bool held = entry.held;
+  const bool held = entry.held, is_call = entry.work.kind == WorkKind::kCall;
   const auto spin_time = held ? std::nullopt : spinner.time_for(entry.work);
 
   const nb::object handle = nb::inst_alloc(nb::type<Ticket>());
@@ -143,12 +143,14 @@ nb::object Frontend::post(Inbox::Entry& entry, nb::handle keep, nb::handle plan,
   shared->pending.add(ticket);
   entry.client = static_cast<ClientRecord*>(&ticket);
   // First, so that the device works while we make the future.
-  const bool pump_slept = pump().post();
+  const bool pump_slept = !is_call && pump().post();
+  if (is_call) ticket.granted = pump().post_call();
 
   const bool spins = spin_time && spinner.future_maker();
   const nb::object future = call(spins ? spinner.future_maker() : nb::handle(new_future_));
   if (PyObject_SetAttr(future.ptr(), kTicket, handle.ptr())) throw nb::python_error();
   ticket.future = future;
+  if (ticket.granted) spinner.note_call();
   if (!held) spinner.note_submission(spin_time, pump_slept);
   return future;
 }

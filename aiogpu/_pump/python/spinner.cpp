@@ -58,6 +58,13 @@ void Spinner::note_resumption() {
   if (schedule_turn_ && shared_.pending.count <= 1) note_submission(0, true);
 }
 
+// A lone call is often short. Its thread needs the GIL, so the loop spins for it in one piece.
+void Spinner::note_call() {
+  if (!new_future_ || shared_.pending.count > 1) return;
+  due_ = call_due_ = now() + kLongestSpin;
+  schedule_turn();
+}
+
 void Spinner::each_turn() {
   turn_scheduled_ = false;
   if (!schedule_turn_ || shared_.inherited()) return;
@@ -65,7 +72,7 @@ void Spinner::each_turn() {
     const Nanoseconds time = now();
     // Short turns need no following, and two runtimes would keep each other's callback going.
     const bool long_turn = time - turn_scheduled_at_ > kLongTurn;
-    spin_until(ready_callbacks() > 0 ? 0 : time + kMargin);
+    spin_until(ready_callbacks() > 0 ? 0 : std::max(time + kMargin, call_due_));
     if (shared_.pending.count > 0 && has_little_in_flight() &&
         (always_ || now() < due_ || (long_turn && should_follow_busy_loop()))) {
       schedule_turn();

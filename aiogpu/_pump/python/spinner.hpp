@@ -26,6 +26,7 @@ class Spinner {
   std::optional<Nanoseconds> time_for(const Work& work) const;
   void note_submission(std::optional<Nanoseconds> spin_time, bool pump_slept);
   void note_resumption();
+  void note_call();
   // Null if there is none.
   nb::handle future_maker() const { return new_future_; }
 
@@ -47,6 +48,7 @@ class Spinner {
   bool turn_scheduled_ = false;
   Nanoseconds turn_scheduled_at_ = 0;
   Nanoseconds due_ = 0;
+  Nanoseconds call_due_ = 0;
 };
 
 void define_spinner(nb::module_& module);

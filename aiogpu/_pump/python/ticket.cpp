@@ -62,6 +62,7 @@ void define_ticket(nb::module_& module) {
                      return nb::make_tuple(name_of(p.state), p.submitted_at, p.started_at,
                                            p.settled_at, p.device_time, p.lane);
                    })
+      .def_ro("granted", &Ticket::granted)
       .def_ro("reaped", &Ticket::reaped)
       .def_prop_ro("cause", [](const Ticket& ticket) { return ticket.failure.cause; })
       .def_prop_ro("status", [](const Ticket& ticket) { return ticket.failure.status; })

@@ -38,6 +38,7 @@ struct Ticket : ClientRecord {
   nb::object on_grant;
   nb::object listeners;
 
+  bool granted = false;  // as it was submitted, so no message will say so
   bool counted = false;
   bool cancel_requested = false;
   bool internal = false;
