@@ -13,7 +13,7 @@ from benchmarks import harness
 from benchmarks.models import workloads
 
 TASKS = 64
-ROUNDS = 3
+ROUNDS = 7
 
 
 async def one_add(gpu, executor):

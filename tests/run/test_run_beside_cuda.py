@@ -94,11 +94,11 @@ async def test_a_function_that_raises_in_its_own_capture_fails_alone(
                 cp.cuda.runtime.streamSynchronize(stream.ptr)
         raise KeyError("mine")
 
-    x = await gpu.zeros(1, "i4")
+    x, run = await gpu.zeros(1, "i4"), getattr(gpu, method)
     await ordinary_work(gpu, x, 1)
-    before = [gpu.run(cp.full, 1, value) for value in range(4)]
-    failing = getattr(gpu, method)(fail)
-    after = [gpu.run(cp.full, 1, value) for value in range(4, 8)]
+    before = [run(cp.full, 1, value) for value in range(4)]
+    failing = run(fail)
+    after = [run(cp.full, 1, value) for value in range(4, 8)]
     with pytest.raises(KeyError, match="mine"):
         await failing
     assert [int(each[0]) for each in await results_of(before + after)] == [*range(8)]

@@ -153,12 +153,11 @@ async def test_temporaries_that_never_coexist_share_their_memory(gpu, cp):
 
 
 async def test_a_warm_up_leaves_its_plan_for_later_calls(gpu, cp):
-    def misses_after(x):
+    def plans_after(x):
         cp.fft.fft(x)
-        cache = cp.fft.config.get_plan_cache()
-        return id(cache), cache.misses
+        return [id(node.plan) for _, node in cp.fft.config.get_plan_cache()]
 
     x = await gpu.zeros(3 << 10, "c8")
     await results_of(gpu.run(time.sleep, 0.05) for _ in range(8))  # which adds threads
-    warm = await gpu.run(misses_after, x)
-    assert [await gpu.run(misses_after, x) for _ in range(20)] == [warm] * 20
+    warm = await gpu.run(plans_after, x)
+    assert [await gpu.run(plans_after, x) for _ in range(20)] == [warm] * 20

@@ -12,6 +12,7 @@ from support.polling import DEADLINE, until
 from support.tasks import results_of
 
 import aiogpu
+from aiogpu._devices.cpu.device import CpuDevice
 
 pytestmark = pytest.mark.anyio
 
@@ -80,3 +81,39 @@ async def test_arguments_are_released_without_the_garbage_collector(gpu, busy, m
             await until(lambda: all(each() is None for each in references))
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("holder", ["argument", "closure", "default", "method", "nothing"])
+async def test_only_what_may_block_is_dropped_on_another_thread(gpu, monkeypatch, holder):
+    class Memory:
+        def use(self, *_):
+            pass
+
+    def submit(memory, x):
+        if holder == "closure":
+            return gpu.run(lambda x: memory.use(), x)
+        if holder == "default":
+            return gpu.run(lambda x, memory=memory: None, x)
+        if holder == "nothing":
+            return gpu.run(lambda x, by: None, x, 0.5 * len(x))
+        return gpu.run(memory.use, x) if holder == "method" else gpu.run(len, [memory, x])
+
+    x, memory, threads, asked = await gpu.zeros(1), Memory(), [], []
+    await gpu.drain()
+    monkeypatch.setattr(gpu._engine.device, "drops_freely", asked.append)
+    weakref.finalize(memory, lambda: threads.append(threading.current_thread()))
+    future = submit(memory, x)
+    del memory
+    await future
+    await until(lambda: threads)
+    is_held = holder != "nothing"
+    assert (bool(asked), threads != [threading.current_thread()]) == (is_held, is_held)
+
+
+async def test_timers_fire_beside_a_tight_loop_of_calls(device, monkeypatch):
+    monkeypatch.setattr(CpuDevice, "cores_to_spin", 1)
+    async with aiogpu.Runtime(device) as gpu:
+        with anyio.move_on_after(0.05) as scope:
+            for number in range(100_000):
+                assert await gpu.run(abs, -number) == number
+    assert scope.cancelled_caught

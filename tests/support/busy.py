@@ -58,11 +58,14 @@ async def kept_busy(gpu):
     """Has other tasks launch kernels for as long as the block runs. None of those may fail."""
     await gpu.load(_MODULE)
     blocks = 1 if gpu.device == "cpu" else 2 * gpu.properties.multiprocessors
-    running = True
+    running, errors = True, []
 
     async def client():
-        while running:
-            await gpu.launch(_MODULE["linger"], (500_000,), grid=blocks, block=min(blocks, 256))
+        try:
+            while running:
+                await gpu.launch(_MODULE["linger"], (500_000,), grid=blocks, block=min(blocks, 256))
+        except aiogpu.AiogpuError as error:  # raised here, it would cancel pytest's own task
+            errors.append(error)
 
     async with anyio.create_task_group() as tasks:
         for _ in range(_CLIENTS):
@@ -71,3 +74,4 @@ async def kept_busy(gpu):
             yield
         finally:
             running = False
+    assert errors == []

@@ -71,8 +71,7 @@ Inbox::Entry& Pump::draft() {
 bool Pump::post() {
   Inbox::Entry& entry = *inbox_.draft();
   entry.submitted_at = now();
-  // A call needs nothing of the pump's threads before it begins.
-  const bool urgent = entry.priority == kHigh || entry.work.kind == WorkKind::kCall;
+  const bool urgent = entry.priority == kHigh;
   inbox_.post();
   // Both this and the post are sequentially consistent, as is the lead's going to sleep.
   const bool unwatched = inbox_unwatched_;

@@ -122,8 +122,19 @@ class JoiningClient {
     }
     submission.priority = static_cast<Priority>(random_() % kPriorities);
     submission.client = static_cast<ClientRecord*>(&call);
-    pump_->post();
     ++pending_;
+    if (work.kind != WorkKind::kCall) {
+      pump_->post();
+    } else if (pump_->post_call()) {
+      hand_to_caller(call);
+    }
+  }
+
+  void hand_to_caller(Call& call) {
+    const auto make = [this, &call, fails = one_in(10)] {
+      if (pump_->begin_call(call)) pump_->end_call(call, fails);
+    };
+    CHECK(caller_.add(make, nullptr));
   }
 
   void cancel(Call& call) {
@@ -138,14 +149,7 @@ class JoiningClient {
     pump_->outbox.take(messages, 64);
     for (const Message& message : messages) {
       Call& call = static_cast<Call&>(*message.record);
-      if (message.kind == Notification::kSettled) {
-        check(call);
-        continue;
-      }
-      const auto make = [this, &call, fails = one_in(10)] {
-        if (pump_->begin_call(call)) pump_->end_call(call, fails);
-      };
-      CHECK(caller_.add(make, nullptr));
+      message.kind == Notification::kSettled ? check(call) : hand_to_caller(call);
     }
   }
 
