@@ -386,6 +386,7 @@ def pools(figures):
 def triton_kernels(figures):
     kernels = {
         "add": "a vector sum",
+        "heuristic_add": "the same, with a heuristic",
         "tuned_add": "the same, autotuned",
         "tuned_matmul": "an autotuned matrix product with 15 parameters",
     }

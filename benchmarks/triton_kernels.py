@@ -54,6 +54,11 @@ def workloads(ones):
 
     return {
         "add": (add, by_blocks, lambda total: (ones, total, total, n, n)),
+        "heuristic_add": (
+            triton.heuristics({"BLOCK": lambda args: min(args["n"], 1024)})(add),
+            by_blocks,
+            lambda total: (ones, total, total, n),
+        ),
         "tuned_add": (
             triton.autotune(blocks, ["n"])(add),
             by_blocks,
