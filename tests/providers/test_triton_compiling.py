@@ -100,7 +100,7 @@ def test_a_remembered_launch_is_what_the_rules_would_give():
     for kernel, seconds in ((kernels.put, [*values, *tensors]), (kernels.put_constant, constants)):
         kernel, calls = kernels.fresh(kernel), list(itertools.product(tensors, seconds))
         remembered = [outcome(kernel, args) for args in calls * 2][len(calls) :]
-        routes = kernel._aiogpu_parts[0]._routes
+        routes = kernel._aiogpu_parts[0].routes
         assert routes
         for args, expected in zip(calls, remembered, strict=True):
             routes.clear()

@@ -29,7 +29,10 @@ bool add_array(nb::handle array, Words& words) {
                          *const kPointer = intern("ptr"), *const kPacked = intern("_c_contiguous"),
                          *const kDataPointer = intern("data_ptr"),
                          *const kIsPacked = intern("is_contiguous");
-  const bool is_cupy = !PyObject_HasAttr(array.ptr(), kDataPointer);
+  static nb::handle tensor_type;  // the first one seen, which is then known without a lookup
+  const bool is_cupy =
+      !array.type().is(tensor_type) && !PyObject_HasAttr(array.ptr(), kDataPointer);
+  if (!is_cupy && !tensor_type) tensor_type = array.type().inc_ref();
   const nb::object data = is_cupy ? attribute(array, kData) : method_result(array, kDataPointer);
   if (!data) return false;
   const nb::object address = is_cupy ? attribute(data, kPointer) : data;
@@ -60,19 +63,37 @@ bool add_value(PyObject* value, bool is_passed, Words& words) {
   return true;
 }
 
-PyObject* fingerprint(PyObject*, PyObject* const* given, Py_ssize_t count) {
-  if (count != 2 || !PyDict_Check(given[0]) || !PyFrozenSet_Check(given[1]))
-    return PyErr_Format(PyExc_TypeError, "expected a dict and a frozenset");
+nb::object by_name(PyObject* names, PyObject* args) {
+  if (PyDict_CheckExact(args)) return nb::steal(PyDict_Copy(args));
+  if (!PyTuple_CheckExact(args) || PyTuple_GET_SIZE(args) > PyTuple_GET_SIZE(names)) return {};
+  nb::object named = nb::steal(PyDict_New());
+  for (Py_ssize_t i = 0; named && i < PyTuple_GET_SIZE(args); ++i) {
+    if (PyDict_SetItem(named.ptr(), PyTuple_GET_ITEM(names, i), PyTuple_GET_ITEM(args, i)))
+      return {};
+  }
+  return named;
+}
+
+PyObject* mark_of(PyObject* named, PyObject* passed) {
   Words words;
-  words.reserve(3 * PyDict_GET_SIZE(given[0]));
+  words.reserve(3 * PyDict_GET_SIZE(named));
   PyObject *name, *value;
-  for (Py_ssize_t position = 0; PyDict_Next(given[0], &position, &name, &value);) {
-    const int is_passed = PySet_Contains(given[1], name);
-    if (is_passed < 0) return nullptr;
+  for (Py_ssize_t position = 0; PyDict_Next(named, &position, &name, &value);) {
     words.push_back(identity(name));
-    if (!add_value(value, is_passed, words)) Py_RETURN_NONE;
+    if (!PyUnicode_CheckExact(name) || !add_value(value, PySet_Contains(passed, name), words))
+      Py_RETURN_NONE;
   }
   return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(words.data()), 8 * words.size());
+}
+
+// Not bound through nanobind, whose dispatch would take a good part of the time.
+PyObject* fingerprint(PyObject*, PyObject* const* given, Py_ssize_t count) {
+  if (count != 3 || !PyTuple_Check(given[0]) || !PyFrozenSet_Check(given[1]))
+    return PyErr_Format(PyExc_TypeError, "expected a tuple, a frozenset and the arguments");
+  const nb::object named = by_name(given[0], given[2]);
+  if (!named) return PyErr_Occurred() ? nullptr : Py_NewRef(Py_None);
+  const nb::object mark = nb::steal(mark_of(named.ptr(), given[1]));
+  return mark ? PyTuple_Pack(2, mark.ptr(), named.ptr()) : nullptr;
 }
 
 }  // namespace
