@@ -71,8 +71,14 @@ def register_bind(method: object, bound_type: type, types: set[type], /) -> None
 def bind_as_is(*fields: object) -> Any:
     """A `BoundKernel`, or None if a value or a dimension has none of the registered types."""
 
-def fingerprint(named: dict[str, Any], passed: frozenset[str], /) -> bytes | None:
-    """Equal for arguments that Triton treats alike. Those not in `passed` must be the same."""
+def fingerprint(
+    names: tuple[str, ...], passed: frozenset[str], args: object, /
+) -> tuple[bytes | None, dict[str, Any]] | None:
+    """A mark that only arguments which Triton treats alike share, and a new dict of them by name.
+
+    Those not in `passed` must be the very same. Unusual values give no mark. The result is None
+    unless `args` is a dict, or a tuple that is no longer than `names`.
+    """
 
 def register_arg(arg_type: type, /) -> None:
     """Have native code make and read the usual instances of `Arg`."""

@@ -161,10 +161,7 @@ bool read_arg(nb::handle value, ArgView& view) {
          PyTuple_CheckExact(view.writes.ptr());
 }
 
-void define_fingerprint(nb::module_& module);
-
 void define_bound(nb::module_& module) {
-  define_fingerprint(module);
   module.def("register_arg", register_arg);
   module.def("register_bind", register_bind);
   static PyMethodDef functions[] = {

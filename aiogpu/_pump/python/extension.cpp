@@ -143,6 +143,7 @@ NB_MODULE(_native, module) {
   module.attr("MAX_SKIPS") = aiogpu::ReadyQueue::kMaxSkips;
   aiogpu::define_work(module);
   aiogpu::define_bound(module);
+  aiogpu::define_fingerprint(module);
   aiogpu::define_plan(module);
   aiogpu::define_tag(module);
   aiogpu::define_ticket(module);
