@@ -1,5 +1,6 @@
 """Within a priority, tags take turns. A tag's name stays text wherever it is shown."""
 
+import functools
 import json
 
 import anyio
@@ -131,6 +132,29 @@ async def test_leases_take_turns_by_tag(device):
                 await anyio.wait_all_tasks_blocked()
         assert order.index("quiet") <= 1
         assert gpu.stats().tags == {}
+
+
+@pytest.mark.parametrize("kind", ["run", "captured", "eager"])
+async def test_calls_of_functions_take_turns_too(device, kind):
+    async with opened(device) as (gpu, latch):
+        row = np.ones((1, 4), "f4")
+        call = functools.partial(gpu.run, len)
+        if kind != "run":
+            call = await gpu.capture(lambda x: x + 1, row, max_batch=2, eager=kind == "eager")
+        x = await gpu.upload(row)
+        await call(x)
+        await hold(latch, writes=[x])
+        x = aiogpu.Arg(x, access="read") if kind == "run" else x
+        with aiogpu.tag("noisy"):
+            noisy = [call(x) for _ in range(200)]
+        with aiogpu.tag("quiet"):
+            quiet = call(x)
+        gpu.pending()
+        latch.release()
+        await gpu.drain()
+        started = [each._ticket.progress[2] for each in (quiet, noisy[100])]
+        assert started == sorted(started)
+        assert [each.launches for each in gpu.stats().tags.values()] == [200, 1]
 
 
 async def test_every_kind_of_operation_carries_the_tag(device):
