@@ -2,6 +2,7 @@
 
 import functools
 import json
+import time
 
 import anyio
 import numpy as np
@@ -136,11 +137,15 @@ async def test_leases_take_turns_by_tag(device):
 
 @pytest.mark.parametrize("kind", ["run", "captured", "eager"])
 async def test_calls_of_functions_take_turns_too(device, kind):
+    def add_one(x):
+        time.sleep(0.001)  # so that the first batches cannot outrun the arrival of the last call
+        return x + 1
+
     async with opened(device) as (gpu, latch):
         row = np.ones((1, 4), "f4")
         call = functools.partial(gpu.run, len)
         if kind != "run":
-            call = await gpu.capture(lambda x: x + 1, row, max_batch=2, eager=kind == "eager")
+            call = await gpu.capture(add_one, row, max_batch=2, eager=kind == "eager")
         x = await gpu.upload(row)
         await call(x)
         await hold(latch, writes=[x])

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
@@ -17,34 +17,18 @@ from aiogpu._runtime.allocation import produce_several
 from aiogpu._runtime.capture.check import Results
 from aiogpu._runtime.capture.family import Family, capture_family, examine
 from aiogpu._runtime.capture.function import Element, Function, Host, Position, fill_template
-from aiogpu._runtime.capture.plain_calls import Counters, PlainCalls
+from aiogpu._runtime.capture.plain_calls import PlainCalls
 from aiogpu._runtime.capture.settings import CallShape, Settings, Shape
+from aiogpu._runtime.capture.stats import CapturedStats, Counters, merge_waits
 from aiogpu._runtime.engine import Engine, State
 from aiogpu._runtime.operations import NOTHING, After
 from aiogpu._runtime.run import check_function, submit_call
-from aiogpu._stats import Durations
 from aiogpu._work.arrays import Array
 from aiogpu._work.binding import Uses
 from aiogpu._work.transfers import require_array
 
 _MOST_FAMILIES = 16
 _MOST_FAST_PATHS = 4096
-
-
-@dataclass(frozen=True, slots=True)
-class CapturedStats:
-    name: str
-    queued: int
-    """Calls that are free to run, and wait for a batch."""
-    batch_sizes: Mapping[int, int]
-    """How many batches had each number of rows."""
-    padding: float
-    """The share of the rows times the length that was computed for no caller."""
-    wait: Durations
-    """From a call until its batch began."""
-    graphs: int
-    device_bytes: int
-    pinned_bytes: int
 
 
 @dataclass(slots=True)
@@ -110,10 +94,10 @@ class Captured:
         used, computed = used + plain.used, computed + plain.computed
         return CapturedStats(
             name=self._function.label,
-            queued=queued + self._plain_calls.queued,
+            queued=queued + len(self._plain_calls.waiting),
             batch_sizes=MappingProxyType(dict(sorted(sizes.items()))),
             padding=1 - used / computed if computed else 0.0,
-            wait=_merged(waits, plain.waits),
+            wait=merge_waits(waits, plain.waits),
             graphs=sum(each.graph_count for each in families),
             device_bytes=sum(each.device_bytes for each in families),
             pinned_bytes=sum(each.pinned_bytes for each in families),
@@ -348,8 +332,3 @@ def _add_array(work: Work, direction: Direction, array: Array | None, shape: Cal
     else:
         address = array.address if array.on_device else 0
         work.transfer(direction, 0, array.nbytes, array.nbytes, [], 0, address, True)
-
-
-def _merged(*waits: tuple[int, float, int, int]) -> Durations:
-    counts, totals, leasts, mosts = zip(*[each for each in waits if each[0]] or waits, strict=True)
-    return Durations(sum(counts), sum(totals) / 1e9, min(leasts) / 1e9, max(mosts) / 1e9)

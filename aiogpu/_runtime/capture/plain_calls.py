@@ -4,26 +4,25 @@ Each call is a `run` of its own as far as the pump knows. Whichever has its turn
 the others that are waiting and have its shape along, so these batches need no timer either.
 """
 
-import collections
 import functools
-import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from aiogpu._errors import CaptureError
 from aiogpu._loops.asyncio_loop import LaunchFuture
-from aiogpu._pump import MAX_SKIPS, Work, WorkKind
+from aiogpu._pump import Work, WorkKind
 from aiogpu._runtime.admission import Admission
 from aiogpu._runtime.call_queue import CallQueue
 from aiogpu._runtime.capture.check import Results
 from aiogpu._runtime.capture.function import Function, Host, Outputs, fill_template
 from aiogpu._runtime.capture.settings import CallShape, Settings
+from aiogpu._runtime.capture.stats import Counters
+from aiogpu._runtime.capture.waiting_calls import Call, WaitingCalls
 from aiogpu._runtime.engine import Engine
-from aiogpu._runtime.held import Held
 from aiogpu._runtime.outcomes import duplicate
+from aiogpu._tags import current_name
 from aiogpu._work.arrays import Array
 from aiogpu._work.binding import Uses
 
@@ -31,49 +30,14 @@ Prepare = Callable[[CallShape, Callable[[], list[Host]]], Results | None]
 """Gets a family of shapes ready, given a way to fetch examples of it."""
 
 
-@dataclass(slots=True, eq=False)
-class _Call:
-    held: Held
-    shape: CallShape
-
-    @property
-    def arguments(self) -> list[Array]:
-        """Only the ticket holds them, so that a cancel releases them."""
-        arguments: list[Array] = self.held.ticket.keep[0]
-        return arguments
-
-
-@dataclass
-class Counters:
-    batches_by_rows: collections.Counter[int] = field(default_factory=collections.Counter)
-    used: int = 0
-    computed: int = 0
-    waits: tuple[int, float, int, int] = (0, 0, 0, 0)
-
-    def add_wait(self, wait: int) -> None:
-        count, total, least, most = self.waits
-        self.waits = count + 1, total + wait, min(least, wait) if count else wait, max(most, wait)
-
-
 class PlainCalls:
     def __init__(
         self, engine: Engine, function: Function, settings: Settings, queue: CallQueue
     ) -> None:
-        self._engine, self._function, self._settings, self._queue = (
-            engine,
-            function,
-            settings,
-            queue,
-        )
-        self._lock = threading.Lock()
-        # By priority and shape.
-        self._waiting: dict[tuple[int, object], collections.deque[_Call]] = {}
+        self._engine, self._function, self._settings = engine, function, settings
+        self._queue = queue
+        self.waiting = WaitingCalls(settings.max_batch or 1)
         self.counters = Counters()
-
-    @property
-    def queued(self) -> int:
-        with self._lock:
-            return sum(not call.held.unwanted for each in self._waiting.values() for call in each)
 
     def submit(
         self,
@@ -86,20 +50,18 @@ class PlainCalls:
     ) -> LaunchFuture[Any]:
         work.kind = WorkKind.JOINED_CALL
         future = self._engine.submit(admission, work, [arguments, uses.keep], uses.external)
-        call = _Call(self._engine.held(future), shape)
-        key = admission.priority, (shape.family, shape.padded_length)
+        call = Call(self._engine.held(future), shape, admission.priority, current_name())
 
         def enqueue(_stream: int) -> None:
-            with self._lock:
-                self._waiting.setdefault(key, collections.deque()).append(call)
+            self.waiting.add(call)
             self._queue.put(functools.partial(self._serve, prepare))
 
         call.held.on_grant(enqueue)
         return future
 
     def _serve(self, prepare: Prepare) -> None:
-        device, begun = self._engine.device, list[_Call]()
-        if not (calls := self._take()):
+        device, begun = self._engine.device, list[Call]()
+        if not (calls := self.waiting.take_batch()):
             return
         try:
             with device.using_stream(device.call_stream):
@@ -112,28 +74,8 @@ class PlainCalls:
             for call in calls:
                 call.held.fail_call(duplicate(error))
 
-    def _take(self) -> list[_Call]:
-        """The most urgent calls of one shape, unless others have been waiting far longer."""
-        with self._lock:
-            if not self._waiting:
-                return []
-            most_rows = self._settings.max_batch or 1
-
-            def rank(key: tuple[int, object]) -> int:
-                return self._waiting[key][0].held.ticket.id + key[0] * MAX_SKIPS * most_rows
-
-            queue = self._waiting[key := min(self._waiting, key=rank)]
-            calls, rows = [queue.popleft()], 0
-            while (
-                queue and (rows := rows + calls[-1].shape.rows) + queue[0].shape.rows <= most_rows
-            ):
-                calls.append(queue.popleft())
-            if not queue:
-                del self._waiting[key]
-            return calls
-
     def _outcomes(
-        self, calls: list[_Call], prepare: Prepare
+        self, calls: list[Call], prepare: Prepare
     ) -> list[tuple[Any, BaseException | None]]:
         """After a failure each call is tried alone, so that one bad value fails one caller."""
         if not calls:
@@ -150,7 +92,7 @@ class PlainCalls:
                 return [(None, error), *((None, duplicate(error)) for _ in calls[1:])]
         return [outcome for call in calls for outcome in self._outcomes([call], prepare)]
 
-    def _batch(self, calls: list[_Call], results: Results | None) -> list[Any]:
+    def _batch(self, calls: list[Call], results: Results | None) -> list[Any]:
         function, settings = self._function, self._settings
         rows, length = sum(call.shape.rows for call in calls), calls[0].shape.padded_length
         inputs = [self._join(calls, index, rows, length) for index in range(len(function.elements))]
@@ -178,7 +120,7 @@ class PlainCalls:
             start += call.shape.rows
         return values
 
-    def _join(self, calls: list[_Call], index: int, rows: int, length: int) -> Any:
+    def _join(self, calls: list[Call], index: int, rows: int, length: int) -> Any:
         """One argument of all the calls, as a new device array."""
         function, settings = self._function, self._settings
         element, parts = function.elements[index], [call.arguments[index] for call in calls]
@@ -215,7 +157,7 @@ class PlainCalls:
                 whole[start : start + most] = part
         return outputs, wholes
 
-    def _count(self, calls: list[_Call], length: int) -> None:
+    def _count(self, calls: list[Call], length: int) -> None:
         counters, most = self.counters, self._settings.max_batch or 1
         rows = sum(call.shape.rows for call in calls)
         counters.batches_by_rows.update(min(rows - start, most) for start in range(0, rows, most))
