@@ -63,12 +63,16 @@ async def test_tensor_examples_give_the_function_tensors(gpu, capture, torch, de
     assert result.tolist() == (x * 2).tolist()
 
 
-async def test_bfloat16_goes_in_and_is_explained_on_the_way_out(capture, torch):
+async def test_bfloat16_goes_in_and_is_explained_on_the_way_out(capture, torch, monkeypatch):
     x = torch.arange(4, dtype=torch.bfloat16)[None]
     captured = await capture(lambda x: (x * 2).float(), x, max_batch=2)
     assert (await captured(x + 1)).tolist() == [[2, 4, 6, 8]]
     with pytest.raises(ArgumentError, match="bfloat16"):
         await captured(x.half())
+    ml_dtypes = pytest.importorskip("ml_dtypes")
+    doubled = await (await capture(lambda x: x * 2, x))(x)
+    assert (doubled.dtype, doubled.astype("f4").tolist()) == (ml_dtypes.bfloat16, [[0, 2, 4, 6]])
+    monkeypatch.delitem(np.sctypeDict, "bfloat16")  # as it is without ml_dtypes
     with pytest.raises(ArgumentError, match=r"bfloat16.*\.float\(\)"):
         await (await capture(lambda x: x * 2, x))(x)
 

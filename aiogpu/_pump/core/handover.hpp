@@ -22,12 +22,12 @@ class Handover {
   // For the lead.
 
   std::size_t outstanding() const { return outstanding_; }
-  bool has_room() const { return !slots_[offers_ % kSize].in_use; }
+  bool has_room() const { return !ring_[offers_ % kSize].in_use; }
 
   void offer(Operation& operation) {
-    Slot& slot = slots_[offers_ % kSize];
-    slot.in_use = true;
-    slot.result.operation = &operation;
+    Entry& entry = ring_[offers_ % kSize];
+    entry.in_use = true;
+    entry.result.operation = &operation;
     ++outstanding_;
     offered_.store(++offers_, std::memory_order_release);
   }
@@ -37,14 +37,14 @@ class Handover {
   bool take_back(Receive receive) {
     const std::size_t before = outstanding_;
     for (std::uint64_t index = oldest_; index < offers_; ++index) {
-      Slot& slot = slots_[index % kSize];
-      if (!slot.issued.load(std::memory_order_acquire)) continue;
-      slot.issued.store(false, std::memory_order_relaxed);
-      slot.in_use = false;
+      Entry& entry = ring_[index % kSize];
+      if (!entry.issued.load(std::memory_order_acquire)) continue;
+      entry.issued.store(false, std::memory_order_relaxed);
+      entry.in_use = false;
       --outstanding_;
-      receive(slot.result);
+      receive(entry.result);
     }
-    while (oldest_ < offers_ && !slots_[oldest_ % kSize].in_use) ++oldest_;
+    while (oldest_ < offers_ && !ring_[oldest_ % kSize].in_use) ++oldest_;
     return outstanding_ < before;
   }
 
@@ -62,22 +62,22 @@ class Handover {
     do {
       if (index >= offered_.load(std::memory_order_acquire)) return false;
     } while (!taken_.compare_exchange_weak(index, index + 1));
-    Slot& slot = slots_[index % kSize];
-    slot.result = issue(*slot.result.operation);
-    slot.issued.store(true, std::memory_order_release);
+    Entry& entry = ring_[index % kSize];
+    entry.result = issue(*entry.result.operation);
+    entry.issued.store(true, std::memory_order_release);
     return true;
   }
 
  private:
   static constexpr std::size_t kSize = 32;
 
-  struct alignas(64) Slot {
+  struct alignas(64) Entry {
     IssueResult result;
     bool in_use = false;
     std::atomic<bool> issued{false};
   };
 
-  std::array<Slot, kSize> slots_;
+  std::array<Entry, kSize> ring_;
   std::uint64_t oldest_ = 0, offers_ = 0;
   std::size_t outstanding_ = 0;
   alignas(64) std::atomic<std::uint64_t> offered_{0};
