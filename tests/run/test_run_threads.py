@@ -100,7 +100,7 @@ async def test_only_what_may_block_is_dropped_on_another_thread(gpu, monkeypatch
 
     x, memory, threads, asked = await gpu.zeros(1), Memory(), [], []
     await gpu.drain()
-    monkeypatch.setattr(gpu._engine.device, "drops_freely", asked.append)
+    monkeypatch.setattr(gpu._engine.device, "drops_freely", lambda _: asked.append(True))
     weakref.finalize(memory, lambda: threads.append(threading.current_thread()))
     future = submit(memory, x)
     del memory
