@@ -2,7 +2,8 @@
 
 from matplotlib.figure import Figure
 
-from benchmarks.tables import FIXED_LENGTHS, WAYS, show
+from benchmarks.tables.formatting import show
+from benchmarks.tables.waiting import FIXED_LENGTHS, WAYS
 
 _PANELS = {
     "round_trip.{}.median_us": "A tiny kernel's round trip\n(less is better)",

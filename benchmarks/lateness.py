@@ -18,7 +18,7 @@ import aiogpu
 from benchmarks import harness, kernels, peers
 from benchmarks.awaiting import WIDTH, ByHand, WithAiogpu
 from benchmarks.harness import clock
-from benchmarks.tables import FIXED_LENGTHS, RANDOM_LENGTHS
+from benchmarks.tables.waiting import FIXED_LENGTHS, RANDOM_LENGTHS
 
 ARRIVALS_PER_S, ARRIVALS = 10_000, 4000
 

@@ -1,13 +1,14 @@
 """Rewrites the published tables and the chart from the recorded results.
 
-A table stands between `<!-- NAME -->` and `<!-- end -->`, where NAME is a function of tables.py.
+A table stands between `<!-- NAME -->` and `<!-- end -->`, where NAME is a function in `tables`.
 """
 
 import json
 import re
 from pathlib import Path
 
-from benchmarks import harness, tables
+from benchmarks import harness
+from benchmarks.tables import libraries, services, stress, summary, throughput, waiting
 
 BENCHMARKS = (
     "awaiting",
@@ -24,6 +25,8 @@ BENCHMARKS = (
 )
 ROOT = Path(__file__).parent.parent
 PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
+_MODULES = (libraries, services, stress, summary, throughput, waiting)
+_TABLES = {name: each for module in _MODULES for name, each in vars(module).items()}
 _BLOCK = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.S)
 
 
@@ -46,7 +49,7 @@ def rewritten(page):
         if match[1] == "machine":
             text = f"Measured on an {machine['device']} with {machine['cores']} cores: {versions}."
         else:
-            text = getattr(tables, match[1])(figures)
+            text = _TABLES[match[1]](figures)
         return f"<!-- {match[1]} -->\n{text}\n<!-- end -->"
 
     return _BLOCK.sub(block, page.read_text())

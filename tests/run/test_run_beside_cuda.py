@@ -16,10 +16,12 @@ from support.tasks import results_of
 from aiogpu import Module
 
 pytestmark = [pytest.mark.anyio, pytest.mark.gpu]
-on_a_busy_gpu = pytest.mark.parametrize(
-    ("device", "anyio_backend"), [("cuda", "asyncio")], ids=["cuda"]
-)
-PUT = Module('extern "C" __global__ void put(int* out, int value) { *out = value; }')["put"]
+on_cuda = pytest.mark.parametrize(("device", "anyio_backend"), [("cuda", "asyncio")], ids=["cuda"])
+MODULE = Module("""
+extern "C" __global__ void put(int* out, int value) { *out = value; }
+extern "C" __global__ void copy_one(const int* in, int* out) { *out = *in; }
+""")
+PUT = MODULE["put"]
 
 
 async def ordinary_work(gpu, x, value):
@@ -50,7 +52,24 @@ def torch_capture(torch, x):
         yield [graph.replay]
 
 
-@on_a_busy_gpu
+@on_cuda
+@pytest.mark.parametrize("how", ["launch", "run", "download"])
+async def test_work_under_a_blocking_stream_follows_the_default_stream(gpu, cp, how):
+    """On an idle GPU, since other launches would order the two streams by themselves."""
+    await gpu.load(MODULE)
+    x, out, blocking = await gpu.zeros(1, "i4"), np.zeros(1, "i4"), cp.cuda.Stream()
+    for value in (1, 2, 3):
+        put_late(x, value, 30)
+        with blocking:
+            if how == "launch":
+                future = gpu.launch(MODULE["copy_one"], (x, out), grid=1, block=1)
+            else:
+                future = gpu.run(lambda: x.get(out=out)) if how == "run" else gpu.download(x, out)
+        await future
+        assert out[0] == value
+
+
+@on_cuda
 @pytest.mark.parametrize("kind", ["torch", "blocking", "global", "blocking and global"])
 async def test_another_threads_capture_and_our_work_both_succeed(gpu, busy, cp, request, kind):
     x, target = await gpu.zeros(1, "i4"), await gpu.zeros(1, "i4")
@@ -80,7 +99,7 @@ async def test_another_threads_capture_and_our_work_both_succeed(gpu, busy, cp, 
     assert (target.get().tolist(), gpu.healthy) == ([7], True)
 
 
-@on_a_busy_gpu
+@on_cuda
 @pytest.mark.parametrize("method", ["run", "run_inline"])
 @pytest.mark.parametrize("spoiled", [False, True], ids=["open", "spoiled"])
 async def test_a_function_that_raises_in_its_own_capture_fails_alone(
@@ -106,7 +125,7 @@ async def test_a_function_that_raises_in_its_own_capture_fails_alone(
     assert gpu.healthy
 
 
-@on_a_busy_gpu
+@on_cuda
 @pytest.mark.parametrize("method", ["run", "run_inline"])
 async def test_a_functions_own_capture_swallows_no_other_call(gpu, busy, cp, method):
     began = threading.Event()
@@ -131,7 +150,7 @@ async def test_a_functions_own_capture_swallows_no_other_call(gpu, busy, cp, met
     assert x.get().tolist() == [7]
 
 
-@on_a_busy_gpu
+@on_cuda
 async def test_a_librarys_error_that_is_not_sticky_is_no_fault(gpu, busy, cp):
     empty = cp.RawKernel('extern "C" __global__ void empty() {}', "empty")
     with pytest.raises(cp.cuda.driver.CUDADriverError, match="INVALID_VALUE"):

@@ -140,18 +140,3 @@ async def test_allocation_honours_cupys_allocator(gpu, cp):
         cp.cuda.set_allocator(before)
     assert own.used_bytes() == 4 * 512
     assert [int(each.sum()) for each in arrays[1:]] == [512] * 3
-
-
-@pytest.mark.parametrize("how", ["launch", "run", "download"])
-async def test_work_under_a_blocking_stream_follows_the_default_stream(gpu, cp, how):
-    await gpu.load(MODULE)
-    x, out, blocking = await gpu.zeros(1, "i4"), np.zeros(1, "i4"), cp.cuda.Stream()
-    for value in (1, 2, 3):
-        put_late(x, value, 30)
-        with blocking:
-            if how == "launch":
-                future = gpu.launch(MODULE["copy_one"], (x, out), **ONE_THREAD)
-            else:
-                future = gpu.run(lambda: x.get(out=out)) if how == "run" else gpu.download(x, out)
-        await future
-        assert out[0] == value

@@ -82,7 +82,8 @@ Sweep sweep(std::vector<Query>& queries, Device& device, Issuer& issuer, Nanosec
     result.keeping_up &= age < kYoung;
     const bool stopping = operation.cancelled && !operation.work.tokens.empty();
     const Nanoseconds nap = nap_length(operation.run, age);
-    result.end_is_near |= is_end_near(operation.run, age);
+    // The loop hears nothing of a single member of a batch.
+    result.end_is_near |= !operation.group.operation && is_end_near(operation.run, age);
     result.nap = std::min({result.nap, nap, stopping ? kStoppingNap : nap});
     if (watchdog && head->lane && age > watchdog && !operation.reported_overdue) {
       result.overdue = &operation;

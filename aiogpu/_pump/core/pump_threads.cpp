@@ -178,7 +178,8 @@ bool Pump::poll(Lock& lock, std::vector<Query>& queries, Nanoseconds& nap) {
   const Nanoseconds time = now();
   // The lead sleeps lightly when work may end soon, and then so should the loop. If the end is
   // foreseen, the loop even takes a turn, which brings its code back into the processor's caches.
-  const bool nudge = found.nap <= kLightSleep && time + found.nap - loop_awake_at_ > kLightSleep;
+  const bool nudge = !options_.always_spin && found.nap <= kLightSleep &&
+                     time + found.nap - loop_awake_at_ > kLightSleep;
   if (nudge && !found.progress) found.end_is_near ? outbox.wake() : outbox.nudge();
   if (nudge || found.progress) loop_awake_at_ = time;
   acquire(lock);

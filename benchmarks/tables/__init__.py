@@ -1,0 +1,1 @@
+"""The published tables. Each function takes every recorded figure, by "benchmark.key"."""

@@ -1,0 +1,35 @@
+"""The README's table."""
+
+from benchmarks.tables.formatting import versus
+
+
+def headlines(figures):
+    def awaiting(title, workload, peer, measure, name):
+        key = f"awaiting.asyncio.{workload}.{{}}.{measure}"
+        return title, key.format("aiogpu"), key.format(peer), name
+
+    def paired(title, key, peer, name, ours="aiogpu"):
+        return title, key.format(ours), key.format(peer), name
+
+    return versus(
+        figures,
+        [
+            awaiting("a tiny kernel", "round_trip", "thread_blocking", "median_us", "`to_thread`"),
+            awaiting("the same", "round_trip", "blocking", "median_us", "blocking the loop"),
+            awaiting("256 tasks awaiting kernels", "tasks", "poll_0", "per_s", "polling"),
+            paired(
+                "batches of 256 kernels",
+                "batches.batch.{}.kernels_per_s",
+                "poll_0",
+                "polling",
+                ours="aiogpu_unordered",
+            ),
+            paired("a 256 MiB upload", "transfers.upload.{}.gb_per_s", "cupy", "`cupy.asarray`"),
+            paired(
+                "a light web route",
+                "service.service.light.{}.requests_per_s",
+                "to_thread",
+                "`to_thread`",
+            ),
+        ],
+    )
