@@ -1,7 +1,6 @@
 """Checks of the plain settings that the public classes take."""
 
 import inspect
-import math
 import numbers
 
 from aiogpu._errors import ArgumentError
@@ -21,11 +20,6 @@ def check_seconds(where: str, value: object) -> None:
     """A time limit, where None means no limit."""
     if value is not None and not (isinstance(value, int | float) and _is_time(value)):
         raise ArgumentError(f"{where} is {value!r}. Pass seconds, from 0 up, or None.")
-
-
-def check_positive_seconds(where: str, value: object) -> None:
-    if not (isinstance(value, int | float) and _is_time(value) and 0 < value < math.inf):
-        raise ArgumentError(f"{where} is {value!r}. Pass seconds, above 0.")
 
 
 def callers_level() -> int:

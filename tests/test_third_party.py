@@ -1,5 +1,6 @@
 """When another library drops a private name that we use, the error says so."""
 
+import sys
 import types
 
 import pytest
@@ -8,10 +9,13 @@ import aiogpu
 from aiogpu._third_party import cupy_internals, torch_internals
 
 
-def test_a_pytorch_that_hides_its_current_stream():
+def test_a_pytorch_that_hides_its_private_names(monkeypatch):
     torch = types.SimpleNamespace(__version__="9.0", _C=types.SimpleNamespace())
-    with pytest.raises(aiogpu.AiogpuError, match=r"current stream of PyTorch 9\.0"):
+    with pytest.raises(aiogpu.AiogpuError, match=r"RawStream, which PyTorch 9\.0 lacks"):
         torch_internals.raw_stream_getter(torch)
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    with pytest.raises(aiogpu.AiogpuError, match=r"ToPool, which PyTorch 9\.0 lacks"):
+        torch_internals.PrivatePool(0)
 
 
 def test_a_cupy_that_has_moved_its_headers(tmp_path):

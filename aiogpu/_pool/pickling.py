@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from aiogpu._devices.cpu.strict import StrictArray
 from aiogpu._errors import AiogpuError
 from aiogpu._program.module import Module
 
@@ -119,6 +120,8 @@ def _new_error(kind: type[Exception], args: tuple[object, ...]) -> Exception:
 
 
 def _is_on_a_gpu(value: Any) -> bool:
+    if isinstance(value, StrictArray):  # which stands in for such an array
+        return True
     locate = getattr(type(value), "__dlpack_device__", None)
     return locate is not None and locate(value)[0] in _DLPACK_DEVICES
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import inspect
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -29,6 +30,8 @@ class Worker:
         self._device, self._packer, self._on_end = device, packer, on_end
         self._state: tuple[object, ...] = ()
         self._calls: dict[int, asyncio.Task[Reply]] = {}
+        # `Task.cancelling` would not do, since a failed TaskGroup leaves it raised.
+        self._cancelled: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
         self._watchers: set[asyncio.Task[None]] = set()
         self._accepting = True
         self._leave = asyncio.Event()
@@ -73,15 +76,17 @@ class Worker:
 
     def cancel(self, number: int) -> bool:
         """False if the call has ended, or has not arrived yet."""
-        task = self._calls.get(number)
-        return task is not None and task.cancel()
+        if (task := self._calls.get(number)) is None:
+            return False
+        self._cancelled.add(task)
+        return task.cancel()
 
     async def close(self) -> Failure | None:
         """Cancel the calls that are left, then leave the setup and the runtime."""
         self._accepting = False
-        for task in self._calls.values():
-            if not task.cancelling():  # a second cancel would interrupt its cleaning up
-                task.cancel()
+        for number, task in self._calls.items():
+            if task not in self._cancelled:  # a second cancel would interrupt its cleaning up
+                self.cancel(number)
         if self._calls:
             await asyncio.wait(self._calls.values())
         self._leave.set()
@@ -116,8 +121,7 @@ class Worker:
 
     async def _account_for(self, unsettled: list[LaunchFuture[Any]], grace: float) -> None:
         """See to it that the worker is killed if a call's cancelled work outlasts `grace`."""
-        task = asyncio.current_task()
-        if task is not None and task.cancelling():
+        if asyncio.current_task() in self._cancelled:
             # The pool times this reply. It must, since an endless kernel can block this loop too.
             while unsettled and self._accepting:
                 await unsettled.pop().settled()

@@ -8,15 +8,19 @@ from typing import Any
 from aiogpu._errors import AiogpuError
 
 
-def raw_stream_getter(torch: Any) -> Callable[[int], int]:
-    """Gives the handle of a GPU's current stream. `current_stream()` takes longer than a launch."""
+def _private(torch: Any, name: str) -> Any:
     try:
-        getter: Callable[[int], int] = torch._C._cuda_getCurrentRawStream
+        return getattr(torch._C, name)
     except AttributeError as error:
         raise AiogpuError(
-            f"aiogpu cannot find the current stream of PyTorch {torch.__version__}, so it cannot "
-            "order work after PyTorch's. Install PyTorch 2."
+            f"aiogpu needs torch._C.{name}, which PyTorch {torch.__version__} lacks. Install a "
+            "PyTorch from 2.11 to 2.13."
         ) from error
+
+
+def raw_stream_getter(torch: Any) -> Callable[[int], int]:
+    """Gives the handle of a GPU's current stream. `current_stream()` takes longer than a launch."""
+    getter: Callable[[int], int] = _private(torch, "_cuda_getCurrentRawStream")
     return getter
 
 
@@ -28,18 +32,21 @@ class PrivatePool:
 
     def __init__(self, ordinal: int) -> None:
         self._torch, self._ordinal = sys.modules["torch"], ordinal
+        self._begin = _private(self._torch, "_cuda_beginAllocateCurrentThreadToPool")
+        self._end = _private(self._torch, "_cuda_endAllocateToPool")
+        self._release = _private(self._torch, "_cuda_releasePool")
         self._id = self._torch.cuda.graph_pool_handle()
         self._uses = 0
 
     @contextlib.contextmanager
     def receiving(self) -> Iterator[None]:
         """Takes the calling thread's allocations."""
-        self._torch._C._cuda_beginAllocateCurrentThreadToPool(self._ordinal, self._id)
+        self._begin(self._ordinal, self._id)
         self._uses += 1
         try:
             yield
         finally:
-            self._torch._C._cuda_endAllocateToPool(self._ordinal, self._id)
+            self._end(self._ordinal, self._id)
 
     def segments(self) -> list[tuple[int, int]]:
         """The address and the size of each."""
@@ -49,4 +56,4 @@ class PrivatePool:
     def release(self) -> None:
         while self._uses:
             self._uses -= 1
-            self._torch._C._cuda_releasePool(self._ordinal, self._id)
+            self._release(self._ordinal, self._id)

@@ -2,16 +2,18 @@
 
 import random
 import threading
+import weakref
 
 import anyio
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support.arrays import library_of
 from support.capturing import affine, closed_gate, masked_mean, numbering, open_gate, rows
 from support.polling import DEADLINE, until
 from support.tasks import in_tasks, results_of
 
-from aiogpu import ArgumentError
+from aiogpu import ArgumentError, CaptureError, tag
 
 pytestmark = pytest.mark.anyio
 
@@ -133,6 +135,63 @@ async def test_a_rare_length_does_not_starve(gpu, latch, capture, common, rare):
     await open_gate(gpu, latch)
     numbers = np.concatenate(await results_of(futures))
     assert np.count_nonzero(numbers < numbers[8]) < 100
+
+
+@pytest.mark.parametrize("noisy", ["another length", "one large call"])
+async def test_a_tag_waits_for_few_batches_of_another(gpu, latch, noisy):
+    captured = await gpu.capture(
+        await numbering(gpu), rows(), max_batch=4, lengths=(4, 64), check=False
+    )
+    gate = await closed_gate(gpu, latch)
+    with tag("noisy"):
+        calls = [rows(width=64)] * 200 if noisy == "another length" else [rows(200)]
+        backlog = [captured(x, after=gate) for x in calls]
+    with tag("quiet"):
+        quiet = captured(rows(), after=gate)
+    await open_gate(gpu, latch)
+    numbers = np.concatenate(await results_of(backlog))
+    assert len(numbers) == 200
+    assert np.count_nonzero(numbers < await quiet) <= 3 * 4
+
+
+async def test_a_table_that_is_cached_for_each_length_stays_right(gpu):
+    class Positions:
+        table = ()
+
+        def __call__(self, x):
+            if len(self.table) != x.shape[1]:
+                self.table = x[0] * 0 + library_of(gpu).arange(x.shape[1], dtype="f4")
+                tables.append(weakref.ref(self.table))
+            return x * self.table
+
+    tables = []
+    captured = await gpu.capture(Positions(), rows(), lengths=(8, 32, 128))
+    assert {len(each()) for each in tables if each() is not None} == {8, 32, 128}
+    for width in (100, 20, 5):
+        assert_array_equal(await captured(x := rows(width=width)), x * np.arange(width))
+
+
+async def test_a_bad_value_in_a_new_shape_fails_one_caller(gpu):
+    def look_up(ids):
+        if int(ids.max()) > 9:
+            raise IndexError
+        began.set()
+        assert finish.wait(DEADLINE)
+        return ids
+
+    began, finish = threading.Event(), threading.Event()
+    finish.set()
+    captured = await gpu.capture(look_up, np.array([[1, 2]]), max_batch=8, eager=True)
+    began.clear()
+    finish.clear()
+    first = captured(np.array([[1, 2]]))
+    await until(began.is_set)
+    bad, good = captured(np.array([[1, 2, 3], [1, 2, 99]])), captured(np.array([[1, 2, 3]]))
+    await until(lambda: captured.stats().queued == 2)
+    finish.set()
+    assert [(await each).tolist() for each in (first, good)] == [[[1, 2]], [[1, 2, 3]]]
+    with pytest.raises((CaptureError, IndexError)):
+        await bad
 
 
 @pytest.mark.parametrize("on_device", [False, True])

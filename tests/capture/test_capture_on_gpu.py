@@ -181,6 +181,20 @@ async def test_a_numba_kernel_is_captured_only_if_it_is_given_the_stream(gpu, cp
     assert_array_equal(await (await gpu.capture(function, rows()))(rows(1, 7)), rows(1, 8))
 
 
+async def test_a_table_that_is_refilled_for_each_length_is_refused(gpu, cp):
+    table, filled_for = await gpu.zeros(32), [0]
+
+    def scale(x):
+        if filled_for != [length := x.shape[1]]:
+            table[:length] = cp.arange(length)
+            table[length:] = -1
+            filled_for[0] = length
+        return x * table[:length]
+
+    with pytest.raises(CaptureError, match="when the size changes"):
+        await gpu.capture(scale, rows(width=20), lengths=(8, 32))
+
+
 async def test_a_side_stream_that_is_joined_again_is_captured(gpu, cp):
     side = cp.cuda.Stream(non_blocking=True)
 

@@ -32,9 +32,9 @@ def small_bert(device, **options):
     return ready(transformers.BertModel(config), device)
 
 
-async def agrees_under_load(captured, function, device, make, tolerance, clients=12):
+async def agrees_under_load(captured, function, device, make, tolerance, clients=12, calls_each=3):
     """`make(i)` gives the host tensors of one call."""
-    calls = [make(index) for index in range(3 * clients)]
+    calls = [make(index) for index in range(calls_each * clients)]
     wanted = [function(*(each.to(device) for each in call)).cpu().numpy() for call in calls]
 
     async def client(first):
@@ -131,6 +131,20 @@ async def test_copies_of_a_matrix_product_do_not_share_a_workspace(gpu, busy, to
     layer = ready(torch.nn.Linear(1 << 15, 16), device)
     captured = await gpu.capture(layer, torch.randn(8, 1 << 15), copies=4)
     await agrees_under_load(captured, layer, device, lambda i: [torch.randn(8, 1 << 15)], 1e-3)
+
+
+async def test_a_new_shape_shares_no_workspace_with_running_calls(gpu, busy, torch, device):
+    layer = ready(torch.nn.Linear(1 << 15, 16), device)
+    captured = await gpu.capture(layer, torch.randn(8, 1 << 15))
+    sizes = [8, 8, 8, 4, 8, 8, 8, 2, 8, 8, 8, 6]
+    await agrees_under_load(
+        captured,
+        layer,
+        device,
+        lambda i: [torch.randn(sizes[i % 12], 1 << 15)],
+        1e-3,
+        calls_each=20,
+    )
 
 
 def branch(x):

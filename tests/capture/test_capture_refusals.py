@@ -80,6 +80,61 @@ async def test_mixing_rows_is_refused(capture, name, example):
         await capture(lambda x: MIXING[name](x + 1), x, max_batch=8)
 
 
+@ON_THE_CPU
+@pytest.mark.parametrize("ids", [[101, 102], [101, 2023, 102], [101, 2023, 2003, 102]], ids=str)
+async def test_mixing_rows_is_refused_for_an_example_of_few_ids(gpu, ids):
+    table = await gpu.upload(np.random.default_rng(0).random((3000, 2)))
+    with pytest.raises(CaptureError, match="other rows"):
+        await gpu.capture(
+            lambda x: MIXING["centred"](table[x].sum(1)), np.array([ids]), max_batch=8
+        )
+
+
+@ON_THE_CPU
+@pytest.mark.parametrize("masked", [-1e4, -1e9, np.finfo("f4").min, -np.inf])
+async def test_a_masked_logit_hides_no_fault(gpu, masked):
+    def masking(function):
+        return lambda x: np.concatenate([function(x), np.full((len(x), 1), masked, "f4")], 1)
+
+    with pytest.raises(CaptureError, match="other rows"):
+        await gpu.capture(masking(MIXING["centred"]), rows(), max_batch=4)
+    with pytest.raises(CaptureError, match="padded"):
+        await gpu.capture(masking(lambda x: x.mean(1)[:, None]), rows(), lengths=(4, 16))
+    captured = await gpu.capture(masking(affine), rows(), max_batch=4)
+    assert_array_equal(await captured(rows(2)), masking(affine)(rows(2)))
+
+
+async def test_padding_an_argument_that_is_broadcast_is_refused(capture):
+    def scale(x, gain):
+        return x * gain
+
+    with pytest.raises(CaptureError, match=r"shorter arguments.*broadcast"):
+        await capture(scale, rows(), rows(width=1), lengths=(8,))
+    captured = await capture(scale, rows(), rows(), lengths=(8,))
+    with pytest.raises(aiogpu.ArgumentError, match="differ on axis 1"):
+        await captured(rows(), rows(width=1))
+    captured = await capture(lambda x, by: x * by[:, None], rows(), np.ones(1, "f4"), lengths=(8,))
+    assert_array_equal(await captured(rows(), np.full(1, 2, "f4")), 2 * rows())
+
+
+async def test_arguments_of_two_lengths_are_taken_if_only_their_sums_matter(capture):
+    query, text = rows(width=3), rows(width=6)
+    captured = await capture(lambda q, t: q.sum(1) * t.sum(1), query, text, lengths=(8,))
+    assert (await captured(text, query[:, :2])).tolist() == [21 * 3]
+    with pytest.raises(CaptureError, match=r"shorter arguments.*changes its shape"):
+        await capture(lambda q, t: (affine(q), affine(t)), query, text, lengths=(8,))
+
+
+async def test_the_remedy_for_random_numbers_in_batches_works(gpu):
+    def noisy(x):
+        return x + library_of(gpu).random.random(x.shape)
+
+    with pytest.raises(CaptureError, match="eager=True and check=False"):
+        await gpu.capture(noisy, rows(), max_batch=4)
+    captured = await gpu.capture(noisy, rows(), max_batch=4, eager=True, check=False)
+    assert len({(await captured(rows())).tobytes() for _ in range(5)}) == 5
+
+
 @pytest.mark.parametrize("function", [lambda x: x.sum(), lambda x: x.sum(0), lambda x: x.T])
 async def test_a_result_without_the_rows_is_refused(capture, function):
     with pytest.raises(CaptureError, match="axis 0"):

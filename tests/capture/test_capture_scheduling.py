@@ -248,3 +248,15 @@ async def test_it_ends_with_its_runtime(device, eager):
     with pytest.raises(RuntimeClosed):
         captured(rows())
     await captured.aclose()
+
+
+async def test_closing_again_after_a_timeout_still_waits(gpu, latch):
+    captured = await gpu.capture(affine, rows())
+    future = captured(rows(), after=await closed_gate(gpu, latch))
+    for _ in range(2):
+        with anyio.move_on_after(0.01) as scope:
+            await captured.aclose()
+        assert scope.cancelled_caught
+    latch.release()
+    await captured.aclose()
+    assert (future.state, captured.stats().graphs) == ("finished", 0)

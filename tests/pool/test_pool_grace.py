@@ -1,6 +1,7 @@
 """With `grace`, a cancel stops any kernel, and kills no worker without need."""
 
 import asyncio
+import contextlib
 import time
 
 import anyio
@@ -61,6 +62,27 @@ async def test_a_cancel_stops_anything_and_bystanders_may_run_again(pool, gate, 
     gate.open()
     assert await retried == 3.0
     assert gate.pids("spinning") == [victim]
+
+
+async def test_a_failed_task_group_within_fn_stops_its_kernel_too(pool, caplog):
+    async def survives(gpu, state):
+        async def hold():
+            await state["latch"].hold()
+
+        async def fail():
+            await state["latch"].entered()
+            raise KeyError
+
+        with contextlib.suppress(ExceptionGroup):
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(hold())
+                tasks.create_task(fail())
+        return "answered"
+
+    (before,) = statuses(pool)
+    with anyio.fail_after(DEADLINE / 4):
+        assert await pool.call(survives) == "answered"
+        await until(lambda: not alive(before.pid) and "outlasted grace" in caplog.text)
 
 
 async def test_a_timeout_within_fn_stops_its_kernel_too(pool, caplog):

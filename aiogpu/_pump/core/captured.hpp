@@ -45,7 +45,7 @@ struct GraphSet {
   std::size_t length = 1;  // of a row, in the units of `Work::length`
 
   ReadyQueue queue;
-  Ref split;  // a call that has given some of its rows to a batch, and goes first
+  Ref split;  // a call that has given some of its rows to a batch, and is in no queue
   int skips = 0;
 
   std::size_t max_rows() const { return copies.front().graphs.back().rows; }
@@ -97,6 +97,7 @@ struct CapturedFunction {
   const Label* const label;
   std::vector<Batch> batches;
   std::vector<std::shared_ptr<GraphSet>> waiting;  // those with calls in their queues
+  std::string last_tag;                            // of the first call in the latest batch
   BatchCounters counters;
 };
 

@@ -33,14 +33,27 @@ void forget_empty_sets(CapturedFunction& function) {
   sets.erase(std::remove_if(sets.begin(), sets.end(), is_empty), sets.end());
 }
 
-// The set with the most urgent and then the oldest call, unless another has been skipped too often.
+std::string_view tag_of(const Operation& call) { return call.tag ? *call.tag : std::string_view(); }
+
+// The set with the most urgent call, then with another tag than was just served, then with the
+// oldest call, unless another set has been skipped too often.
 const std::shared_ptr<GraphSet>& next_set(const CapturedFunction& function) {
-  const auto rank = [](const std::shared_ptr<GraphSet>& set) {
+  const auto rank = [&](const std::shared_ptr<GraphSet>& set) {
     const Operation& call = *first_call(*set);
-    return std::tuple(set->skips <= ReadyQueue::kMaxSkips, call.priority, call.id);
+    return std::tuple(set->skips <= ReadyQueue::kMaxSkips, call.priority,
+                      tag_of(call) == function.last_tag, call.id);
   };
   return *std::min_element(function.waiting.begin(), function.waiting.end(),
                            [&](const auto& a, const auto& b) { return rank(a) < rank(b); });
+}
+
+// Small calls may have half of each batch of a split call, so that they need not wait for its end.
+Operation* take_call(GraphSet& set, std::size_t rows_filled) {
+  Operation* split = set.split.get();
+  const Operation* next = split ? set.queue.next().operation : nullptr;
+  const bool overtakes = next && next->priority <= split->priority &&
+                         rows_filled + next->work.rows <= set.max_rows() / 2;
+  return split && !overtakes ? split : set.queue.take().operation;
 }
 
 // An unused batch of the copy that has the least on the device, and how many it has there.
@@ -122,9 +135,10 @@ void Scheduler::fill_batch(Operation& operation) {
   GraphSet& set = *batch->set;
   for (const auto& other : function->waiting) ++other->skips;
   set.skips = 0;
+  function->last_tag = tag_of(*first_call(set));
   BatchCounters& counters = function->counters;
   while (batch->rows < set.max_rows()) {
-    Operation* call = set.split.get() ? set.split.operation : set.queue.take().operation;
+    Operation* call = take_call(set, batch->rows);
     if (!call) break;
     if (call->run.rows_taken == 0) {
       start_beside(*call, operation);
@@ -138,7 +152,7 @@ void Scheduler::fill_batch(Operation& operation) {
     counters.used += rows * call->work.length;
     run.rows_taken += rows;
     ++run.batches;
-    set.split = run.rows_taken < call->work.rows ? call->ref() : Ref{};
+    if (rows < call->work.rows) set.split = run.rows_taken < call->work.rows ? call->ref() : Ref{};
   }
 
   GraphSet::Copy& copy = set.copies[batch->copy];

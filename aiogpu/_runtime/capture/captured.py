@@ -45,16 +45,22 @@ class Captured:
     """A function that is replayed as CUDA graphs. Get one with `await gpu.capture(...)`."""
 
     def __init__(
-        self, engine: Engine, function: Function, settings: Settings, uses: Uses, ranks: list[int]
+        self,
+        engine: Engine,
+        function: Function,
+        settings: Settings,
+        uses: Uses,
+        shapes: list[Shape],
     ) -> None:
         self._engine, self._function, self._settings = engine, function, settings
-        self._uses, self._ranks = uses, ranks
+        self._uses, self._ranks = uses, list(map(len, shapes))
+        self._is_ragged = settings.is_ragged(shapes)
         self._native = CapturedFunction(function.label, settings.copies)
-        self._streams: list[Any] = []
         self._families: dict[tuple[Shape, ...], Family] = {}
         self._fast_paths: dict[object, _FastPath] = {}
         self._calls = 0
         self._closed = False
+        self._release_call: LaunchFuture[None] | None = None
         queue = engine.call_queue("run" if settings.eager else "capture")
         self._plain_calls = PlainCalls(engine, function, settings, queue)
 
@@ -110,17 +116,18 @@ class Captured:
         """
         engine = self._engine
         engine.check_thread("aclose")
-        was_closed, self._closed, self._fast_paths = self._closed, True, {}
-        if was_closed or engine.state is not State.OPEN:
+        self._closed, self._fast_paths = True, {}
+        if engine.state is not State.OPEN:
             return
-        work = Work("release()")
-        work.order_on(self, Mode.OVERWRITE)
-        admission = Admission(0, [], (), None)
-        release = submit_call(
-            engine, admission, work, Uses(engine.device), self._release, "capture"
-        )
-        await release.settled()
-        release.result()
+        if self._release_call is None:
+            work = Work("release()")
+            work.order_on(self, Mode.OVERWRITE)
+            admission = Admission(0, [], (), None)
+            self._release_call = submit_call(
+                engine, admission, work, Uses(engine.device), self._release, "capture"
+            )
+        await self._release_call.settled()
+        self._release_call.result()
 
     def __repr__(self) -> str:
         return f"<aiogpu.Captured {self._function.label}>"
@@ -194,6 +201,12 @@ class Captured:
                     f"{label}: argument {index + 1} is {found} with {len(array.shape)} axes, but "
                     f"its example was {wanted.name} with {rank}. Convert it, or reshape it."
                 )
+        shapes = [each.shape for each in arguments]
+        if self._settings.is_ragged(shapes) and not self._is_ragged:
+            raise ArgumentError(
+                f"{label}: the shapes {shapes} differ on axis 1, but the examples' did not, so "
+                "nothing has checked that padding is harmless. Capture with such examples."
+            )
         return arguments
 
     def _uses_with(self, arguments: Sequence[Array]) -> Uses:
@@ -244,8 +257,7 @@ class Captured:
             if settings.eager:
                 family = Family(examine(function, settings, examples())[0].results)
             else:
-                self._streams = self._streams or function.arrays.capture_streams(settings.copies)
-                family = capture_family(function, settings, examples(), self._native, self._streams)
+                family = capture_family(function, settings, examples(), self._native)
             families = dict(self._families)
             if len(families) >= _MOST_FAMILIES:
                 del families[min(families, key=lambda key: families[key].last_used)]
@@ -255,7 +267,7 @@ class Captured:
         return family.results
 
     def _release(self) -> None:
-        families, self._families, self._streams = self._families, {}, []
+        families, self._families = self._families, {}
         for family in families.values():
             family.release()
         if not self._settings.eager:
@@ -284,7 +296,7 @@ async def capture(
         raise ArgumentError(f"{label}: calls that write state cannot overlap. Leave out copies.")
     elements = list(map(Element.of, arguments, examples))
     function = Function(engine.device, label, fn, elements, state)
-    captured = Captured(engine, function, settings, declared, [len(a.shape) for a in arguments])
+    captured = Captured(engine, function, settings, declared, [each.shape for each in arguments])
 
     work, uses = Work("capture()"), captured._uses_with(arguments)
     fetch = functools.partial(_download_all, function, arguments)

@@ -17,6 +17,8 @@ from aiogpu._runtime.capture.settings import Settings, Shape
 _SAME_KERNELS, _SAME_KERNELS_HALF, _OTHER_KERNELS = 1e-3, 1e-2, 3e-2
 # Rounding may flip a comparison, and so a few of the integers that come from one.
 _FLIPPED_SHARE = 1 / 8
+# A logit that is masked out with this or less is no measure of the others.
+_MASKED = -1e4
 _ROWS = 4
 
 
@@ -53,7 +55,8 @@ class Checker:
             return
         again = self._call(self._samples.examples(1, self._samples.length))
         if difference := self._difference(again, self._first, same_kernels=True):
-            remedy = "pass check=False" if settings.eager else "pass eager=True"
+            is_joined = settings.max_batch or settings.lengths
+            remedy = "pass eager=True and check=False" if is_joined else "pass eager=True"
             self._refuse(
                 f"two calls with the same arguments disagree ({difference}), so it draws random "
                 f"numbers or changes state. Turn dropout off with model.eval(), declare the state "
@@ -79,7 +82,8 @@ class Checker:
         if difference := self._difference(replayed, plain, same_kernels=False):
             self._refuse(
                 f"a replay disagrees with a plain call ({difference}), so some of its work was not "
-                "captured. It ran on another stream or on the host, or was chosen by the data. "
+                "captured. It ran on another stream or on the host, was chosen by the data, or "
+                "runs only when the size changes. "
                 "Launch every kernel on the current stream (numba needs it passed), or pass "
                 "eager=True."
             )
@@ -140,6 +144,16 @@ class Checker:
 
     def _check_padding(self) -> None:
         """With as much padding as there can be, which shows a small dependence best."""
+        if self._samples.is_ragged and (
+            difference := self._difference(
+                self._first, self._call(self._samples.unpadded()), same_kernels=False
+            )
+        ):
+            self._refuse(
+                f"its result changes when axis 1 of the shorter arguments is padded with zeros "
+                f"({difference}). Pass a mask for each and apply it. Give a value that is "
+                "broadcast no axis 1, and add that axis in the function."
+            )
         longest = self._settings.lengths[-1]
         length = min(self._samples.length, max(longest // 2, 1))
         short = self._samples.varied(1, length)
@@ -177,9 +191,10 @@ class Checker:
                 if same_kernels
                 else _OTHER_KERNELS
             )
-            scale = float(np.abs(other[np.isfinite(other)]).max(initial=0))
+            scale = float(np.abs(other[np.isfinite(other) & (other.real > _MASKED)]).max(initial=0))
             with np.errstate(all="ignore"):
-                wrong = ~np.isclose(one, other, rtol=0, atol=share * scale, equal_nan=True)
+                allowed = share * np.fmax(np.nan_to_num(np.abs(other)), scale)
+                wrong = ~np.isclose(one, other, rtol=0, atol=allowed, equal_nan=True)
             if wrong.any():
                 return f"{name} has {one[wrong][0]:.4g} for {other[wrong][0]:.4g}"
         return ""

@@ -2,13 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from aiogpu._devices.graphs import CaptureStream, Recorder
+from aiogpu._devices.graphs import Recorder
 from aiogpu._devices.unloader import unload_when_dropped
 from aiogpu._pump import BATCHES_PER_COPY, CapturedFunction, GraphSet
 from aiogpu._runtime.capture.check import Checker, Results
@@ -56,11 +56,7 @@ def examine(
 
 
 def capture_family(
-    function: Function,
-    settings: Settings,
-    examples: list[Host],
-    native: CapturedFunction,
-    streams: Sequence[CaptureStream],
+    function: Function, settings: Settings, examples: list[Host], native: CapturedFunction
 ) -> Family:
     with function.arrays.private_plans() as plans, function.restoring_generator():
         checker, samples = examine(function, settings, examples)
@@ -69,7 +65,8 @@ def capture_family(
             builder = _Builder(function, settings, checker, samples, [e.shape for e in examples])
             for length in settings.lengths or (1,):
                 family.sets[length] = builder.new_set(native, length)
-            for index, stream in enumerate(streams):
+            # Streams of its own, or its checks would share a workspace with other families' calls.
+            for index, stream in enumerate(function.arrays.capture_streams(settings.copies)):
                 family.recorders.append(recorder := stream.new_recorder())
                 unload_when_dropped(family, recorder.close)
                 with explaining(function.label, examples):
@@ -78,7 +75,7 @@ def capture_family(
         except BaseException:
             family.release()
             raise
-    family.recorders[0].keep(reachable_memory(function.fn, function.device.target.array_type))
+    family.recorders[0].keep(builder.reached)
     return family
 
 
@@ -90,6 +87,8 @@ class _Builder:
     samples: Samples
     shapes: list[Shape]
     is_first: bool = True
+    reached: dict[int, object] = field(default_factory=dict)
+    """What the function held at each capture, since it may cache a table for each size."""
 
     def new_set(self, native: CapturedFunction, length: int) -> GraphSet:
         results = self.checker.results
@@ -120,17 +119,29 @@ class _Builder:
         pinned = [allocate_pinned(shape, _BYTE) for _ in range(BATCHES_PER_COPY)]
         recorder.keep(pinned)
         staging = [recorder.allocate(input_bytes) for _ in pinned]
+        checks: list[Callable[[], None]] = []
         for length in lengths:
-            graphs = [self._capture(recorder, memory, rows, length) for rows in row_counts]
+            graphs = [self._capture(recorder, memory, rows, length, checks) for rows in row_counts]
             family.sets[length].set_copy(
                 index, graphs[::-1], [each.ctypes.data for each in pinned], staging
             )
             family.graph_count += len(graphs)
+        # A later size's warm-up may have refilled an array that an earlier graph reads.
+        for check in checks[:-1]:
+            check()
         recorder.finish()
         family.device_bytes += recorder.nbytes
         family.pinned_bytes += sum(each.nbytes for each in pinned)
 
-    def _capture(self, recorder: Recorder, memory: int, rows: int, length: int) -> _Graph:
+    def _capture(
+        self,
+        recorder: Recorder,
+        memory: int,
+        rows: int,
+        length: int,
+        checks: list[Callable[[], None]],
+    ) -> _Graph:
+        """Adds to `checks` a way to check the graph again."""
         function, arrays = self.function, self.function.arrays
         addresses = [memory + offset for offset in self._input_offsets(rows, length)[:-1]]
         shapes = self._input_shapes(rows, length)
@@ -152,6 +163,9 @@ class _Builder:
             fill(values)
             return function.observe(call)[1]
 
+        def check(trial: int) -> None:
+            self.checker.check_replay(observe(trials[trial], replay), plain[trial])
+
         with explaining(function.label, inputs):
             examples = self.samples.examples(rows, length)
             trials = [self.samples.varied(rows, length) if self.settings.check else examples]
@@ -164,8 +178,10 @@ class _Builder:
             fill(examples)
             handle, outputs = self._record(recorder, given)
             self.checker.check_shapes([each.shape for each in outputs.arrays], rows, length)
-            for values, wanted in zip(trials, plain, strict=True) if self.settings.check else ():
-                self.checker.check_replay(observe(values, replay), wanted)
+            if self.settings.check:
+                for trial in range(len(trials)):
+                    check(trial)
+                checks.append(lambda: check(0))
         return rows, handle, addresses, [each.address for each in outputs.arrays]
 
     def _record(self, recorder: Recorder, given: list[Any]) -> tuple[int, Outputs]:
@@ -173,6 +189,8 @@ class _Builder:
         # Work that escapes the capture runs at once, and may write the declared state.
         with function.restoring_state():
             handle, arrays = recorder.capture(lambda inputs: function.call(inputs).arrays, given)
+        for each in reachable_memory(function.fn, function.device.target.array_type):
+            self.reached[id(each)] = each
         return handle, Outputs(None, arrays, self.checker.results.elements)
 
     def _input_shapes(self, rows: int, length: int) -> list[Shape]:

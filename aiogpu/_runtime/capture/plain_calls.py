@@ -88,7 +88,8 @@ class PlainCalls:
             )
             return [(each, None) for each in self._batch(calls, results)]
         except BaseException as error:
-            if len(calls) == 1 or isinstance(error, CaptureError):
+            # A capture is too slow to try again for each call.
+            if len(calls) == 1 or (isinstance(error, CaptureError) and not self._settings.eager):
                 return [(None, error), *((None, duplicate(error)) for _ in calls[1:])]
         return [outcome for call in calls for outcome in self._outcomes([call], prepare)]
 

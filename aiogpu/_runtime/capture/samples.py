@@ -28,6 +28,10 @@ class Samples:
         self._settings, self._examples, self._elements = settings, examples, elements
         self._random = np.random.default_rng(0)
         self.length = max((each.shape[1] for each in examples if each.ndim > 1), default=1)
+        self.is_ragged = settings.is_ragged([each.shape for each in examples])
+
+    def unpadded(self) -> list[Host]:
+        return self.repeated(self._examples, 1)
 
     def examples(self, rows: int, length: int) -> list[Host]:
         """The examples' rows, repeated, and cut or padded with zeros."""
@@ -62,8 +66,11 @@ class Samples:
             varied = (numbers * factors if numbers.any() else factors).astype(numbers.dtype)
             if numbers is not stored:
                 varied = (varied.view(np.int32) >> 16).astype(stored.dtype)
-        # A mask has two values, and would be left with one.
-        elif element.name == stored.dtype.name and len(known := np.unique(stored)) > 2:
+        # A mask would be left with zeros alone.
+        elif element.name == stored.dtype.name and not set(known := np.unique(stored)) <= {0, 1}:
             each_row = (len(stored), *[1] * (stored.ndim - 1)) if self._settings.max_batch else ()
-            varied = np.minimum(stored, self._random.choice(known[1:-1], each_row))
+            ceilings = self._random.choice(known[1:-1] if len(known) > 2 else known[:1], each_row)
+            varied = np.minimum(stored, ceilings)
+            if each_row and len(stored) > 1:
+                varied[-1] = stored[-1]  # so that rows differ even if there is one ceiling
         return np.asarray(varied)

@@ -62,6 +62,10 @@ class Settings:
     def has_length(self, shape: Shape) -> bool:
         return bool(self.lengths) and len(shape) > 1
 
+    def is_ragged(self, shapes: Sequence[Shape]) -> bool:
+        """Whether the arguments that are padded have different lengths."""
+        return len({shape[1] for shape in shapes if self.has_length(shape)}) > 1
+
     def resized(self, shape: Shape, rows: int, length: int) -> Shape:
         """An argument's shape for other rows and another length."""
         if self.max_batch:
