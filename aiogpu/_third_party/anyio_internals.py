@@ -19,14 +19,20 @@ def innermost_scope(task: "asyncio.Task[Any]") -> Any:
     return None if state is None else state.cancel_scope
 
 
-def is_shielded(task: "asyncio.Task[Any]", *, within: Any) -> bool:
-    """Only the scopes that the task entered inside the scope `within` count."""
-    scope = innermost_scope(task)
+def shielded_task(future: Any, *, within: Any) -> "asyncio.Task[Any] | None":
+    """One that is in a shield, and that cancelling `future` would cancel.
+
+    Only the scopes that were entered inside the scope `within` count.
+    """
+    if not isinstance(future, asyncio.Task):
+        gathered = getattr(future, "_children", ())
+        return next(filter(None, (shielded_task(each, within=within) for each in gathered)), None)
+    scope = innermost_scope(future)
     while scope is not within and scope is not None:
         if scope.shield:
-            return True
+            return future
         scope = scope._parent_scope
-    return False
+    return shielded_task(future._fut_waiter, within=within)  # type: ignore[attr-defined]
 
 
 def call_after_next_step(task: "asyncio.Task[Any]", callback: Callable[[], None]) -> None:

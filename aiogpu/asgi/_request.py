@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import inspect
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -147,8 +148,10 @@ class Request:
     def _cancel(self) -> None:
         if self._over or _has_known_length(self.response_start):
             return
-        if anyio_internals.is_shielded(self.task, within=self._outer_scope):
+        if self.response_start is None and _has_def_handler(self._scope):
             anyio_internals.call_after_next_step(self.task, self._cancel)
+        elif shielded := anyio_internals.shielded_task(self.task, within=self._outer_scope):
+            anyio_internals.call_after_next_step(shielded, self._cancel)
         else:
             self._cancelled, self._earlier_cancels = True, self.task.cancelling()
             self.task.cancel(_OUR_CANCEL)
@@ -165,6 +168,14 @@ def _may_read_ahead(scope: Scope) -> bool:
     # A read past the limit raises, although the route may yet set a higher limit.
     length = headers.get(b"content-length", b"0")
     return b"transfer-encoding" not in headers and length.isdigit() and int(length) <= limit
+
+
+def _has_def_handler(scope: Scope) -> bool:
+    """It cannot be stopped, so a cancel would only lose the commit and the tasks that follow it."""
+    handler = scope.get("endpoint")
+    if not inspect.isroutine(handler):
+        return False
+    return not any(map(inspect.iscoroutinefunction, (handler, inspect.unwrap(handler))))
 
 
 def _has_known_length(start: Message | None) -> bool:

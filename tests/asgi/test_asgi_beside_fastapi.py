@@ -147,6 +147,20 @@ def add_routes(app, service):
             await asyncio.sleep(0)
             log.append("written")
 
+    @app.get("/shielded-in-gather")
+    async def gathers():
+        await asyncio.gather(shielded(), asyncio.sleep(0))
+
+    def transaction():
+        yield
+        log.append("committed")
+
+    @app.get("/validated", dependencies=[Depends(transaction)])
+    def validated(tasks: BackgroundTasks) -> dict:
+        blocking()
+        tasks.add_task(log.append, "background ended")
+        return {}
+
     @app.get("/cleanup")
     async def cleanup():
         try:
@@ -290,8 +304,23 @@ async def test_def_handlers_keep_their_threads_when_clients_leave(service):
     assert threads.borrowed_tokens == 3
 
 
-async def test_a_shielded_write_ends_although_the_client_left(service, root):
-    await service.send(f"GET {root}/shielded")
+@pytest.mark.parametrize("service", ["none", "gpu"], indirect=True)
+async def test_a_def_handler_commits_although_the_client_left(service, root):
+    await service.send(f"GET {root}/validated")
+    await service.logged("blocked")
+    await service.leave()
+    service.proceed()
+    assert {"committed", "background ended"} < set(await service.finished())
+
+
+@pytest.mark.parametrize(
+    ("service", "route"),
+    [(stack, "shielded") for stack in STACKS]
+    + [(stack, "shielded-in-gather") for stack in ("none", "gpu", "gpu+http")],
+    indirect=["service"],
+)
+async def test_a_shielded_write_ends_although_the_client_left(service, root, route):
+    await service.send(f"GET {root}/{route}")
     await service.logged("paused")
     await service.leave()
     service.proceed()
