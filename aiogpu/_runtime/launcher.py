@@ -146,6 +146,16 @@ class Launcher:
         bind_launches(work, uses, self._engine.device.target, named)
         return work, uses
 
+    def _bind_natively(
+        self, label: str, launches: tuple[Any, ...], plans: dict[Kernel, Plan]
+    ) -> tuple[Work, Uses] | None:
+        """The native binder takes each kernel's current plan, which a reload may have replaced."""
+        device, work = self._engine.device, Work(label)
+        if any(kernel._plans.get(device.key) is not plan for kernel, plan in plans.items()):
+            return None
+        used = work.bind_all(device.key, tuple(launches))
+        return None if used is None else (work, Uses(device, [used]))
+
     def _guess(
         self, label: str, launches: tuple[BoundKernel, ...], plans: dict[Kernel, Plan]
     ) -> tuple[Work, Uses]:
@@ -209,8 +219,7 @@ class Launcher:
         waiting = list(self._loading.pop(key).waiting.values())
         for cold in waiting:
             cold.plans.update(plans or {})
-            if error is not None:
-                cold.error = duplicate(error)
+            cold.error = error
         self._amend_from(waiting, 0)
 
     def _amend_from(self, waiting: list[_Cold], start: int) -> None:
@@ -221,10 +230,16 @@ class Launcher:
         if end < len(waiting):
             return engine.loop.call_soon(functools.partial(self._amend_from, waiting, end))
         engine.reorder()
-        # Newest first, so that each launch gets its own error and not one that is passed on.
-        for cold in reversed(waiting):
+        self._fail_before(waiting, len(waiting))
+
+    def _fail_before(self, waiting: list[_Cold], end: int) -> None:
+        """Newest first, so that each launch gets its own error and not one that is passed on."""
+        start = max(end - 5 * _BINDINGS_PER_TURN, 0)
+        for cold in reversed(waiting[start:end]):
             if cold.error is not None:
-                cold.held.fail(cold.error)
+                cold.held.fail(duplicate(cold.error))
+        if start:
+            return self._engine.loop.call_soon(functools.partial(self._fail_before, waiting, start))
         self._resume_from(waiting, 0)
 
     def _resume_from(self, waiting: list[_Cold], start: int) -> None:
@@ -238,7 +253,9 @@ class Launcher:
         held, label = cold.held, cold.held.ticket.label
         launches = held.ticket.keep[0]  # only the ticket has them, so that a cancel releases them
         try:
-            work, uses = self._bind(label, launches, cold.plans, cold.is_batch)
+            work, uses = self._bind_natively(label, launches, cold.plans) or self._bind(
+                label, launches, cold.plans, cold.is_batch
+            )
         except Exception as error:
             # It will fail, but only those who read what it would have written should fail too.
             cold.error = error.with_traceback(None)

@@ -4,6 +4,7 @@ Views whose address ranges do not meet are apart. The columns or tiles of one ta
 they are apart within a row, so their ranges are compared again modulo the row's pitch.
 """
 
+import collections
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -35,16 +36,25 @@ def _suspects(footprints: list[_Footprint]) -> Iterator[tuple[int, int]]:
     for group in _meeting(footprints):
         if len(group) == 1 or not any(each.writes for each in group):
             continue
-        pitch = math.gcd(*(max((step for _, step in each.axes), default=0) for each in group))
-        folded = [_within_row(each, group[0].begin, pitch) for each in group] if pitch else group
-        narrow = [each for each in folded if each.end <= pitch]
+        if pitch := _common_pitch(group):
+            group = [_within_row(each, group[0].begin, pitch) for each in group]
+            narrow = [each for each in group if each.end <= pitch]
+        else:  # most are contiguous, and may meet only through the others
+            contiguous = [each for each in group if not each.axes]
+            narrow = contiguous if len(contiguous) < len(group) else []
         yield from _suspects(narrow)
-        others = narrow.copy()
-        for wide in (each for each in folded if each.end > pitch):
+        others, done = narrow.copy(), {each.position for each in narrow}
+        for wide in (each for each in group if each.position not in done):
             for other in others:
                 if wide.writes or other.writes:
                     yield other.position, wide.position
             others.append(wide)
+
+
+def _common_pitch(group: list[_Footprint]) -> int:
+    """A few odd views, such as a diagonal, are left out. They are compared with all the rest."""
+    counts = collections.Counter(max((s for _, s in each.axes), default=0) for each in group)
+    return math.gcd(*([pitch for pitch, n in counts.items() if n * n > len(group)] or counts))
 
 
 def _meeting(footprints: list[_Footprint]) -> list[list[_Footprint]]:

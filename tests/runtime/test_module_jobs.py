@@ -122,3 +122,11 @@ threading.Thread(target=asyncio.run, args=(serve(),)).start()
 opened.wait({DEADLINE})"""
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("5\n", "")
+
+
+async def test_each_of_many_cold_launches_gets_the_compile_error(gpu):
+    broken, x = aiogpu.Module("__global__ void k(int* x) { typo; }")["k"], await gpu.zeros(1, "i4")
+    futures = [gpu.launch(broken, (x,), **ONE_THREAD) for _ in range(1200)]
+    for future in futures:
+        with pytest.raises(aiogpu.CompileError, match="typo"):
+            await future

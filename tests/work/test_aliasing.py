@@ -61,3 +61,11 @@ def test_readers_that_overlap_are_not_compared():
     table = np.zeros((1004, 2))
     windows = [(table[i : i + 4, 0], False) for i in range(1000)]
     assert pairs([*windows, (table[:, 1], True)]) == []
+
+
+def test_one_odd_view_costs_one_comparison_with_each_other():
+    table = np.zeros((4, 1004))
+    views = [*table.T[4:], table.reshape(-1)[::1005]]
+    assert len(pairs([(view, True) for view in views])) == 1000
+    views = [*table.T[::2], table[0, 1::2]]
+    assert len(pairs([(view, True) for view in views])) <= len(views)
