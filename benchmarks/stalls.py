@@ -29,6 +29,11 @@ def pump_wake_ups():
     return total
 
 
+class OnlyDlpack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
 class Scenes:
     def __init__(self, gpu, buffers):
         self._gpu, self._buffers = gpu, buffers
@@ -55,6 +60,9 @@ class Scenes:
     async def trim(self):
         await self._gpu.empty(LARGE, np.uint8)
         return await self._beside_long_kernel(self._gpu.trim)
+
+    async def trim_dlpack(self):
+        return await Scenes(self._gpu, [OnlyDlpack(self._buffers[0])]).trim()
 
     async def out_of_memory(self):
         async def refused():
@@ -128,7 +136,7 @@ async def compare():
         scenes = Scenes(gpu, list(await gpu.zeros((BACKLOG + 1, WIDTH))))
         harness.settle_collector()
         figures = {}
-        for name in ("cold_load", "trim", "out_of_memory", "large_copy", "backlog"):
+        for name in ("cold_load", "trim", "trim_dlpack", "out_of_memory", "large_copy", "backlog"):
             stalls = [await getattr(scenes, name)() for _ in range(REPEATS)]
             figures[f"{name}.median_ms"] = statistics.median(stalls) * 1e3
             figures[f"{name}.worst_ms"] = max(stalls) * 1e3

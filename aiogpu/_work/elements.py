@@ -111,6 +111,9 @@ def _wrong_numbers(parameter: Parameter, array: Array, is_tensor: bool) -> Misma
             remedy = f"Pass the same bytes with {view}"
         elif wanted.itemsize == 1:
             remedy = f"Pass the same bytes with {view}, or convert the values with {convert}"
+    if given == np.uint8 and wanted.itemsize > 1 and not array.on_device and not is_tensor:
+        raw = f'np.frombuffer({parameter.name or "array"}, "{wanted}")'
+        remedy = f"Pass the same bytes with {raw}, or convert the values with {convert}"
     return Mismatch(f"{start} {wanted}. {remedy}.")
 
 

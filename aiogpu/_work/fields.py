@@ -73,9 +73,10 @@ def contradiction(parameter: Parameter, dtype: np.dtype[Any], dtype_name: str = 
         return ""
     starts = range(0, parameter.element_size, dtype.itemsize)
     given = sorted(each for start in starts for each in _numbers(dtype, start, dtype_name))
-    # The probe does not see `alignas` on a member, which can only move members further on.
+    # The probe does not see `alignas` on a member, which can only move later members on.
     if len(given) == len(wanted) and all(
-        ours.offset >= theirs.offset and ours[1:] == theirs[1:]
+        (ours.offset >= theirs.offset > 0 or ours.offset == theirs.offset)
+        and ours[1:] == theirs[1:]
         for ours, theirs in zip(given, wanted, strict=True)
     ):
         return ""

@@ -7,6 +7,7 @@ def stalls(figures):
     scenes = {
         "cold_load": "a cold compile and load",
         "trim": "`trim()`",
+        "trim_dlpack": "`trim()`, while launching on a DLPack array",
         "large_copy": "256 MiB up and down",
         "backlog": "a backlog of 10,000",
     }

@@ -3,7 +3,7 @@
 import pytest
 
 from aiogpu._errors import ArgumentError, CompileError
-from aiogpu._program.binary import declared, images
+from aiogpu._program.binary import declared, images, ptx_traits
 from aiogpu._program.compiling import nvrtc, toolkit
 from aiogpu._program.compiling.arch import runs_on
 from aiogpu._program.module import Module
@@ -178,3 +178,16 @@ def test_the_cpu_device_compiles_raw_code_with_its_options(cupy, cpu_rig):
     code = 'extern "C" __global__ void get(int* out) { *out = N; }'
     assert cpu_rig.answer(cupy.RawKernel(code, "get", options=("-DN=6",))) == 6
     assert cpu_rig.answer(as_module(cupy.RawModule(code=code, options=("-DN=7",)))["get"]) == 7
+
+
+def test_a_call_by_pointer_reaches_every_function_whose_address_is_taken(cupy):
+    ptx = Module("""
+    #include <cooperative_groups.h>
+    __device__ void wait() { cooperative_groups::this_grid().sync(); }
+    __device__ void say() { printf("hello"); }
+    __device__ void (*steps[2])() = {wait, say};
+    extern "C" __global__ void indirect(int step) { steps[step](); }
+    extern "C" __global__ void plain(int* x) { *x = 1; }
+    """).ptx(arch="sm_80")
+    assert ptx_traits.grid_synchronizing_symbols(ptx.encode()) == {"indirect"}
+    assert ptx_traits.printing_symbols(ptx.encode()) == {"indirect"}

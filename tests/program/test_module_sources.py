@@ -18,6 +18,7 @@ VALUES = {
     "INT_MIN": -(2**31),
     "FLT_MAX": float(np.finfo("f4").max),
     "DBL_EPSILON": 2**-52,
+    "FLT_TRUE_MIN": 2**-149,
     "M_PI": math.pi,
     "-INFINITY": -math.inf,
     "{std}isnan(NAN)": 1,
@@ -203,3 +204,8 @@ except aiogpu.AiogpuError as error:
     else:
         assert "Set CUPY_CACHE_DIR" in output()
         assert output(CUPY_CACHE_DIR=str(tmp_path)) == "[5]\n"
+
+
+def test_an_include_guard_hides_no_host_code(failure):
+    error = failure(f"#ifndef K_CU\n#define K_CU\n{WHOLE_PROGRAM.partition('>')[2]}#endif\n")
+    assert "host code" in str(error)

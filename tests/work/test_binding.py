@@ -345,6 +345,7 @@ async def test_following_an_errors_advice_gives_what_was_meant(gpu):
     assert out[0] == 2
     for value, advice in [
         (out, r'p.view\("uint32"\)'),  # a converted copy would take the write
+        (bytearray(4), r'same bytes with np.frombuffer\(p, "uint32"\)'),
         (0, "Pass None for a null pointer"),
         ((await gpu.zeros((2, 3), "u4")).T, "is in Fortran order.*strided=True"),
     ]:

@@ -13,6 +13,7 @@ _HOST_CODE = re.compile(
     re.VERBOSE,
 )
 _CONDITIONAL = re.compile(r"\s*#\s*(if|endif)")
+_INCLUDE_GUARD = re.compile(r"\s*#\s*ifndef\s+(\w+)\s*#\s*define\s+\1\b")
 # As NVRTC, GCC and Clang put it.
 _MISSING_HEADER = re.compile(
     r"""(?:cannot|could\ not)\ open\ source\ file\ "(.+?)"
@@ -62,11 +63,12 @@ def header_advice(header: str) -> str:
 
 def _unconditional_lines(text: str) -> Iterator[tuple[int, str]]:
     """The numbered lines outside every #if, which the compiler is sure to have seen."""
-    depth, continued = 0, False
-    for number, line in enumerate(blank_comments_and_literals(text).split("\n"), start=1):
+    code = blank_comments_and_literals(text)
+    depth, continued = -1 if _INCLUDE_GUARD.match(code) else 0, False
+    for number, line in enumerate(code.split("\n"), start=1):
         if directive := _CONDITIONAL.match(line):
             depth += 1 if directive[1] == "if" else -1
         if continued or line.lstrip().startswith("#"):
             continued = line.endswith("\\")
-        elif not depth:
+        elif depth <= 0:
             yield number, line

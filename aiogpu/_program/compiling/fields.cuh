@@ -110,7 +110,10 @@ struct aiogpu_numbers_in<aiogpu_t, true, aiogpu_kind>
     : aiogpu_is<0ull + aiogpu_all_of<aiogpu_t, float>::aiogpu_value +
                 aiogpu_all_of<aiogpu_t, double>::aiogpu_value +
                 aiogpu_all_of<aiogpu_t, int>::aiogpu_value +
-                aiogpu_all_of<aiogpu_t, unsigned>::aiogpu_value> {};
+                aiogpu_all_of<aiogpu_t, unsigned>::aiogpu_value +
+                aiogpu_all_of<aiogpu_t, short>::aiogpu_value +
+                aiogpu_all_of<aiogpu_t, unsigned short>::aiogpu_value +
+                aiogpu_all_of<aiogpu_t, unsigned char>::aiogpu_value> {};
 
 // An empty class may take a byte or none, so it gets no size.
 template <class aiogpu_t>
