@@ -64,7 +64,8 @@ async def client(request, counts, seed, end):
         rows = np.arange(rng.randint(1, ITEMS) * WIDTH, dtype="f4").reshape(-1, WIDTH)
         rows += rng.randrange(100_000)
         # Anywhere within the time that such a request takes, so that cancels hit every phase.
-        timeout = rng.uniform(0, usual) if rng.random() < TIMED_SHARE else None
+        # A short request ends before any timer can fire, so some timeouts are over at once.
+        timeout = max(rng.uniform(-usual / 8, usual), 0) if rng.random() < TIMED_SHARE else None
         with anyio.move_on_after(timeout) as scope, aiogpu.tag(rng.choice([None, "a", "b"])):
             assert np.array_equal(await request(rows), twice_plus_one(rows))
             usual += (anyio.current_time() - start - usual) / 8

@@ -9,6 +9,7 @@ import statistics
 import uuid
 from pathlib import Path
 
+import cupy
 import numpy as np
 
 import aiogpu
@@ -41,10 +42,10 @@ class Scenes:
     def _tiny(self):
         return self._gpu.launch(kernels.increment, (self._buffers[0], WIDTH), size=WIDTH)
 
-    async def _beside_long_kernel(self, action):
+    async def _beside_long_kernel(self, action, launch=None):
         async def scene():
             running = self._gpu.launch(kernels.spin, (600_000_000,), grid=1, block=1)
-            async with harness.background(self._tiny):
+            async with harness.background(launch or self._tiny):
                 await action()
             await running
 
@@ -57,12 +58,18 @@ class Scenes:
             lambda: self._gpu.launch(cold, (self._buffers[1], WIDTH), size=WIDTH)
         )
 
-    async def trim(self):
+    async def trim(self, launch=None):
         await self._gpu.empty(LARGE, np.uint8)
-        return await self._beside_long_kernel(self._gpu.trim)
+        return await self._beside_long_kernel(self._gpu.trim, launch)
 
     async def trim_dlpack(self):
-        return await Scenes(self._gpu, [OnlyDlpack(self._buffers[0])]).trim()
+        array, side = OnlyDlpack(self._buffers[0]), cupy.cuda.Stream(non_blocking=True)
+
+        def launch():
+            with side:
+                return self._gpu.launch(kernels.increment, (array, WIDTH), size=WIDTH)
+
+        return await self.trim(launch)
 
     async def out_of_memory(self):
         async def refused():

@@ -147,8 +147,7 @@ Ref Hazards::gate_after(const std::vector<Ref>& earlier, std::size_t first) {
 
 bool Hazards::shrink() {
   if (segments_.empty()) return false;
-  const std::size_t count = std::min(segments_.size(), kMaxStep);
-  segments_.erase(segments_.begin(), std::next(segments_.begin(), count));
+  segments_.erase(segments_.begin());
   return true;
 }
 

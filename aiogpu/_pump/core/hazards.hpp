@@ -19,7 +19,7 @@ class Hazards {
   // N operations can follow M others with N + M edges.
   using Join = std::function<Ref(const std::vector<Ref>&)>;
 
-  // One call of `record` or `shrink` handles at most this many segments.
+  // One call of `record` handles at most this many segments.
   static constexpr std::size_t kMaxStep = 256;
 
   explicit Hazards(Join join) : join_(std::move(join)) {}
@@ -27,7 +27,7 @@ class Hazards {
   // Records the access, or only its start if it spans very many segments, and appends the
   // operations that it must follow. Returns the address up to which it has been recorded.
   Address record(Ref operation, const Access& access, std::vector<Ref>& earlier);
-  // Forgets some of the history. Returns false if there was none.
+  // Forgets one segment. Returns false if there was none.
   bool shrink();
 
  private:

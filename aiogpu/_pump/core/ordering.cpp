@@ -133,9 +133,7 @@ void Dependencies::rebuild_next() {
   } else if (Operation* operation = rebuilt_.next) {
     rebuilt_.move_to(operation->newer);
     remove_old_edges(*operation);
-  } else if (rebuilt_.hazards.shrink()) {
-    effort_ += Hazards::kMaxStep;
-  } else {
+  } else if (!rebuilt_.hazards.shrink()) {
     phase_ = Phase::kNone;
     least_leftovers_ = size() - unsettled();
   }

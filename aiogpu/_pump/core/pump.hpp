@@ -147,6 +147,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
 
   // The lead's own.
   Nanoseconds offered_at_ = 0;
+  Nanoseconds client_waited_at_ = 0;
   Nanoseconds loop_awake_at_ = 0;  // when the loop's thread was last known to be, or was nudged
   Nanoseconds crowded_until_ = 0, crowded_for_ = 0;
 

@@ -16,6 +16,9 @@ constexpr Nanoseconds kHelperLinger = 50 * kMicrosecond;
 constexpr Nanoseconds kAlwaysSpinLinger = 10 * kMillisecond;
 // How long a burst of launches may put off the poll, which would slow it down.
 constexpr Nanoseconds kPollPeriod = 70 * kMicrosecond;
+// A client that has waited for the lock, as for a cancel, may have thousands more to do. For this
+// long the lead catches up in small steps, or each of those would wait for a whole slice.
+constexpr Nanoseconds kClientGap = 200 * kMicrosecond;
 constexpr int kIssuesPerRound = 8;
 constexpr std::size_t kBacklogPerHelper = 16;
 constexpr std::size_t kOffersPerHelper = 6;
@@ -115,7 +118,7 @@ void Pump::read_inbox(Lock& lock) {
 }
 
 void Pump::catch_up(Lock& lock) {
-  scheduler_.catch_up();
+  scheduler_.catch_up(now() - client_waited_at_ < kClientGap);
   publish_and_wake(lock);
 }
 
@@ -125,6 +128,7 @@ void Pump::make_way_for_client(Lock& lock) {
   lock.unlock();
   while (clients_waiting_ > 0) std::this_thread::yield();
   acquire(lock);
+  client_waited_at_ = now();
 }
 
 // Returns whether anything was issued, or handed to a helper.

@@ -113,8 +113,8 @@ void Scheduler::drop(Operation& operation) {
   dependencies_.settle(operation, State::kDropped);
 }
 
-void Scheduler::catch_up() {
-  was_behind_ = false;
+void Scheduler::catch_up(bool briefly) {
+  was_behind_ = briefly;
   absorb();
 }
 

@@ -82,7 +82,7 @@ class Scheduler {
   bool can_issue();
   // Calls do only so much of what follows from them, and leave the rest to `catch_up`.
   bool behind() const { return dependencies_.behind(); }
-  void catch_up();
+  void catch_up(bool briefly = false);
   std::size_t backlog() const { return ready_.size() + stackable_.size(); }
   Operation* next();
   void issued(Operation& operation, Issued outcome);

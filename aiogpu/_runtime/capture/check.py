@@ -59,8 +59,9 @@ class Checker:
             remedy = "pass eager=True and check=False" if is_joined else "pass eager=True"
             self._refuse(
                 f"two calls with the same arguments disagree ({difference}), so it draws random "
-                f"numbers or changes state. Turn dropout off with model.eval(), declare the state "
-                f"in writes=, or {remedy}."
+                "numbers, changes state, or has work on another stream. Turn dropout off with "
+                "model.eval(), declare the state in writes=, keep to the current stream, or "
+                f"{remedy}."
             )
         if settings.max_batch:
             self._check_rows()
