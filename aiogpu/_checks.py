@@ -2,6 +2,7 @@
 
 import inspect
 import numbers
+import warnings
 
 from aiogpu._errors import ArgumentError
 
@@ -18,17 +19,14 @@ def check_count(where: str, value: object, least: int = 1, most: int | None = No
 
 def check_seconds(where: str, value: object) -> None:
     """A time limit, where None means no limit."""
-    if value is not None and not (isinstance(value, int | float) and _is_time(value)):
+    is_time = isinstance(value, int | float) and not isinstance(value, bool) and value >= 0
+    if value is not None and not is_time:
         raise ArgumentError(f"{where} is {value!r}. Pass seconds, from 0 up, or None.")
 
 
-def callers_level() -> int:
-    """The `stacklevel` that makes a warning point at the first frame outside aiogpu."""
-    level, frame = 0, inspect.currentframe()
+def warn_caller(message: str) -> None:
+    """At the first frame outside aiogpu, whose depth depends on the way in."""
+    level, frame = 1, inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith("aiogpu."):
         level, frame = level + 1, frame.f_back
-    return level
-
-
-def _is_time(value: float) -> bool:
-    return not isinstance(value, bool) and value >= 0
+    warnings.warn(message, RuntimeWarning, stacklevel=level)

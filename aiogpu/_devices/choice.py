@@ -1,10 +1,10 @@
 """Turns a device's name into a device, without starting it."""
 
+import functools
 import os
 import re
-import warnings
 
-from aiogpu._checks import callers_level
+from aiogpu._checks import warn_caller
 from aiogpu._devices.cpu.device import CpuDevice
 from aiogpu._devices.cpu.strict import StrictCpuDevice
 from aiogpu._devices.cuda.device import cuda_device
@@ -13,8 +13,6 @@ from aiogpu._devices.device import Device
 from aiogpu._errors import ArgumentError
 
 _NAME = re.compile(r"auto|cpu(:reversed|:strict)?|cuda(:\d{1,4})?", re.ASCII)
-
-_warned = False
 
 
 def check_name(name: object, where: str = "Runtime: device") -> str:
@@ -38,14 +36,10 @@ def choose_device(name: str) -> Device:
     return cuda_device(int(name.partition(":")[2] or 0))
 
 
+@functools.cache  # so it warns once, but a warning that is an error stays one
 def _fall_back() -> str:
-    global _warned
-    if not _warned:
-        warnings.warn(
-            "No NVIDIA GPU was found, so aiogpu runs kernels on the CPU, which is for developing "
-            "and testing. Set AIOGPU_DEVICE=cpu to choose that without this warning.",
-            RuntimeWarning,
-            stacklevel=callers_level(),
-        )
-        _warned = True  # afterwards, so that a warning that is an error stays one
+    warn_caller(
+        "No NVIDIA GPU was found, so aiogpu runs kernels on the CPU, which is for developing "
+        "and testing. Set AIOGPU_DEVICE=cpu to choose that without this warning."
+    )
     return "cpu"

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from aiogpu._checks import warn_caller
 from aiogpu._errors import ArgumentError
 from aiogpu._program.arguments import Arg, Pointer
 from aiogpu._program.module import BoundKernel
@@ -20,7 +21,7 @@ from aiogpu._work.carray import CArray, as_carray
 from aiogpu._work.elements import check_array
 from aiogpu._work.geometry import Triple, resolve_geometry
 from aiogpu._work.plan import Target, alignment_of, passed_parameters
-from aiogpu._work.sizes import warn_caller, warn_of_size
+from aiogpu._work.sizes import warn_of_size
 from aiogpu._work.staging import Staged, stage, with_layout
 from aiogpu._work.values import Mismatch, pack_value
 

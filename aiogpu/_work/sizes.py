@@ -1,12 +1,11 @@
 """Warns of a `size=` that the launch's arrays make unlikely. `SizeCheck` in the pump mirrors it."""
 
-import inspect
 import math
 import operator
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from aiogpu._checks import warn_caller
 from aiogpu._work.arrays import Array
 
 
@@ -29,11 +28,3 @@ def warn_of_size(kernel: object, size: Any, threads: int, arrays: Sequence[Array
         return False
     warn_caller(f"{kernel}: {problem} If the size is meant, pass grid= and block= instead.")
     return True
-
-
-def warn_caller(message: str) -> None:
-    """At the first frame outside aiogpu, whose depth depends on the way in."""
-    level, frame = 1, inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("aiogpu."):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, RuntimeWarning, stacklevel=level)

@@ -233,7 +233,7 @@ async def launch_on_the_default():
 @pytest.mark.parametrize("use", [open_a_runtime, launch_on_the_default])
 async def test_auto_warns_once_when_it_falls_back(use, monkeypatch):
     monkeypatch.setattr(choice, "gpu_present", lambda: False)
-    monkeypatch.setattr(choice, "_warned", False)
+    choice._fall_back.cache_clear()
     for _ in range(2):  # whoever makes the warning an error must never get the CPU
         with pytest.raises(RuntimeWarning):
             await use()
