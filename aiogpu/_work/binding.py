@@ -13,7 +13,7 @@ from typing import Any
 from aiogpu._checks import warn_caller
 from aiogpu._errors import ArgumentError
 from aiogpu._program.arguments import Arg, Pointer
-from aiogpu._program.module import BoundKernel
+from aiogpu._program.module import Arguments, BoundKernel
 from aiogpu._program.signature import Parameter
 from aiogpu._pump import Mode, Plan, Work
 from aiogpu._work.arrays import Array, External, Space, gaps, loaded
@@ -85,8 +85,8 @@ class Uses:
                 self.add(array, indirect)
         return value.value, mode if value.access is None else _MODES[value.access]
 
-    def add_any(self, value: Any, mode: Mode | None) -> Any:
-        """Record a value that may or may not be an array, and return it unwrapped."""
+    def add_any(self, value: Any, mode: Mode | None) -> None:
+        """Record a value that may or may not be an array."""
         value, chosen = self.unwrap(value, mode)
         if isinstance(value, Pointer):
             self.add_pointer(value, chosen)
@@ -94,7 +94,6 @@ class Uses:
             self.add(array, Mode.READ if array.read_only and chosen is not None else chosen)
         else:
             self.add_texture(value, chosen)
-        return value
 
     def flush(self, work: Work) -> None:
         for access in self.accesses:
@@ -203,7 +202,7 @@ class _Name:
         return f"{self.prefix}{self.signature}"
 
 
-def _in_order(kernel: object, parameters: list[Parameter], args: Any) -> Sequence[Any]:
+def _in_order(kernel: object, parameters: list[Parameter], args: Arguments) -> Sequence[Any]:
     if not isinstance(args, Mapping):
         if len(args) != len(parameters):
             missing = ", ".join(map(str, parameters[len(args) :]))
@@ -211,10 +210,9 @@ def _in_order(kernel: object, parameters: list[Parameter], args: Any) -> Sequenc
                 f"{kernel} takes {len(parameters)} arguments, but got {len(args)}. "
                 + (f"Add {missing}." if missing else "Leave out the rest.")
             )
-        positional: Sequence[Any] = args
-        return positional
-    names = [each.name for each in parameters]
-    if None in names:
+        return args
+    names = [each.name for each in parameters if each.name is not None]
+    if len(names) < len(parameters):
         raise ArgumentError(f"{kernel}: its parameters' names are not known. Pass a tuple.")
     problems = [f"there is no parameter {name!r}" for name in args if name not in names]
     problems += [f"{name!r} is missing" for name in names if name not in args]
@@ -277,7 +275,7 @@ def _bind_array(
         uses.add(array, Mode.UPDATE if writes else mode)
         if strided:
             return with_layout(array, writes, alignment)
-        return Staged(array, writes, "", alignment)
+        return Staged(array, writes, alignment)
     if array.strides is not None and not strided:
         is_fortran = gaps(array.shape[::-1], array.strides[::-1], array.dtype.itemsize) is None
         raise Mismatch(

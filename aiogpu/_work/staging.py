@@ -23,12 +23,12 @@ _OVERLAP_EFFORT: Any = 10_000
 class Staged:
     array: Array
     writes: bool
-    where: str
-    """How to name the argument in an error."""
     alignment: int
     start: int = 0
     """Bytes from the array's address to the one that the kernel gets."""
     address: int = 0
+    where: str = ""
+    """How to name the argument in an error."""
 
 
 @dataclass(slots=True)
@@ -40,7 +40,7 @@ class _Region:
 def with_layout(array: Array, writes: bool, alignment: int) -> Staged:
     """For a kernel that follows the strides: all from the lowest element to the highest."""
     if array.strides is None:
-        return Staged(array, writes, "", alignment)
+        return Staged(array, writes, alignment)
     (begin, nbytes), itemsize = array.extent, array.dtype.itemsize
     start = array.address - begin
     if start % alignment or any(step % itemsize for step in array.strides):
@@ -53,7 +53,7 @@ def with_layout(array: Array, writes: bool, alignment: int) -> Staged:
             "whole array and pass a view of that, or pass a contiguous copy."
         )
     span = replace(array, address=begin, shape=(nbytes // itemsize,), strides=None)
-    return Staged(span, writes, "", alignment, start)
+    return Staged(span, writes, alignment, start)
 
 
 def stage(work: Work, arguments: list[Staged]) -> None:

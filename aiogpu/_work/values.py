@@ -38,13 +38,11 @@ class Mismatch(Exception):
 
 
 def pack_value(parameter: Parameter, value: object) -> bytes:
-    """The bytes of `value` as the parameter, which is not a pointer."""
+    """The bytes of `value` as the parameter, which is neither a pointer nor the cancel token."""
     if isinstance(value, np.ndarray) and (
         value.ndim == 0 or (value.size == 1 and value.dtype.names)
     ):
         value = value.reshape(())[()]
-    if parameter.kind == "token":
-        raise Mismatch("is the cancel token, which aiogpu fills in. Leave it out.")
     if isinstance(value, numbers.Real) and (name := fields.class_format(parameter)) in _HALVES:
         parameter = replace(parameter, kind=_HALVES[name])
     if parameter.kind in ("struct", "opaque") or _is_bytes_for(parameter, value):

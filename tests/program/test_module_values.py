@@ -111,7 +111,6 @@ def test_values_become_the_declared_type(declaration, value, expected):
         ("8", 1.0, "np.int64.*np.float64"),
         ("4", np.int64(1), "has 8 bytes"),
         ("8", np.timedelta64(2, "s"), "np.int64"),
-        ("aiogpu::cancel_token", 0, "Leave it out"),
     ],
 )
 def test_values_that_do_not_fit_are_refused(declaration, value, advice):
