@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,9 +27,9 @@ class HostRead(Exception):
     """A GPU could not have done this during a capture."""
 
 
-def _refuse_users_read(name: str, depth: int) -> None:
+def _refuse_users_read(name: str) -> None:
     """Libraries such as transformers read values here that they would not under a real capture."""
-    frame = sys._getframe(depth + 1)
+    frame = sys._getframe(2)  # the one that called the method or the mode
     if frame.f_back and frame.f_globals.get("__package__") == __package__:  # a strict array
         frame = frame.f_back
     if is_users_frame(frame):
@@ -38,7 +38,7 @@ def _refuse_users_read(name: str, depth: int) -> None:
 
 def _refusing(name: str) -> Callable[..., Any]:
     def read(self: Any, *args: Any) -> Any:
-        _refuse_users_read(name, 1)
+        _refuse_users_read(name)
         return getattr(self.view(np.ndarray), name)(*args)
 
     return read
@@ -49,16 +49,14 @@ def _index(self: Any, key: Any) -> Any:
     return np.asarray(self.view(np.ndarray)[key]).view(type(self))
 
 
-@contextlib.contextmanager
-def _refusing_tensor_reads() -> Iterator[None]:
+def _refusing_tensor_reads() -> contextlib.AbstractContextManager[object]:
     class Mode(sys.modules["torch"].overrides.TorchFunctionMode):  # type: ignore[misc]
         def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
             if (name := getattr(func, "__name__", "")) in (*_HOST_READS, "cpu", "numpy", "nonzero"):
-                _refuse_users_read(name, 1)
+                _refuse_users_read(name)
             return func(*args, **kwargs or {})
 
-    with Mode():
-        yield
+    return Mode()
 
 
 class CpuArrays:
@@ -158,12 +156,10 @@ class CpuRecorder:
         self._kept.append(objects)
 
     def capture(self, call: Recorded, inputs: Sequence[Any]) -> tuple[int, list[Array]]:
-        arrays, is_tensor = self._arrays, [not self._arrays.is_array(each) for each in inputs]
-        unreadable = [
-            each if tensor else arrays.unreadable(each)
-            for each, tensor in zip(inputs, is_tensor, strict=True)
-        ]
-        with _refusing_tensor_reads() if any(is_tensor) else contextlib.nullcontext():
+        arrays = self._arrays
+        unreadable = [arrays.unreadable(each) if arrays.is_array(each) else each for each in inputs]
+        has_tensors = not all(map(arrays.is_array, inputs))
+        with _refusing_tensor_reads() if has_tensors else contextlib.nullcontext():
             outputs = [
                 dataclasses.replace(each, owner=None, address=self.allocate(each.nbytes))
                 for each in call(unreadable)

@@ -32,7 +32,7 @@ class Rewritten:
     """The names declared `extern __shared__`."""
 
 
-def rewrite(text: str, start: int = 0) -> Rewritten:
+def rewrite(text: str, start: int) -> Rewritten:
     """Translate preprocessed `text` from offset `start`, where a line begins."""
     rewriter = _Rewriter(text[start:])
     return Rewritten(text[:start] + rewriter.run(), frozenset(rewriter.dynamic_arrays))
