@@ -10,7 +10,8 @@ import cupy
 import numpy as np
 
 from aiogpu._devices.cuda import interop
-from aiogpu._devices.cuda.recorder import CaptureStreams, started_torch
+from aiogpu._devices.cuda.recorder import CaptureStreams
+from aiogpu._devices.cuda.streams import started_torch
 from aiogpu._devices.graphs import CaptureStream, Shape
 from aiogpu._devices.pausing import paused
 from aiogpu._work.arrays import Array, loaded

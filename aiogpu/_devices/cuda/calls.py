@@ -12,7 +12,7 @@ import cupy
 
 from aiogpu import _pump
 from aiogpu._devices.cuda.selection import Selector
-from aiogpu._devices.cuda.streams import imported
+from aiogpu._devices.cuda.streams import started_torch
 from aiogpu._devices.device import CAPTURE_POLL
 from aiogpu._third_party.torch_internals import raw_stream_getter
 
@@ -68,7 +68,7 @@ class CurrentStreams:
             cupy_before, torch_before = cupy.cuda.get_current_stream(), None
             self._users[stream].append(None)
             try:
-                if (torch := self._torch(may_start=may_block)) is not None:
+                if (torch := started_torch(may_start=may_block)) is not None:
                     torch_before = torch.cuda.current_stream(self._ordinal) if restore else None
                     self._set_in_torch(torch, stream)
                 with self._in_cupy(stream), _OrderFrees(stream, self._precede_default_stream):
@@ -90,10 +90,3 @@ class CurrentStreams:
     @staticmethod
     def _wrap_for_cupy(stream: int) -> Any:
         return cupy.cuda.Stream.from_external(_RawStream(stream))
-
-    @staticmethod
-    def _torch(*, may_start: bool) -> Any:
-        torch = imported("torch")
-        if torch is None or torch.cuda.is_initialized():
-            return torch
-        return torch if may_start and torch.cuda.is_available() else None

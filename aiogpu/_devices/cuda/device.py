@@ -17,7 +17,7 @@ from aiogpu._devices.graphs import Arrays
 from aiogpu._devices.library import Library
 from aiogpu._errors import AiogpuError, ArgumentError
 from aiogpu._program.module import Kernel
-from aiogpu._work.arrays import Array, External
+from aiogpu._work.arrays import Array, External, loaded
 from aiogpu._work.plan import Target
 
 _NVTX_GREEN = 0xFF76B900
@@ -64,7 +64,7 @@ class CudaDevice:
             limits = self.library.loader.properties
             self.target = Target(cupy.ndarray, self._ordinal, limits.max_block, limits.max_grid)
             self._selector = Selector(self._ordinal)
-            self.memory = CudaMemory(self._selector)
+            self.memory = CudaMemory(self._selector, limits.total_memory)
             self._current = CurrentStreams(self._ordinal, self._selector, self.native)
             self.call_stream = self.native.call_stream
             self.arrays = CudaArrays(
@@ -99,9 +99,9 @@ class CudaDevice:
         return interop.external(value, self._ordinal)
 
     def drops_freely(self, value: Any) -> bool:
-        if isinstance(value, interop.loaded("cupy", "ndarray")):
+        if isinstance(value, loaded("cupy", "ndarray")):
             value = value.data.mem
-        pooled = interop.loaded("cupy.cuda.memory", "PooledMemory")
+        pooled = loaded("cupy.cuda.memory", "PooledMemory")
         harmless = (pooled, np.ndarray, np.generic, bytes, _pump.Plan, Kernel)
         return isinstance(value, harmless)
 

@@ -18,9 +18,9 @@ from aiogpu._work.arrays import (
     buffer_owner,
     describe_host,
     gaps,
+    loaded,
     tensor_dtype,
 )
-from aiogpu._work.arrays import loaded as loaded
 from aiogpu._work.values import Mismatch
 
 # PyTorch may have given a tensor memory that a running call has freed, but is still using.

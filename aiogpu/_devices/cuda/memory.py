@@ -16,7 +16,6 @@ from typing import Any
 import cupy
 import numpy as np
 
-from aiogpu._devices.cuda import driver
 from aiogpu._devices.cuda.selection import Selector
 from aiogpu._devices.device import Limits, Shape
 from aiogpu._devices.pausing import paused
@@ -52,11 +51,9 @@ class _NeverRetry(cupy.cuda.MemoryHook):  # type: ignore[misc]
 
 
 class CudaMemory:
-    def __init__(self, selector: Selector) -> None:
+    def __init__(self, selector: Selector, capacity: int) -> None:
         self._selector, self._key = selector, f"cuda:{selector.ordinal}"
-        self._capacity = driver.call(
-            "cuDeviceTotalMem", driver.call("cuDeviceGet", selector.ordinal)
-        )
+        self._capacity = capacity
         self._pool = cupy.get_default_memory_pool()
         self._refuse_misses, self._never_retry = _RefuseMisses(), _NeverRetry()
         self._true_limit = 0  # while the pool's is lifted

@@ -15,15 +15,10 @@ from typing import Any
 import cupy
 
 from aiogpu._devices.cuda import driver
-from aiogpu._devices.cuda.streams import imported
+from aiogpu._devices.cuda.streams import started_torch
 from aiogpu._devices.graphs import Recorded
 from aiogpu._third_party.torch_internals import PrivatePool
 from aiogpu._work.arrays import Array
-
-
-def started_torch() -> Any:
-    torch = imported("torch")
-    return torch if torch is not None and torch.cuda.is_initialized() else None
 
 
 class _Stream:

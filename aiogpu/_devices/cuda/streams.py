@@ -18,6 +18,14 @@ def imported(name: str) -> Any:
     return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module
 
 
+def started_torch(*, may_start: bool = False) -> Any:
+    """PyTorch, if it has started CUDA. With `may_start`, also if it could."""
+    torch = imported("torch")
+    if torch is None or torch.cuda.is_initialized():
+        return torch
+    return torch if may_start and torch.cuda.is_available() else None
+
+
 def stream_entry(handle: int, owner: object) -> ExternalEntry:
     # Handles 0 and 1 both name the default stream, and those up to 2 have no owner.
     return 0 if handle == LEGACY_STREAM else handle, False, owner if handle > 2 else None
