@@ -11,10 +11,11 @@ from typing import Any, Generic, Self, TypeVar
 
 import anyio
 
+from aiogpu._checks import check_count
 from aiogpu._errors import AiogpuError, ArgumentError, Overloaded, RuntimeClosed
 from aiogpu._loops import running_loop
 from aiogpu._loops.loop import Waiter
-from aiogpu._loops.tasks import Failure, Signal, check_bound
+from aiogpu._loops.tasks import Failure, Signal
 from aiogpu._stats import BatchCounters, BatcherStats
 
 Item = TypeVar("Item")
@@ -50,10 +51,10 @@ class Batcher(Generic[Item, Result]):
             raise ArgumentError(f"Batcher: max_wait is {max_wait!r}. Pass seconds, 0 or more.")
         self._fn = fn
         self._max_wait = float(max_wait)
-        self._max_queued = check_bound("Batcher: max_queued", max_queued)
-        self._max_in_flight = check_bound("Batcher: max_in_flight", max_in_flight)
+        self._max_queued = check_count("Batcher: max_queued", max_queued)
+        self._max_in_flight = check_count("Batcher: max_in_flight", max_in_flight)
         # A batch cannot outgrow the queue, so a full queue has nothing to wait for.
-        self._max_size = min(check_bound("Batcher: max_size", max_size), self._max_queued)
+        self._max_size = min(check_count("Batcher: max_size", max_size), self._max_queued)
         self._queue: OrderedDict[Waiter, tuple[Item, float]] = OrderedDict()
         self._in_flight: dict[int, dict[Waiter, Item]] = {}
         self._entered = self._open = False

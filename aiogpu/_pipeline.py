@@ -11,10 +11,11 @@ from typing import Any, NoReturn
 
 import anyio
 
+from aiogpu._checks import check_count
 from aiogpu._errors import ArgumentError, RuntimeClosed
 from aiogpu._loops import running_loop
 from aiogpu._loops.loop import Tasks
-from aiogpu._loops.tasks import Failure, Signal, check_bound
+from aiogpu._loops.tasks import Failure, Signal
 
 Source = Iterable[Any] | AsyncIterable[Any]
 Stage = Callable[[Any], Any]
@@ -44,7 +45,7 @@ def pipeline(
                 f"pipeline: stage {index} has type {type(stage).__name__}. Pass each stage as a "
                 "function of one argument, as in pipeline(items, gpu.upload, gpu.download)."
             )
-    bound = check_bound("pipeline: max_in_flight", max_in_flight)
+    bound = check_count("pipeline: max_in_flight", max_in_flight)
     return _Unopened(_running(source, stages, bound, ordered))
 
 

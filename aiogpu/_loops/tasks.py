@@ -1,8 +1,6 @@
 """What the batcher and pipelines build on a loop's `Tasks`."""
 
-import numbers
-
-from aiogpu._errors import ArgumentError, DependencyError
+from aiogpu._errors import DependencyError
 from aiogpu._loops.loop import Tasks, Waiter
 
 
@@ -38,9 +36,3 @@ class Failure:
     def exception(self) -> BaseException:
         """With its first traceback, which would otherwise grow with each task that raises it."""
         return self._error.with_traceback(self._traceback)
-
-
-def check_bound(where: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise ArgumentError(f"{where} is {value!r}. Pass an integer of 1 or more.")
-    return int(value)

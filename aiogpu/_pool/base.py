@@ -19,6 +19,7 @@ from aiogpu._pool.router import Outcome, Router
 from aiogpu._pool.supervisor import Supervisor
 from aiogpu._pool.transport import Transport
 from aiogpu._pool.worker import Settings
+from aiogpu._runtime.options import check_int
 from aiogpu._runtime.runtime import Runtime
 
 T = TypeVar("T")
@@ -131,9 +132,8 @@ class BasePool:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
 
-def check_count(where: str, value: object, least: int, most: int = _MOST) -> None:
-    if type(value) is not int or not least <= value <= most:
-        raise ArgumentError(f"{where} is {value!r}. Pass an int from {least} to {most}.")
+def check_count(where: str, value: object, least: int) -> None:
+    check_int(where, value, least, _MOST)
 
 
 def _check_seconds(where: str, value: object) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from aiogpu._checks import check_seconds
 from aiogpu._errors import ArgumentError, DeviceFault
 
 
@@ -25,11 +26,11 @@ class Options:
     wait: str
 
     def __post_init__(self) -> None:
-        _check_count("max_streams", self.max_streams, 1, 128)
-        _check_count("max_pending", self.max_pending, 1, 2**31)
-        _check_count("trace", self.trace, 0, 2**31)
+        check_int("Runtime: max_streams", self.max_streams, 1, 128)
+        check_int("Runtime: max_pending", self.max_pending, 1, 2**31)
+        check_int("Runtime: trace", self.trace, 0, 2**31)
         if self.memory_limit is not None:
-            _check_count("memory_limit", self.memory_limit, 1, 2**62)
+            check_int("Runtime: memory_limit", self.memory_limit, 1, 2**62)
         check_seconds("Runtime: watchdog", self.watchdog)
         check_seconds("Runtime: close_timeout", self.close_timeout)
         if self.wait not in ("auto", "spin"):
@@ -43,11 +44,9 @@ class Options:
             )
 
 
-def check_seconds(where: str, value: object) -> None:
-    if isinstance(value, bool) or not (
-        value is None or (isinstance(value, int | float) and value >= 0)
-    ):
-        raise ArgumentError(f"{where} is {value!r}. Pass seconds, from 0 up, or None.")
+def check_int(where: str, value: object, least: int, most: int) -> None:
+    if type(value) is not int or not least <= value <= most:
+        raise ArgumentError(f"{where} is {value!r}. Pass an int from {least} to {most}.")
 
 
 def usable_cores() -> int:
@@ -58,8 +57,3 @@ def usable_cores() -> int:
         return min(cores, math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):
         return cores
-
-
-def _check_count(name: str, value: object, least: int, most: int) -> None:
-    if type(value) is not int or not least <= value <= most:
-        raise ArgumentError(f"Runtime: {name} is {value!r}. Pass an int from {least} to {most}.")

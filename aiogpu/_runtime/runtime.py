@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
+from aiogpu._checks import check_seconds
 from aiogpu._devices.choice import check_name, choose_device
 from aiogpu._errors import AiogpuError, ArgumentError, DeviceFault, RuntimeClosed
 from aiogpu._loops import running_loop
@@ -25,7 +26,7 @@ from aiogpu._runtime.launcher import Launcher
 from aiogpu._runtime.lifecycle import Lifecycle
 from aiogpu._runtime.module_methods import ModuleMethods
 from aiogpu._runtime.operations import NOTHING, After, Operations
-from aiogpu._runtime.options import Options, check_seconds
+from aiogpu._runtime.options import Options
 from aiogpu._runtime.outcomes import out_of_memory
 from aiogpu._runtime.stream import Stream
 from aiogpu._stats import PendingOperation, Stats

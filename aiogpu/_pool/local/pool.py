@@ -11,10 +11,11 @@ from typing import Any
 from aiogpu._devices.choice import check_name
 from aiogpu._devices.cuda.discovery import gpu_present
 from aiogpu._errors import ArgumentError, WorkerLost
-from aiogpu._pool.base import BasePool, Setup, check_count
+from aiogpu._pool.base import BasePool, Setup
 from aiogpu._pool.local.child import PACKER
 from aiogpu._pool.local.process import LocalProcess, command
 from aiogpu._pool.transport import Listener, Placement, Process
+from aiogpu._runtime.options import check_int
 
 _MOST_PROCESSES = 256  # more is a mistake, and would exhaust the machine
 
@@ -62,8 +63,8 @@ class Pool(BasePool):
         runtime_options: Mapping[str, Any] | None = None,
     ) -> None:
         if workers is not None:
-            check_count("Pool: workers", workers, 1, _MOST_PROCESSES)
-        check_count("Pool: spares", spares, 0, _MOST_PROCESSES)
+            check_int("Pool: workers", workers, 1, _MOST_PROCESSES)
+        check_int("Pool: spares", spares, 0, _MOST_PROCESSES)
         transport = _LocalTransport(check_name(device, "Pool: device"), workers, spares)
         super().__init__(transport, setup, grace, max_pending, start_timeout, runtime_options)
 
