@@ -30,28 +30,19 @@ class GilYield:
     """
 
     def __init__(self, loop: Loop) -> None:
-        self.jobs = 0
         self._loop = loop
         self._queues: dict[int, Sized] = {}
         self._ticking = False
         self._wall = self._cpu = 0.0
 
-    def job_started(self) -> None:
-        self.jobs += 1
-        self._start()
-
     def serve(self, jobs: Sized) -> None:
-        """Like `job_started`, for jobs whose threads remove them without telling the loop."""
+        """Keep on until `jobs` is empty. Any thread may remove from it."""
         self._queues[id(jobs)] = jobs
-        self._start()
-
-    def stop(self) -> None:
-        self.jobs = 0
-        self._queues.clear()
-
-    def _start(self) -> None:
         if not self._ticking and not self._loop.is_closed():
             self._schedule(_BUSY_PERIOD)
+
+    def stop(self) -> None:
+        self._queues.clear()
 
     def _schedule(self, delay: float) -> None:
         self._ticking = True
@@ -60,7 +51,7 @@ class GilYield:
 
     def _tick(self) -> None:
         self._ticking = False
-        if self.jobs > 0 or any(self._queues.values()):
+        if any(self._queues.values()):
             busy = time.thread_time() - self._cpu > (time.monotonic() - self._wall) / 2
             if busy:
                 time.sleep(_HANDOVER)
@@ -81,7 +72,7 @@ class Workers:
         self._threads: list[threading.Thread] = []
         self._waiters: set[Waiter] = set()
         self._backlogs: dict[Hashable, OrderedDict[Done, Callable[[], object]]] = {}
-        self._unfinished = 0
+        self._unfinished: list[None] = []  # a count that `gil_yield` can watch
         self._closed = False
 
     def submit(self, job: Callable[[], object], done: Done, key: Hashable = None) -> None:
@@ -112,7 +103,7 @@ class Workers:
         done(*outcome)
 
     def _start(self, job: Callable[[], object], done: Done) -> None:
-        if len(self._threads) < min(self._unfinished + 1, self._limit):
+        if len(self._threads) < min(len(self._unfinished) + 1, self._limit):
             thread = threading.Thread(target=self._serve, name=f"aiogpu-{self._name}", daemon=True)
             try:
                 thread.start()
@@ -120,8 +111,8 @@ class Workers:
             except RuntimeError as error:
                 if not self._threads:
                     return self._loop.call_soon(functools.partial(done, None, error))
-        self._unfinished += 1
-        self._gil_yield.job_started()
+        self._unfinished.append(None)
+        self._gil_yield.serve(self._unfinished)
         self._jobs.put((job, done))
 
     async def call(self, job: Callable[[], T], key: Hashable = None) -> T:
@@ -181,9 +172,8 @@ class Workers:
         return True
 
     def _finish(self, done: Done, outcome: list[Any]) -> None:
-        self._unfinished -= 1
+        self._unfinished.pop()
         if not self._closed:
-            self._gil_yield.jobs -= 1
             result, error = outcome
             outcome.clear()  # the worker may still be holding this list
             if error is not None:
