@@ -14,8 +14,8 @@ from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._pump import CALL_STREAM, CapturedFunction, Direction, Mode, Work, set_rows
 from aiogpu._runtime.admission import Admission, Priority
 from aiogpu._runtime.allocation import produce_several
-from aiogpu._runtime.capture.check import Results
-from aiogpu._runtime.capture.family import Family, capture_family, examine
+from aiogpu._runtime.capture.check import Checker, Results
+from aiogpu._runtime.capture.family import Family, capture_family
 from aiogpu._runtime.capture.function import Element, Function, Host, Position, fill_template
 from aiogpu._runtime.capture.plain_calls import PlainCalls
 from aiogpu._runtime.capture.settings import CallShape, Settings, Shape
@@ -255,7 +255,7 @@ class Captured:
                     f"{function.label}: the first call of a shape must not be empty."
                 )
             if settings.eager:
-                family = Family(examine(function, settings, examples())[0].results)
+                family = Family(Checker(function, settings, examples()).results)
             else:
                 family = capture_family(function, settings, examples(), self._native)
             families = dict(self._families)

@@ -39,21 +39,24 @@ class Results:
 
 
 class Checker:
-    def __init__(self, function: Function, settings: Settings, samples: Samples) -> None:
-        self._function, self._settings, self._samples = function, settings, samples
+    """Making one calls the function, and refuses it if it fails the checks that need no graph."""
+
+    def __init__(self, function: Function, settings: Settings, examples: list[Host]) -> None:
+        self._function, self._settings = function, settings
+        self.samples = samples = Samples(settings, examples, function.elements)
         # The user's own example comes first, so that its errors are reported as they are.
         outputs, self._first = function.call_on_host(samples.examples(1, samples.length))
         self._elements = [*outputs.elements, *function.state_elements]
         self._count = len(outputs.arrays)
         shapes = self._find_free_axes([each.shape for each in outputs.arrays])
         self.results = Results(outputs.template, outputs.elements, shapes)
+        if settings.check:
+            self._check_function()
 
-    def check_function(self) -> None:
+    def _check_function(self) -> None:
         """Whether it may be batched and padded, and repeats its results."""
         settings = self._settings
-        if settings.eager and not (settings.max_batch or settings.lengths):
-            return
-        again = self._call(self._samples.examples(1, self._samples.length))
+        again = self._call(self.samples.examples(1, self.samples.length))
         if difference := self._difference(again, self._first, same_kernels=True):
             is_joined = settings.max_batch or settings.lengths
             remedy = "pass eager=True and check=False" if is_joined else "pass eager=True"
@@ -90,9 +93,9 @@ class Checker:
             )
 
     def _find_free_axes(self, shapes: list[Shape]) -> list[Shape]:
-        settings, length = self._settings, self._samples.length
+        settings, length = self._settings, self.samples.length
         if settings.max_batch:
-            found = self._call(self._samples.examples(2, length))
+            found = self._call(self.samples.examples(2, length))
             for index, (one, two) in enumerate(zip(shapes, found, strict=False)):
                 if one[:1] != (1,) or two.shape[:1] != (2,):
                     self._refuse(
@@ -102,7 +105,7 @@ class Checker:
                     )
             shapes = [(-1, *shape[1:]) for shape in shapes]
         if settings.lengths and (other := self._other_length()) != length:
-            found = self._call(self._samples.examples(1, other))
+            found = self._call(self.samples.examples(1, other))
             shapes = [
                 (shape[0], -1, *shape[2:])
                 if (shape[1:2], each.shape[1:2]) == ((length,), (other,))
@@ -112,11 +115,11 @@ class Checker:
         return shapes
 
     def _other_length(self) -> int:
-        longest, length = self._settings.lengths[-1], self._samples.length
+        longest, length = self._settings.lengths[-1], self.samples.length
         return longest if longest > length else max(length // 2, 1)
 
     def _check_rows(self) -> None:
-        samples, rows = self._samples, min(_ROWS, self._settings.max_batch or 1)
+        samples, rows = self.samples, min(_ROWS, self._settings.max_batch or 1)
         batch, others = (samples.varied(rows, samples.length) for _ in range(2))
         together = self._call(batch)
         for row in {0, rows - 1}:
@@ -145,9 +148,9 @@ class Checker:
 
     def _check_padding(self) -> None:
         """With as much padding as there can be, which shows a small dependence best."""
-        if self._samples.is_ragged and (
+        if self.samples.is_ragged and (
             difference := self._difference(
-                self._first, self._call(self._samples.unpadded()), same_kernels=False
+                self._first, self._call(self.samples.unpadded()), same_kernels=False
             )
         ):
             self._refuse(
@@ -156,9 +159,9 @@ class Checker:
                 "broadcast no axis 1, and add that axis in the function."
             )
         longest = self._settings.lengths[-1]
-        length = min(self._samples.length, max(longest // 2, 1))
-        short = self._samples.varied(1, length)
-        wanted, padded = self._call(short), self._call(self._samples.padded(short, longest))
+        length = min(self.samples.length, max(longest // 2, 1))
+        short = self.samples.varied(1, length)
+        wanted, padded = self._call(short), self._call(self.samples.padded(short, longest))
         self.check_shapes([each.shape for each in padded[: self._count]], 1, longest)
         for index, shape in enumerate(self.results.shapes):
             if shape[1:2] == (-1,):

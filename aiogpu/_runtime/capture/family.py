@@ -15,7 +15,6 @@ from aiogpu._runtime.capture.check import Checker, Results
 from aiogpu._runtime.capture.failures import explaining
 from aiogpu._runtime.capture.function import Element, Function, Host, Outputs
 from aiogpu._runtime.capture.reachable import reachable_memory
-from aiogpu._runtime.capture.samples import Samples
 from aiogpu._runtime.capture.settings import Settings, Shape
 
 _ALIGNMENT = 256
@@ -45,24 +44,14 @@ class Family:
             recorder.close()
 
 
-def examine(
-    function: Function, settings: Settings, examples: list[Host]
-) -> tuple[Checker, Samples]:
-    samples = Samples(settings, examples, function.elements)
-    checker = Checker(function, settings, samples)
-    if settings.check:
-        checker.check_function()
-    return checker, samples
-
-
 def capture_family(
     function: Function, settings: Settings, examples: list[Host], native: CapturedFunction
 ) -> Family:
     with function.arrays.private_plans() as plans, function.restoring_generator():
-        checker, samples = examine(function, settings, examples)
+        checker = Checker(function, settings, examples)
         family = Family(checker.results)
         try:
-            builder = _Builder(function, settings, checker, samples, [e.shape for e in examples])
+            builder = _Builder(function, settings, checker, [each.shape for each in examples])
             for length in settings.lengths or (1,):
                 family.sets[length] = builder.new_set(native, length)
             # Streams of its own, or its checks would share a workspace with other families' calls.
@@ -84,7 +73,6 @@ class _Builder:
     function: Function
     settings: Settings
     checker: Checker
-    samples: Samples
     shapes: list[Shape]
     is_first: bool = True
     reached: dict[int, object] = field(default_factory=dict)
@@ -142,7 +130,7 @@ class _Builder:
         checks: list[Callable[[], None]],
     ) -> _Graph:
         """Adds to `checks` a way to check the graph again."""
-        function, arrays = self.function, self.function.arrays
+        function, arrays, samples = self.function, self.function.arrays, self.checker.samples
         addresses = [memory + offset for offset in self._input_offsets(rows, length)[:-1]]
         shapes = self._input_shapes(rows, length)
         inputs = [
@@ -167,11 +155,11 @@ class _Builder:
             self.checker.check_replay(observe(trials[trial], replay), plain[trial])
 
         with explaining(function.label, inputs):
-            examples = self.samples.examples(rows, length)
-            trials = [self.samples.varied(rows, length) if self.settings.check else examples]
+            examples = samples.examples(rows, length)
+            trials = [samples.varied(rows, length) if self.settings.check else examples]
             if self.settings.check and self.is_first:
                 # Work on another stream races with the check, and could pass one trial by luck.
-                trials += [self.samples.varied(rows, length), examples]
+                trials += [samples.varied(rows, length), examples]
             self.is_first = False
             # The warm-up is also what the replay must agree with.
             plain = [observe(each, lambda: function.call(given)) for each in trials]
