@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from aiogpu._devices.device import Shape
 from aiogpu._errors import ArgumentError, RuntimeClosed
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._pump import CALL_STREAM, CapturedFunction, Direction, Mode, Work, set_rows
@@ -18,7 +19,7 @@ from aiogpu._runtime.capture.check import Checker, Results
 from aiogpu._runtime.capture.family import Family, capture_family
 from aiogpu._runtime.capture.function import Element, Function, Host, Position, fill_template
 from aiogpu._runtime.capture.plain_calls import PlainCalls
-from aiogpu._runtime.capture.settings import CallShape, Settings, Shape
+from aiogpu._runtime.capture.settings import CallShape, Settings
 from aiogpu._runtime.capture.stats import CapturedStats, Counters, merge_waits
 from aiogpu._runtime.engine import Engine, State
 from aiogpu._runtime.operations import NOTHING, After
@@ -61,8 +62,7 @@ class Captured:
         self._calls = 0
         self._closed = False
         self._release_call: LaunchFuture[None] | None = None
-        queue = engine.call_queue("run" if settings.eager else "capture")
-        self._plain_calls = PlainCalls(engine, function, settings, queue)
+        self._plain_calls = PlainCalls(engine, function, settings)
 
     def __call__(
         self, *arrays: Any, priority: Priority = "normal", after: After = NOTHING
@@ -299,7 +299,7 @@ async def capture(
     captured = Captured(engine, function, settings, declared, [each.shape for each in arguments])
 
     work, uses = Work("capture()"), captured._uses_with(arguments)
-    fetch = functools.partial(_download_all, function, arguments)
+    fetch = functools.partial(function.download_arguments, arguments)
 
     def prepare() -> None:
         if captured._prepare(shape, fetch) is None:
@@ -329,10 +329,6 @@ def declare(uses: Uses, where: str, values: Sequence[Any], mode: Mode) -> list[A
     for array in arrays:
         uses.add(array, mode)
     return arrays
-
-
-def _download_all(function: Function, arguments: list[Array]) -> list[Host]:
-    return list(map(function.download, arguments, function.elements))
 
 
 def _add_array(work: Work, direction: Direction, array: Array | None, shape: CallShape) -> None:

@@ -6,11 +6,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from aiogpu._devices.device import Shape
 from aiogpu._errors import CaptureError
 from aiogpu._runtime.capture.failures import explaining
 from aiogpu._runtime.capture.function import Element, Function, Host
 from aiogpu._runtime.capture.samples import Samples, as_numbers
-from aiogpu._runtime.capture.settings import Settings, Shape
+from aiogpu._runtime.capture.settings import Settings
 
 # As shares of a result's largest value. The same kernels differ only in the order of their atomic
 # sums. Other shapes choose other kernels, which round differently, perhaps in half precision.

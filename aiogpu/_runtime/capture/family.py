@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from aiogpu._devices.device import Shape
 from aiogpu._devices.graphs import Recorder
 from aiogpu._devices.unloader import unload_when_dropped
 from aiogpu._pump import BATCHES_PER_COPY, CapturedFunction, GraphSet
@@ -15,7 +16,7 @@ from aiogpu._runtime.capture.check import Checker, Results
 from aiogpu._runtime.capture.failures import explaining
 from aiogpu._runtime.capture.function import Element, Function, Host, Outputs
 from aiogpu._runtime.capture.reachable import reachable_memory
-from aiogpu._runtime.capture.settings import Settings, Shape
+from aiogpu._runtime.capture.settings import Settings
 
 _ALIGNMENT = 256
 _BYTE = np.dtype(np.uint8)

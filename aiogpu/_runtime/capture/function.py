@@ -99,6 +99,9 @@ class Function:
         view = self.view(array, element)
         return self.arrays.download(view) if array.on_device else view.copy()
 
+    def download_arguments(self, arguments: Sequence[Array]) -> list[Host]:
+        return list(map(self.download, arguments, self.elements))
+
     def call(self, given: Sequence[Any]) -> Outputs:
         """`given` are what `as_given` made."""
         outputs = Outputs(None, [], [])

@@ -14,7 +14,6 @@ from aiogpu._errors import CaptureError
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._pump import Work, WorkKind
 from aiogpu._runtime.admission import Admission
-from aiogpu._runtime.call_queue import CallQueue
 from aiogpu._runtime.capture.check import Results
 from aiogpu._runtime.capture.function import Function, Host, Outputs, fill_template
 from aiogpu._runtime.capture.settings import CallShape, Settings
@@ -31,11 +30,9 @@ Prepare = Callable[[CallShape, Callable[[], list[Host]]], Results | None]
 
 
 class PlainCalls:
-    def __init__(
-        self, engine: Engine, function: Function, settings: Settings, queue: CallQueue
-    ) -> None:
+    def __init__(self, engine: Engine, function: Function, settings: Settings) -> None:
         self._engine, self._function, self._settings = engine, function, settings
-        self._queue = queue
+        self._queue = engine.call_queue("run" if settings.eager else "capture")
         self.waiting = WaitingCalls(settings.max_batch or 1)
         self.counters = Counters()
 
@@ -82,10 +79,7 @@ class PlainCalls:
             return []
         try:
             function, first = self._function, calls[0]
-            results = prepare(
-                first.shape,
-                lambda: list(map(function.download, first.arguments, function.elements)),
-            )
+            results = prepare(first.shape, lambda: function.download_arguments(first.arguments))
             return [(each, None) for each in self._batch(calls, results)]
         except BaseException as error:
             # A capture is too slow to try again for each call.

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from aiogpu._devices.device import Shape
 from aiogpu._errors import ArgumentError
-
-Shape = tuple[int, ...]
 
 _MOST_COPIES = 128
 
