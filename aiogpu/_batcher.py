@@ -147,7 +147,7 @@ class Batcher(Generic[Item, Result]):
                 batch[waiter] = item
                 waits.append(now - arrival)
         if batch:
-            self._counters.add(len(batch), waits)
+            self._counters.add([len(batch)], waits)
         return batch
 
     async def _serve(self, batch: dict[Waiter, Item]) -> None:

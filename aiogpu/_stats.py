@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from aiogpu._pump import PendingWork, Reports, Ticket
 
@@ -12,7 +12,7 @@ State = Literal["queued", "running", "finished", "dropped", "failed"]
 
 # The label of an operation that aiogpu submits for itself ends in "()", as no kernel's can.
 LEASE = "stream()"
-_STATES = ("queued", "running", "finished", "dropped", "failed")
+_STATES = get_args(State)
 _SECOND = 1e9
 
 
@@ -120,24 +120,28 @@ class BatcherStats:
 
 
 class BatchCounters:
-    """Added to on a loop. Any thread may read them."""
+    """One thread at a time adds to them. Any thread may read them."""
 
     def __init__(self) -> None:
         self._sizes: dict[int, int] = {}
         self.wait = Durations(0, 0.0, 0.0, 0.0)
 
-    def add(self, size: int, waits: Sequence[float]) -> None:
-        """One batch, and how long each of its callers waited."""
-        self._sizes[size] = self._sizes.get(size, 0) + 1
-        old, least = self.wait, min(waits)
-        least = min(least, old.min) if old.count else least
-        self.wait = Durations(
-            old.count + len(waits), old.total + sum(waits), least, max(old.max, *waits)
-        )
+    def add(self, sizes: Iterable[int], waits: Sequence[float]) -> None:
+        """Some batches, and how long each of their callers waited."""
+        for size in sizes:
+            self._sizes[size] = self._sizes.get(size, 0) + 1
+        self.wait = merged(self.wait, Durations(len(waits), sum(waits), min(waits), max(waits)))
 
     @property
     def sizes(self) -> Mapping[int, int]:
         return MappingProxyType(dict(sorted(self._sizes.copy().items())))
+
+
+def merged(one: Durations, other: Durations) -> Durations:
+    if not (one.count and other.count):
+        return one if one.count else other
+    least, most = min(one.min, other.min), max(one.max, other.max)
+    return Durations(one.count + other.count, one.total + other.total, least, most)
 
 
 def is_internal(label: str) -> bool:
@@ -221,12 +225,12 @@ def read_trace(reports: Reports, device: str) -> dict[str, Any]:
 def _by_name(rows: Iterable[tuple[Any, ...]]) -> Mapping[str, KernelStats]:
     return MappingProxyType(
         {
-            name: KernelStats(launches, failures, cancellations, *map(_durations, times))
+            name: KernelStats(launches, failures, cancellations, *map(read_durations, times))
             for name, launches, failures, cancellations, *times in sorted(rows)
         }
     )
 
 
-def _durations(row: tuple[int, float, int, int]) -> Durations:
+def read_durations(row: tuple[int, float, int, int]) -> Durations:
     count, total, least, most = row
     return Durations(count, total / _SECOND, least / _SECOND, most / _SECOND)

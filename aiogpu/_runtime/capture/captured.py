@@ -20,10 +20,11 @@ from aiogpu._runtime.capture.family import Family, capture_family
 from aiogpu._runtime.capture.function import Element, Function, Host, Position, fill_template
 from aiogpu._runtime.capture.plain_calls import PlainCalls
 from aiogpu._runtime.capture.settings import CallShape, Settings
-from aiogpu._runtime.capture.stats import CapturedStats, Counters, merge_waits
+from aiogpu._runtime.capture.stats import CapturedStats, Counters
 from aiogpu._runtime.engine import Engine, State
 from aiogpu._runtime.operations import NOTHING, After
 from aiogpu._runtime.run import check_function, submit_call
+from aiogpu._stats import merged, read_durations
 from aiogpu._work.arrays import Array
 from aiogpu._work.binding import Uses
 from aiogpu._work.transfers import require_array
@@ -96,14 +97,14 @@ class Captured:
         if reset:
             self._plain_calls.counters = Counters()
         sizes, used, computed, waits, queued = self._engine.batch_counters(self._native, reset)
-        sizes = collections.Counter(sizes) + plain.batches_by_rows.copy()
+        sizes = collections.Counter(sizes) + collections.Counter(plain.sizes)
         used, computed = used + plain.used, computed + plain.computed
         return CapturedStats(
             name=self._function.label,
             queued=queued + len(self._plain_calls.waiting),
             batch_sizes=MappingProxyType(dict(sorted(sizes.items()))),
             padding=1 - used / computed if computed else 0.0,
-            wait=merge_waits(waits, plain.waits),
+            wait=merged(read_durations(waits), plain.wait),
             graphs=sum(each.graph_count for each in families),
             device_bytes=sum(each.device_bytes for each in families),
             pinned_bytes=sum(each.pinned_bytes for each in families),

@@ -21,6 +21,7 @@ from aiogpu._runtime.capture.stats import Counters
 from aiogpu._runtime.capture.waiting_calls import Call, WaitingCalls
 from aiogpu._runtime.engine import Engine
 from aiogpu._runtime.outcomes import duplicate
+from aiogpu._stats import timing_of
 from aiogpu._tags import current_name
 from aiogpu._work.arrays import Array
 from aiogpu._work.binding import Uses
@@ -92,7 +93,7 @@ class PlainCalls:
         rows, length = sum(call.shape.rows for call in calls), calls[0].shape.padded_length
         inputs = [self._join(calls, index, rows, length) for index in range(len(function.elements))]
         outputs, arrays = self._call_in_parts(inputs, rows)
-        self._count(calls, length)
+        self._count(calls, rows, length)
 
         on_host = [all(not each.on_device for each in call.arguments) for call in calls]
         downloaded = list(map(function.arrays.download, arrays)) if any(on_host) else []
@@ -152,12 +153,9 @@ class PlainCalls:
                 whole[start : start + most] = part
         return outputs, wholes
 
-    def _count(self, calls: list[Call], length: int) -> None:
+    def _count(self, calls: list[Call], rows: int, length: int) -> None:
         counters, most = self.counters, self._settings.max_batch or 1
-        rows = sum(call.shape.rows for call in calls)
-        counters.batches_by_rows.update(min(rows - start, most) for start in range(0, rows, most))
+        sizes = [min(rows - start, most) for start in range(0, rows, most)]
+        counters.add(sizes, [timing_of(call.held.ticket).queued for call in calls])
         counters.used += sum(call.shape.rows * call.shape.length for call in calls)
         counters.computed += rows * length
-        for call in calls:
-            _, submitted, started, *_ = call.held.ticket.progress
-            counters.add_wait(started - submitted)

@@ -1,10 +1,9 @@
 """The statistics of a captured function."""
 
-import collections
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from aiogpu._stats import Durations
+from aiogpu._stats import BatchCounters, Durations
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,20 +22,8 @@ class CapturedStats:
     pinned_bytes: int
 
 
-@dataclass
-class Counters:
+class Counters(BatchCounters):
     """Of the calls without graphs. The pump counts the rest."""
 
-    batches_by_rows: collections.Counter[int] = field(default_factory=collections.Counter)
     used: int = 0
     computed: int = 0
-    waits: tuple[int, float, int, int] = (0, 0, 0, 0)
-
-    def add_wait(self, wait: int) -> None:
-        count, total, least, most = self.waits
-        self.waits = count + 1, total + wait, min(least, wait) if count else wait, max(most, wait)
-
-
-def merge_waits(*waits: tuple[int, float, int, int]) -> Durations:
-    counts, totals, leasts, mosts = zip(*[each for each in waits if each[0]] or waits, strict=True)
-    return Durations(sum(counts), sum(totals) / 1e9, min(leasts) / 1e9, max(mosts) / 1e9)
