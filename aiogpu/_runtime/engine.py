@@ -16,7 +16,7 @@ from aiogpu._devices.device import Device
 from aiogpu._errors import ArgumentError, DeviceFault, Overloaded, RuntimeClosed
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._loops.loop import Loop, WorkView, listen, wrong_loop
-from aiogpu._pump import Cause, Frontend, Streams, Ticket, Work
+from aiogpu._pump import Frontend, Streams, Ticket, Work
 from aiogpu._runtime import debugging, outcomes
 from aiogpu._runtime.admission import Admission, Lease, OwnStream, Priority
 from aiogpu._runtime.call_queue import CallQueue
@@ -72,7 +72,7 @@ class Engine:
         self._pending, self._reports = frontend.pending, frontend.reports
         self.expect_launches, self.tickets = frontend.expect_launches, self._pending.tickets
         self.batch_counters = self._reports.batch_counters
-        self.collect = frontend.collector.collect
+        self.collect, self.reorder = frontend.collector.collect, frontend.reorder
         self.waiters = Waiters(self._pending, loop, options.max_pending)
         self._delivery = Delivery(
             frontend, loop, error_for=self._error_for, on_overdue=self._warn_overdue
@@ -279,9 +279,6 @@ class Engine:
             self._call_queues[owner] = queue
         return self._call_queues[owner]
 
-    def reorder(self) -> None:
-        self._frontend.reorder()
-
     def observe(self, observer: Callable[[LaunchFuture[Any]], None]) -> None:
         """Call `observer` with each new future, as it is submitted. This slows launches down."""
         self._observers.append(observer)
@@ -314,12 +311,7 @@ class Engine:
     def _error_for(self, ticket: Ticket) -> BaseException:
         if self.open_error is not None:
             return outcomes.duplicate(self.open_error)
-        if ticket.cause is Cause.REFUSED and (error := self.device.replay_error(ticket.status)):
-            return outcomes.duplicate(error)
-        return outcomes.error_for(ticket, self._describe, self.fault or "")
-
-    def _describe(self, status: int) -> str:
-        return self.device.native.describe(status)
+        return outcomes.error_for(ticket, self.device, self.fault or "")
 
     def _warn_overdue(self, ticket: Ticket) -> None:
         label, limit = ticket.label, self.options.watchdog
@@ -328,8 +320,7 @@ class Engine:
     def _notice_fault(self) -> bool:
         if (fault := self._reports.fault()) is None:
             return False
-        status, running = fault
-        self.fault = outcomes.fault_message(self.device, self._describe(status), running)
+        self.fault = outcomes.fault_message(self.device, *fault)
         if self._origins is not None:
             self.fault += self._origins.explain_fault()
         self._advance(State.FAULTED)

@@ -2,7 +2,6 @@
 
 import collections
 import copy
-from collections.abc import Callable
 
 from aiogpu._devices.device import Device
 from aiogpu._errors import DependencyError, DeviceFault, LaunchError, RuntimeClosed
@@ -11,30 +10,32 @@ from aiogpu._pump import Cause, Ticket
 _MOST_NAMES = 8
 
 
-def fault_message(device: Device, reason: str, running: list[str]) -> str:
+def fault_message(device: Device, status: int, running: list[str]) -> str:
     counts = collections.Counter(running)
     names = [name if count == 1 else f"{name} ({count}x)" for name, count in counts.items()]
     if len(names) > _MOST_NAMES:
         names[_MOST_NAMES:] = [f"{len(names) - _MOST_NAMES} more"]
-    suspects = ", ".join(names) or "nothing"
+    reason, suspects = device.native.describe(status), ", ".join(names) or "nothing"
     return f"{device.key} faulted: {reason}. Running then: {suspects}. {device.fault_remedy}"
 
 
-def error_for(ticket: Ticket, describe: Callable[[int], str], fault: str) -> BaseException:
+def error_for(ticket: Ticket, device: Device, fault: str) -> BaseException:
     name, culprit = ticket.label, ticket.culprit
     match ticket.cause:
         case Cause.CLIENT if ticket.error is not None:
             return ticket.error
         case Cause.FAULT:
             return DeviceFault(f"{name}: {fault}")
+        case Cause.REFUSED if error := device.replay_error(ticket.status):
+            return duplicate(error)
         case Cause.REFUSED:
             what = "it" if culprit == name else culprit
             return LaunchError(
-                f"{name}: the device refused {what}: {describe(ticket.status)}. The runtime is "
+                f"{name}: the device refused {what}: {device.native.describe(ticket.status)}. The runtime is "
                 "unharmed. Check what it needs of the device, or free some memory."
             )
         case Cause.DEPENDENCY_FAILED:
-            reason = f": {describe(ticket.status)}" if ticket.status else ""
+            reason = f": {device.native.describe(ticket.status)}" if ticket.status else ""
             return DependencyError(
                 f"{name} did not run, because it depends on {culprit}, which failed{reason}. "
                 "Handle that error, then submit both again."
