@@ -14,7 +14,7 @@ import anyio
 from aiogpu._checks import check_count
 from aiogpu._errors import AiogpuError, ArgumentError, Overloaded, RuntimeClosed
 from aiogpu._loops import running_loop
-from aiogpu._loops.loop import Waiter
+from aiogpu._loops.loop import Waiter, resolve
 from aiogpu._loops.tasks import Failure, Signal
 from aiogpu._stats import BatchCounters, BatcherStats
 
@@ -209,5 +209,4 @@ def _closed() -> RuntimeClosed:
 def _fail(waiters: Iterable[Waiter], error: BaseException) -> None:
     failure = Failure("Batcher", error)
     for waiter in waiters:
-        if not waiter.done():
-            waiter.set_result(failure)
+        resolve(waiter, failure)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from aiogpu._errors import AiogpuError, DeviceFault, RuntimeClosed, WorkerLost
+from aiogpu._loops.loop import resolve
 from aiogpu._pool.pickling import Failure, Pickled
 from aiogpu._pool.transport import Identity, Placement, Reply, Transport, Unfinished
 
@@ -104,8 +105,7 @@ class WorkerHandle:
             return
         if (deadline := self._deadlines.pop(number, None)) is not None:
             deadline.cancel()
-        if not answer.done():
-            answer.set_result(Answer(reply, self.end))
+        resolve(answer, Answer(reply, self.end))
         if self.end is None:
             self.has_answered |= isinstance(reply, Pickled | Failure)
         elif not self.calls:

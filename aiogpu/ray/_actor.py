@@ -109,7 +109,8 @@ class ActorProcess:
         if (error := done.exception()) is None:
             end, reply = done.result()
         else:
-            end = WorkerLost(str(error).rstrip(".")) if _is_death(error) else None
+            died = isinstance(error, RayActorError | OutOfMemoryError)
+            end = WorkerLost(str(error).rstrip(".")) if died else None
             reply = ActorLost(f"No reply came from the actor: {error}.")
         if end is not None:
             self._listener.on_end(end)
@@ -162,7 +163,3 @@ class ActorProcess:
 async def _result(future: asyncio.Future[Any]) -> Any:
     await asyncio.wait((future,))  # so that a cancel leaves Ray's future alone
     return future.result()
-
-
-def _is_death(error: BaseException) -> bool:
-    return isinstance(error, RayActorError | OutOfMemoryError)

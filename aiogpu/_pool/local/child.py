@@ -7,8 +7,6 @@ import gc
 import os
 import signal
 import socket
-from collections.abc import Coroutine
-from typing import Any
 
 import cloudpickle
 
@@ -66,10 +64,8 @@ class _Server:
             if not self._worker.cancel(number) and self._channel.withdraw(number):
                 self._reply(number, Unfinished.CANCELLED)
         else:
-            self._spawn(self._open(content) if kind == Kind.OPEN else self._close())
-
-    def _spawn(self, job: Coroutine[Any, Any, None]) -> None:
-        self._tasks.append(asyncio.create_task(job))
+            job = self._open(content) if kind == Kind.OPEN else self._close()
+            self._tasks.append(asyncio.create_task(job))
 
     async def _open(self, settings: Pickled) -> None:
         opened = await self._worker.open(settings)

@@ -9,9 +9,9 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping
-from typing import Any
 
 from aiogpu._errors import WorkerLost
+from aiogpu._loops.loop import resolve
 from aiogpu._pool.local import child
 from aiogpu._pool.local.channel import Channel, Kind, new_memory
 from aiogpu._pool.pickling import Failure, Pickled, unpack
@@ -126,7 +126,7 @@ class LocalProcess:
         elif kind == Kind.ENDED:
             self._listener.on_end(unpack(content))
         else:
-            _resolve(self._opened if kind == Kind.OPENED else self._closed, unpack(content))
+            resolve(self._opened if kind == Kind.OPENED else self._closed, unpack(content))
 
     def _on_hang_up(self) -> None:
         timeout = _STATUS_TIMEOUT if self._opened.done() else _STATUS_TIMEOUT_WHILE_OPENING
@@ -144,12 +144,7 @@ class LocalProcess:
         while self._never_sent:
             self._listener.on_reply(self._never_sent.pop(0), Unfinished.NOT_STARTED)
         self._listener.on_end(WorkerLost(how))
-        _resolve(self._closed, None)
-
-
-def _resolve(future: asyncio.Future[Any], value: object) -> None:
-    if not future.done():
-        future.set_result(value)
+        resolve(self._closed, None)
 
 
 def _describe_exit(status: int) -> str:
