@@ -120,7 +120,7 @@ class BatcherStats:
 
 
 class BatchCounters:
-    """One thread at a time adds to them. Any thread may read them."""
+    """Any thread may read them while they are added to."""
 
     def __init__(self) -> None:
         self._sizes: dict[int, int] = {}

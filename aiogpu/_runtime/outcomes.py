@@ -30,9 +30,10 @@ def error_for(ticket: Ticket, device: Device, fault: str) -> BaseException:
             return duplicate(error)
         case Cause.REFUSED:
             what = "it" if culprit == name else culprit
+            reason = device.native.describe(ticket.status)
             return LaunchError(
-                f"{name}: the device refused {what}: {device.native.describe(ticket.status)}. The runtime is "
-                "unharmed. Check what it needs of the device, or free some memory."
+                f"{name}: the device refused {what}: {reason}. The runtime is unharmed. Check what "
+                "it needs of the device, or free some memory."
             )
         case Cause.DEPENDENCY_FAILED:
             reason = f": {device.native.describe(ticket.status)}" if ticket.status else ""
