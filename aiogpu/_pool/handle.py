@@ -9,7 +9,7 @@ from typing import NamedTuple
 from aiogpu._errors import AiogpuError, DeviceFault, RuntimeClosed, WorkerLost
 from aiogpu._loops.loop import resolve
 from aiogpu._pool.pickling import Failure, Pickled
-from aiogpu._pool.transport import Identity, Placement, Reply, Transport, Unfinished
+from aiogpu._pool.transport import GraceOver, Identity, Placement, Reply, Transport, Unfinished
 
 _numbers = itertools.count()
 _log = logging.getLogger("aiogpu")
@@ -96,9 +96,8 @@ class WorkerHandle:
             raise
 
     def _on_grace_over(self) -> None:
-        self.outlasted_grace = True
         grace = self._recipe.grace
-        self.on_end(WorkerLost(f"it was killed, since a cancelled call outlasted {grace=:g} s"))
+        self.on_end(GraceOver(f"it was killed, since a cancelled call outlasted {grace=:g} s"))
 
     def on_reply(self, number: int, reply: Reply | WorkerLost) -> None:
         if (answer := self.calls.pop(number, None)) is None:
@@ -112,6 +111,7 @@ class WorkerHandle:
             self._idle.set()
 
     def on_end(self, reason: DeviceFault | WorkerLost) -> None:
+        self.outlasted_grace |= isinstance(reason, GraceOver)
         if isinstance(reason, DeviceFault):
             self._retire(reason)  # its calls can still report their own outcomes
         else:

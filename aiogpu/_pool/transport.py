@@ -11,6 +11,10 @@ from aiogpu._errors import DeviceFault, WorkerLost
 from aiogpu._pool.pickling import Failure, Packer, Pickled
 
 
+class GraceOver(WorkerLost):
+    """Cancelled work is the caller's doing, so this end is no sign of a crash loop."""
+
+
 class Unfinished(enum.Enum):
     NOT_STARTED = enum.auto()
     """So it is safe to send the call elsewhere."""

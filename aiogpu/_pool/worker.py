@@ -13,7 +13,7 @@ from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._loops.loop import listen
 from aiogpu._pool.context import within
 from aiogpu._pool.pickling import Failure, Packer, Pickled, unpack
-from aiogpu._pool.transport import Reply, Unfinished
+from aiogpu._pool.transport import GraceOver, Reply, Unfinished
 from aiogpu._runtime.runtime import Runtime
 
 
@@ -135,7 +135,7 @@ class Worker:
                 for future in abandoned:
                     await future.settled()
         except TimeoutError:
-            self._end(WorkerLost(f"it was killed, since cancelled work outlasted {grace=:g} s"))
+            self._end(GraceOver(f"it was killed, since cancelled work outlasted {grace=:g} s"))
 
     def _pack_result(self, result: object) -> Pickled:
         try:
