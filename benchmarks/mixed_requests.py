@@ -10,7 +10,7 @@ import aiogpu
 from benchmarks import kernels
 
 WIDTH, CLIENTS_OF_EACH_KIND, ITEMS = 32, 8, 4
-TIMED_SHARE = 0.3
+TIMED_SHARE, DELAYED_SHARE, LONGEST_DELAY_NS = 0.3, 0.1, 20_000_000
 
 
 def twice_plus_one(x):
@@ -26,10 +26,17 @@ class Requests:
         self._gpu, self._captured = gpu, captured
         self.batches = aiogpu.Batcher(self._serve_batch, max_size=8, max_wait=0.0002)
 
+    def _delay(self):
+        """A lone operation ends within one turn of the loop, where no timeout could reach it."""
+        if random.random() > DELAYED_SHARE:
+            return []
+        duration = random.randrange(LONGEST_DELAY_NS)
+        return [self._gpu.launch(kernels.spin, (duration,), grid=1, block=1)]
+
     async def launch(self, rows, on=None):
         result = rows + 1
         await (on or self._gpu).launch(
-            kernels.accumulate, (rows, result, rows.size), size=rows.size
+            kernels.accumulate, (rows, result, rows.size), size=rows.size, after=self._delay()
         )
         return result
 
@@ -55,7 +62,7 @@ class Requests:
             return np.concatenate([each async for each in results])
 
     async def captured(self, rows):
-        return await self._captured(rows)
+        return await self._captured(rows, after=self._delay())
 
 
 async def client(request, counts, seed, end):
@@ -64,8 +71,7 @@ async def client(request, counts, seed, end):
         rows = np.arange(rng.randint(1, ITEMS) * WIDTH, dtype="f4").reshape(-1, WIDTH)
         rows += rng.randrange(100_000)
         # Anywhere within the time that such a request takes, so that cancels hit every phase.
-        # A short request ends before any timer can fire, so some timeouts are over at once.
-        timeout = max(rng.uniform(-usual / 8, usual), 0) if rng.random() < TIMED_SHARE else None
+        timeout = rng.uniform(0, usual) if rng.random() < TIMED_SHARE else None
         with anyio.move_on_after(timeout) as scope, aiogpu.tag(rng.choice([None, "a", "b"])):
             assert np.array_equal(await request(rows), twice_plus_one(rows))
             usual += (anyio.current_time() - start - usual) / 8

@@ -148,8 +148,11 @@ async def test_calls_of_functions_take_turns_too(device, kind):
             call = await gpu.capture(add_one, row, max_batch=2, eager=kind == "eager")
         x = await gpu.upload(row)
         await call(x)
-        await hold(latch, writes=[x])
-        x = aiogpu.Arg(x, access="read") if kind == "run" else x
+        held = await hold(latch, writes=[x])
+        if kind == "run":
+            x = aiogpu.Arg(x, access="read")
+        else:  # results on the device would first wait for their memory, in the order of the calls
+            x, call = row, functools.partial(call, after=[held])
         with aiogpu.tag("noisy"):
             noisy = [call(x) for _ in range(200)]
         with aiogpu.tag("quiet"):
