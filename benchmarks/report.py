@@ -1,4 +1,4 @@
-"""Rewrites the published tables and the chart from the recorded results.
+"""Rewrites the published tables and charts from the recorded results.
 
 A table stands between `<!-- NAME -->` and `<!-- end -->`, where NAME is a function in `tables`.
 """
@@ -11,16 +11,25 @@ from benchmarks import harness
 from benchmarks.tables import libraries, services, stress, summary, throughput, waiting
 
 BENCHMARKS = (
+    "models",
+    "model_servers",
+    "run",
     "awaiting",
-    "batches",
-    "transfers",
-    "stalls",
-    "control",
     "scaling",
-    "service",
+    "arguments",
+    "triton_kernels",
+    "lateness",
+    "batches",
     "batcher",
     "pipeline",
+    "transfers",
     "adam",
+    "service",
+    "pool",
+    "control",
+    "fairness",
+    "stalls",
+    "ordering",
     "soak",
 )
 ROOT = Path(__file__).parent.parent
@@ -62,6 +71,7 @@ def main():
         page.write_text(rewritten(page))
     figures, machine = read_results()
     chart.draw(figures, machine["device"], ROOT / "docs" / "performance.png")
+    chart.draw_lateness(figures, machine["device"], ROOT / "docs" / "lateness.png")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,17 @@ def headlines(figures):
     return versus(
         figures,
         [
+            paired("MiniLM, 256 clients", "models.crowd.{}.requests_per_s", "batched", "`batched`"),
+            paired(
+                "the same", "models.crowd.{}.requests_per_s", "by_hand", "hand-made CUDA graphs"
+            ),
+            paired(
+                "MiniLM over HTTP",
+                "model_servers.crowd.{}.requests_per_s",
+                "mosec",
+                "mosec",
+                ours="granian",
+            ),
             awaiting("a tiny kernel", "round_trip", "thread_blocking", "median_us", "`to_thread`"),
             awaiting("the same", "round_trip", "blocking", "median_us", "blocking the loop"),
             awaiting("256 tasks awaiting kernels", "tasks", "poll_0", "per_s", "polling"),
