@@ -37,9 +37,15 @@ def table(header, rows):
 
 
 def grid(figures, corner, rows, columns, pattern):
-    """Each cell is the figure at `pattern`, filled in with its row's and its column's key."""
+    """Each cell is the figure at `pattern`, filled in with its row's and its column's key.
+
+    In a column's key, `{}` stands for the row's.
+    """
     body = [
-        [title, *(show(figures, pattern.format(row=row, column=key)) for key in columns)]
+        [
+            title,
+            *(show(figures, pattern.format(row=row, column=key.format(row))) for key in columns),
+        ]
         for row, title in rows.items()
     ]
     return table([corner, *columns.values()], body)

@@ -1,6 +1,6 @@
 """Tables of library code: functions, Triton kernels and whole models."""
 
-from benchmarks.tables.formatting import show, table, versus
+from benchmarks.tables.formatting import grid, show, table, versus
 
 
 def run(figures):
@@ -78,8 +78,4 @@ def model_servers(figures):
         "crowd.{}.cpu_percent": "CPU",
         "crowd.{}.generator_cpu_percent": "busiest load process",
     }
-    body = [
-        [title, *(show(figures, f"model_servers.{key.format(row)}") for key in columns)]
-        for row, title in rows.items()
-    ]
-    return table(["server", *columns.values()], body)
+    return grid(figures, "server", rows, columns, "model_servers.{column}")

@@ -52,11 +52,7 @@ def backlog(figures):
         for kind, title in (("distinct", "distinct buffers"), ("shared", "one shared input"))
         for step in ("submit", "drain")
     }
-    body = [
-        [title, *(show(figures, f"scaling.backlog.{key.format(count)}") for key in columns)]
-        for count, title in rows.items()
-    ]
-    return table(["pending", *columns.values()], body)
+    return grid(figures, "pending", rows, columns, "scaling.backlog.{column}")
 
 
 def ordering(figures):
@@ -128,8 +124,4 @@ def mixed_soak(figures):
         for loop in ("asyncio", "trio")
         for end in ("answered", "cancelled")
     }
-    body = [
-        [title, *(show(figures, f"soak.{key.format(row)}") for key in columns)]
-        for row, title in rows.items()
-    ]
-    return table(["requests through", *columns.values()], body)
+    return grid(figures, "requests through", rows, columns, "soak.{column}")

@@ -4,9 +4,8 @@ from benchmarks.tables.formatting import versus
 
 
 def headlines(figures):
-    def awaiting(title, workload, peer, measure, name):
-        key = f"awaiting.asyncio.{workload}.{{}}.{measure}"
-        return title, key.format("aiogpu"), key.format(peer), name
+    round_trip = "awaiting.asyncio.round_trip.{}.median_us"
+    tasks = "awaiting.asyncio.tasks.{}.per_s"
 
     def paired(title, key, peer, name, ours="aiogpu"):
         return title, key.format(ours), key.format(peer), name
@@ -25,9 +24,9 @@ def headlines(figures):
                 "mosec",
                 ours="granian",
             ),
-            awaiting("a tiny kernel", "round_trip", "thread_blocking", "median_us", "`to_thread`"),
-            awaiting("the same", "round_trip", "blocking", "median_us", "blocking the loop"),
-            awaiting("256 tasks awaiting kernels", "tasks", "poll_0", "per_s", "polling"),
+            paired("a tiny kernel", round_trip, "thread_blocking", "`to_thread`"),
+            paired("the same", round_trip, "blocking", "blocking the loop"),
+            paired("256 tasks awaiting kernels", tasks, "poll_0", "polling"),
             paired(
                 "batches of 256 kernels",
                 "batches.batch.{}.kernels_per_s",

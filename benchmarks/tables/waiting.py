@@ -30,10 +30,7 @@ _AWAITING = {
 
 
 def _by_way(figures, prefix, ways, columns):
-    rows = [
-        [WAYS[way], *(show(figures, prefix + key.format(way)) for key in columns)] for way in ways
-    ]
-    return table(["way", *columns.values()], rows)
+    return grid(figures, "way", {way: WAYS[way] for way in ways}, columns, prefix + "{column}")
 
 
 def asyncio_loop(figures):
