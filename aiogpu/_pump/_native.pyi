@@ -274,6 +274,15 @@ class Frontend:
         /,
     ) -> None: ...
     def replay(self, work: Work, keep: object, result: object, priority: object, /) -> Any: ...
+    def call_captured(
+        self,
+        paths: FastPaths,
+        captured: object,
+        arrays: tuple[object, ...],
+        call_number: int,
+        priority: object,
+        /,
+    ) -> Any: ...
     def launch(
         self,
         kernel: object,
@@ -322,6 +331,18 @@ class Frontend:
 
 class CapturedFunction:
     def __init__(self, label: str, copies: int) -> None: ...
+
+class FastPaths:
+    def add(
+        self,
+        arrays: tuple[object, ...],
+        outputs: tuple[object, ...],
+        work: Work,
+        family: object,
+        make_result: Callable[[tuple[Any, ...]], object] | None,
+        /,
+    ) -> None: ...
+    def __len__(self) -> int: ...
 
 class GraphSet:
     def __init__(

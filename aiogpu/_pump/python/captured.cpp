@@ -7,7 +7,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "frontend.hpp"
+#include "reports.hpp"
 
 namespace aiogpu {
 namespace {
@@ -52,22 +52,7 @@ void set_copy(SetHandle& self, std::size_t index, const std::vector<GraphFields>
 }
 
 void set_rows(Work& work, const SetHandle& graphs, std::size_t rows, std::size_t length) {
-  work.kind = WorkKind::kRows;
-  work.label = graphs.set->function->label;
-  work.graphs = graphs.set;
-  work.rows = rows;
-  work.length = length;
-}
-
-bool add_packed_arrays(nb::handle values, std::vector<Transfer>& arrays) {
-  for (nb::handle value : values) {
-    Py_buffer view;
-    if (PyObject_GetBuffer(value.ptr(), &view, PyBUF_C_CONTIGUOUS)) return PyErr_Clear(), false;
-    const auto bytes = static_cast<std::size_t>(view.len);
-    arrays.push_back({{static_cast<std::byte*>(view.buf), bytes, bytes, {}, 0}, 0, 0, false});
-    PyBuffer_Release(&view);
-  }
-  return true;
+  work.set_rows(graphs.set, rows, length);
 }
 
 // (batches by their rows, used, computed, waits, calls that wait for a batch)
@@ -87,16 +72,6 @@ nb::tuple batch_counters(Reports& reports, const FunctionHandle& handle, bool re
 }
 
 }  // namespace
-
-bool add_row_arrays(Work& work, nb::handle keep) {
-  if (!add_packed_arrays(keep[0], work.uploads) || !add_packed_arrays(keep[1], work.downloads)) {
-    return false;
-  }
-  for (const Transfer& each : work.uploads) {
-    work.access(reinterpret_cast<Address>(each.host.data), each.host.bytes, Mode::kRead);
-  }
-  return true;
-}
 
 void define_captured(nb::module_& module, nb::class_<Reports> reports) {
   module.attr("BATCHES_PER_COPY") = kBatchesPerCopy;

@@ -104,6 +104,7 @@ void define_frontend(nb::module_& module) {
            })
       .def("expect_launches", expect_launches)
       .def("replay", &Frontend::replay, any, any, any, any)
+      .def("call_captured", &Frontend::call_captured, any, any, any, any, any)
       .def("launch", &Frontend::launch, any, any, any, any, any, any, any)
       .def("submit", &Frontend::submit, any, any, any, any, any, any, any)
       .def("amend", &Frontend::amend)
@@ -145,6 +146,7 @@ NB_MODULE(_native, module) {
   aiogpu::define_bound(module);
   aiogpu::define_fingerprint(module);
   aiogpu::define_plan(module);
+  aiogpu::define_fast_paths(module);
   aiogpu::define_tag(module);
   aiogpu::define_ticket(module);
   aiogpu::define_calls(module);

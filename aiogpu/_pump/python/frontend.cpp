@@ -35,9 +35,9 @@ void Frontend::start(std::shared_ptr<StreamStock> streams, nb::object device_key
 }
 
 // No Python may run between this and the post: it could launch in its turn, and take the draft.
-// What has to run some belongs in `prepare`, which returns false to decline.
-template <class Prepare>
-Inbox::Entry* Frontend::draft_fast_path(nb::handle priority_name, Prepare prepare) {
+// What has to run some belongs in `bind`, which fills in the work or returns false to decline.
+template <class Bind>
+Inbox::Entry* Frontend::draft_fast_path(nb::handle priority_name, Bind bind) {
   Priority priority;
   if (!fast_path || shared->inherited() || shared->pending.count >= max_pending_ ||
       !read_priority(priority_name, priority) || !call(running_loop_).is(loop_)) {
@@ -45,12 +45,18 @@ Inbox::Entry* Frontend::draft_fast_path(nb::handle priority_name, Prepare prepar
   }
   collector.note_launch();
   const std::uint64_t check = on_default_stream_ ? pump().request_check() : 0;
-  if (!prepare()) return nullptr;
-  const nb::object external = call(caller_streams_);
-  Inbox::Entry& entry = pump().draft();
-  entry.priority = priority;
-  address(entry, external, check);
-  return &entry;
+  Work work = std::move(spare_work_);
+  work.clear();
+  Inbox::Entry* entry = nullptr;
+  if (bind(work)) {
+    const nb::object external = call(caller_streams_);
+    entry = &pump().draft();
+    entry->priority = priority;
+    address(*entry, external, check);
+    std::swap(entry->work, work);
+  }
+  spare_work_ = std::move(work);
+  return entry;
 }
 
 nb::object Frontend::launch(nb::handle kernel, nb::handle args, nb::handle size, nb::handle grid,
@@ -58,26 +64,32 @@ nb::object Frontend::launch(nb::handle kernel, nb::handle args, nb::handle size,
   const nb::object found = fast_path ? find_plan(kernel, device_key_) : nb::object();
   if (!found) return nb::none();
   Plan& plan = *nb::inst_ptr<Plan>(found);
-  Work work = std::move(spare_work_);
   nb::object keep;
-  Inbox::Entry* entry = draft_fast_path(priority, [&] {
-    work.clear();
+  Inbox::Entry* entry = draft_fast_path(priority, [&](Work& work) {
     work.label = plan.kernel.label;
     keep = plan.bind(work, args, {size, grid, block, shared_bytes}, true);
     return keep.is_valid();
   });
-  if (entry) std::swap(entry->work, work);
-  spare_work_ = std::move(work);
   return entry ? post(*entry, keep, found) : nb::none();
 }
 
-nb::object Frontend::replay(const Work& work, nb::handle keep, nb::handle result,
+nb::object Frontend::replay(const Work& steps, nb::handle keep, nb::handle result,
                             nb::handle priority) {
-  Inbox::Entry* entry = draft_fast_path(priority, [] { return true; });
-  if (!entry) return nb::none();
-  entry->work = work;
-  if (work.kind == WorkKind::kRows && !add_row_arrays(entry->work, keep)) return nb::none();
-  return post(*entry, keep, {}, result);
+  Inbox::Entry* entry = draft_fast_path(priority, [&](Work& work) {
+    work = steps;
+    return true;
+  });
+  return entry ? post(*entry, keep, {}, result) : nb::none();
+}
+
+nb::object Frontend::call_captured(FastPaths& paths, nb::handle captured, const nb::tuple& arrays,
+                                   nb::handle call_number, nb::handle priority) {
+  FastPaths::Bound bound;
+  Inbox::Entry* entry = draft_fast_path(priority, [&](Work& work) {
+    bound = paths.bind(work, captured, arrays, call_number);
+    return bound.keep.is_valid();
+  });
+  return entry ? post(*entry, bound.keep, {}, bound.result) : nb::none();
 }
 
 nb::object Frontend::submit(Work& work, nb::handle keep, int priority, const nb::list& needs,

@@ -2,6 +2,7 @@
 // any of aiogpu's Python; everything else is prepared by _runtime and then submitted.
 #pragma once
 
+#include "fast_paths.hpp"
 #include "plan.hpp"
 #include "reports.hpp"
 #include "spinner.hpp"
@@ -19,10 +20,12 @@ class Frontend {
   // Closes the descriptor, and breaks the references that would keep the runtime alive.
   void detach();
 
-  // These two return None, having done nothing, unless all is plainly right and there is room.
+  // These three return None, having done nothing, unless all is plainly right and there is room.
   nb::object launch(nb::handle kernel, nb::handle args, nb::handle size, nb::handle grid,
                     nb::handle block, nb::handle shared, nb::handle priority);
-  nb::object replay(const Work& work, nb::handle keep, nb::handle result, nb::handle priority);
+  nb::object replay(const Work& steps, nb::handle keep, nb::handle result, nb::handle priority);
+  nb::object call_captured(FastPaths& paths, nb::handle captured, const nb::tuple& arrays,
+                           nb::handle call_number, nb::handle priority);
 
   nb::object submit(Work& work, nb::handle keep, int priority, const nb::list& needs,
                     nb::handle external, bool held, const Ticket* lease);
@@ -38,8 +41,8 @@ class Frontend {
   bool fast_path = false;
 
  private:
-  template <class Prepare>
-  Inbox::Entry* draft_fast_path(nb::handle priority, Prepare prepare);
+  template <class Bind>
+  Inbox::Entry* draft_fast_path(nb::handle priority, Bind bind);
   nb::object post(Inbox::Entry& entry, nb::handle keep, nb::handle plan, nb::handle result = {});
   void address(Inbox::Entry& entry, nb::handle external, std::uint64_t check);
   void read_external(nb::handle external, std::vector<External>& handles);
@@ -49,8 +52,5 @@ class Frontend {
   Work spare_work_;                 // only for its buffers
   bool on_default_stream_ = false;  // the last submission was, so the next probably is
 };
-
-// In captured.cpp. `keep` begins with a call's NumPy arguments, and then the arrays of its result.
-bool add_row_arrays(Work& work, nb::handle keep);
 
 }  // namespace aiogpu

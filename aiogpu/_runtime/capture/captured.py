@@ -3,7 +3,6 @@
 import collections
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 from aiogpu._devices.device import Shape
 from aiogpu._errors import ArgumentError, RuntimeClosed
 from aiogpu._loops.asyncio_loop import LaunchFuture
-from aiogpu._pump import CALL_STREAM, CapturedFunction, Direction, Mode, Work, set_rows
+from aiogpu._pump import CALL_STREAM, CapturedFunction, Direction, FastPaths, Mode, Work, set_rows
 from aiogpu._runtime.admission import Admission, Priority
 from aiogpu._runtime.allocation import produce_several
 from aiogpu._runtime.capture.check import Checker, Results
@@ -33,16 +32,6 @@ _MOST_FAMILIES = 16
 _MOST_FAST_PATHS = 4096
 
 
-@dataclass(slots=True)
-class _FastPath:
-    """All that is the same for calls with NumPy arrays of certain shapes."""
-
-    family: Family
-    work: Work
-    outputs: list[tuple[Shape, np.dtype[Any]]]
-    is_single: bool
-
-
 class Captured:
     """A function that is replayed as CUDA graphs. Get one with `await gpu.capture(...)`."""
 
@@ -59,7 +48,7 @@ class Captured:
         self._is_ragged = settings.is_ragged(shapes)
         self._native = CapturedFunction(function.label, settings.copies)
         self._families: dict[tuple[Shape, ...], Family] = {}
-        self._fast_paths: dict[object, _FastPath] = {}
+        self._fast_paths = FastPaths()
         self._calls = 0
         self._closed = False
         self._release_call: LaunchFuture[None] | None = None
@@ -74,22 +63,13 @@ class Captured:
         arrays. A host array is read when its batch begins, so leave it alone until then.
         """
         self._calls += 1
-        key: object
-        try:
-            path = self._fast_paths.get(key := tuple([(type(a), a.shape, a.dtype) for a in arrays]))
-        except (AttributeError, TypeError):
-            key = path = None
-        if path is not None and after is NOTHING:
-            family, outputs = path.family, [np.empty(*each) for each in path.outputs]
-            family.last_used = self._calls
-            result = (
-                outputs[0] if path.is_single else fill_template(family.results.template, outputs)
+        if after is NOTHING:
+            future: LaunchFuture[Any] | None = self._engine.fast_call(
+                self._fast_paths, self, arrays, self._calls, priority
             )
-            keep = arrays, outputs, family, self
-            future: LaunchFuture[Any] = self._engine.fast_replay(path.work, keep, result, priority)
             if future is not None:
                 return future
-        return self._submit(arrays, priority, after, key)
+        return self._submit(arrays, priority, after)
 
     def stats(self, *, reset: bool = False) -> CapturedStats:
         """Counters since the capture, or since the last call with `reset`. Any thread may ask."""
@@ -117,7 +97,7 @@ class Captured:
         """
         engine = self._engine
         engine.check_thread("aclose")
-        self._closed, self._fast_paths = True, {}
+        self._closed, self._fast_paths = True, FastPaths()
         if engine.state is not State.OPEN:
             return
         if self._release_call is None:
@@ -133,9 +113,7 @@ class Captured:
     def __repr__(self) -> str:
         return f"<aiogpu.Captured {self._function.label}>"
 
-    def _submit(
-        self, values: Sequence[Any], priority: Priority, after: After, key: object
-    ) -> LaunchFuture[Any]:
+    def _submit(self, values: tuple[Any, ...], priority: Priority, after: After) -> LaunchFuture[Any]:
         engine, label = self._engine, self._function.label
         admission = engine.admit(label, priority, after, None)
         if self._closed:
@@ -178,9 +156,9 @@ class Captured:
         if (
             shape.rows
             and not self._uses.external
-            and all(type(each) is np.ndarray for each in values)
+            and all(type(each) is np.ndarray and each.dtype.isnative for each in values)
         ):
-            self._remember(key, family, shape, arguments, outputs)
+            self._remember(values, outputs, family, shape)
         result = fill_template(results.template, outputs)
         keep = [uses.keep, outputs]
         return engine.submit(admission, work_for(outputs), keep, uses.external, result=result)
@@ -229,20 +207,13 @@ class Captured:
         return work
 
     def _remember(
-        self,
-        key: object,
-        family: Family,
-        shape: CallShape,
-        arguments: list[Array],
-        outputs: list[Host],
+        self, arrays: tuple[Host, ...], outputs: list[Host], family: Family, shape: CallShape
     ) -> None:
-        if all(each.dtype.isnative for each in arguments):
-            if len(self._fast_paths) >= _MOST_FAST_PATHS:
-                self._fast_paths.clear()
-            work = self._new_work(self._uses, family, shape)
-            layouts = [(each.shape, each.dtype) for each in outputs]
-            is_single = type(family.results.template) is Position
-            self._fast_paths[key] = _FastPath(family, work, layouts, is_single)
+        if len(self._fast_paths) >= _MOST_FAST_PATHS:
+            self._fast_paths = FastPaths()
+        work, template = self._new_work(self._uses, family, shape), family.results.template
+        fill = None if type(template) is Position else functools.partial(fill_template, template)
+        self._fast_paths.add(arrays, tuple(outputs), work, family, fill)
 
     # The rest runs on a thread, with the shared stream current.
 
@@ -262,7 +233,7 @@ class Captured:
             families = dict(self._families)
             if len(families) >= _MOST_FAMILIES:
                 del families[min(families, key=lambda key: families[key].last_used)]
-                self._fast_paths = {}
+                self._fast_paths = FastPaths()
             self._families = {**families, shape.family: family}
         family.last_used = self._calls
         return family.results
