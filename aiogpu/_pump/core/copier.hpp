@@ -1,5 +1,5 @@
-// Moves large pageable arrays one way through pinned chunks, on threads of its own: one core cannot
-// copy as fast as the bus can.
+// Threads for copies that are too long for the pump's own. They share each job chunk by chunk,
+// since one core cannot copy as fast as the bus can.
 #pragma once
 
 #include <condition_variable>
@@ -8,53 +8,56 @@
 #include <memory>
 #include <mutex>
 
-#include "operation.hpp"
+#include "resources.hpp"
 #include "thread_group.hpp"
 
 namespace aiogpu {
 
+// What a thread keeps from one chunk to the next. Each is null until a job has taken it.
+struct CopyTools {
+  std::byte* chunk = nullptr;
+  Event event = nullptr;
+};
+
+struct CopyJob {
+  std::size_t chunks;
+  // Called for each chunk, on any thread and in any order, until one fails.
+  std::function<Status(std::size_t index, CopyTools&)> copy_chunk;
+};
+
+inline std::size_t count_chunks(std::size_t bytes) {
+  return (bytes + kChunkBytes - 1) / kChunkBytes;
+}
+
 class Copier {
  public:
-  using Finished = std::function<void(Operation&, Status)>;
+  using Finished = std::function<void(Status)>;
 
-  Copier(Resources& resources, Direction direction, int max_threads, Finished finished)
-      : resources_(resources),
-        direction_(direction),
-        max_threads_(max_threads),
-        finished_(std::move(finished)) {}
+  Copier(Resources& resources, int max_threads)
+      : resources_(resources), max_threads_(max_threads) {}
 
-  // `owner` keeps the copier alive for the threads it starts.
-  void add(Operation& operation, const std::shared_ptr<void>& owner);
+  // `owner` keeps the copier alive for the threads it starts. False, and nothing is called, if the
+  // system has no thread to spare.
+  bool add(CopyJob job, Finished finished, const std::shared_ptr<void>& owner);
   void stop();
   bool join(Nanoseconds timeout) { return threads_.join(timeout); }
 
  private:
-  struct Job {
-    Operation* operation;
-    const std::vector<Transfer>* transfers;
-    std::size_t index = 0;  // of the transfer that holds the next chunk
-    std::size_t offset = 0;
+  struct Progress {
+    CopyJob job;
+    Finished finished;
+    std::size_t next_chunk = 0;
     int chunks_in_hand = 0;
     Status status = kOk;
-
-    bool find_chunk(Direction direction);
-  };
-
-  struct Tools {
-    std::byte* chunk = nullptr;
-    Event event = nullptr;
   };
 
   void serve();
-  Status move_chunk(const Job& job, const Transfer& transfer, std::size_t offset, Tools& tools);
 
   Resources& resources_;
-  const Direction direction_;
   const int max_threads_;
-  const Finished finished_;
   std::mutex mutex_;
   std::condition_variable wake_;
-  std::deque<std::shared_ptr<Job>> jobs_;  // take turns, so a small copy passes a huge one
+  std::deque<std::shared_ptr<Progress>> jobs_;  // take turns, so a small copy passes a huge one
   int thread_count_ = 0;
   bool stopping_ = false;
   ThreadGroup threads_;

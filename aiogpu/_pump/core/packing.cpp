@@ -8,10 +8,11 @@ namespace {
 // About 50 us of one core.
 constexpr std::size_t kMostBytesInline = 512 * 1024;
 
-// The share of one array that a part has, in the call's array and in the batch's.
+// The share of one array that some rows of a call have, in the call's array and in the batch's.
 struct Span {
   const Transfer& array;
   std::size_t width;  // of a run in the call's array
+  std::size_t pitch;  // and in the batch's
   std::size_t runs;
   std::size_t call_offset;
   std::size_t batch_offset;
@@ -21,28 +22,46 @@ struct Span {
 
 using Arrays = std::vector<Transfer> Work::*;
 
+Span span_of(const Batch::Part& part, Arrays arrays, std::size_t index, const RowLayout& layout,
+             std::size_t batch_offset) {
+  const Work& work = part.call->work;
+  const Transfer& array = (work.*arrays)[index];
+  const std::size_t row_bytes = array.host.bytes / work.rows;
+  const std::size_t width = layout.runs ? row_bytes / layout.runs : 0;
+  return {array,       width, layout.pitch, part.rows * layout.runs, part.first_row * row_bytes,
+          batch_offset};
+}
+
+// The batch's array begins at `offset`.
 template <class Visit>
 void for_each_span(const Batch& batch, Arrays arrays, std::size_t index, const RowLayout& layout,
-                   Visit visit) {
-  std::size_t row = 0;
+                   std::size_t offset, Visit visit) {
   for (const Batch::Part& part : batch.parts) {
-    const Work& work = part.call->work;
-    const Transfer& array = (work.*arrays)[index];
-    const std::size_t row_bytes = array.host.bytes / work.rows;
-    const std::size_t width = layout.runs ? row_bytes / layout.runs : 0;
-    visit(*part.call, Span{array, width, part.rows * layout.runs, part.first_row * row_bytes,
-                           row * layout.bytes()});
-    row += part.rows;
+    visit(*part.call, span_of(part, arrays, index, layout, offset));
+    offset += part.rows * layout.bytes();
   }
 }
 
-// Calls move(offset in the call's array, offset in the batch's, bytes) for each run of a span.
+ByteRange overlap(ByteRange range, std::size_t begin, std::size_t bytes) {
+  const std::size_t start = std::max(begin, range.begin);
+  return {start, std::max(start, std::min(begin + bytes, range.end))};
+}
+
+// Calls move(offset in the call's array, offset in the batch's, bytes) for each run of a span, or
+// for as much of it as lies within `range`.
 template <class Move>
-void for_each_run(const Span& span, std::size_t pitch, Move move) {
-  if (span.width == 0 || span.runs == 0) return;
-  if (span.width == pitch) return move(span.call_offset, span.batch_offset, span.runs * pitch);
-  for (std::size_t run = 0; run < span.runs; ++run) {
-    move(span.call_offset + run * span.width, span.batch_offset + run * pitch, span.width);
+void for_each_run(const Span& span, ByteRange range, Move move) {
+  const auto move_run = [&](std::size_t run, std::size_t bytes) {
+    const std::size_t start = span.batch_offset + run * span.pitch;
+    const auto [begin, end] = overlap(range, start, bytes);
+    if (begin < end) move(span.call_offset + run * span.width + begin - start, begin, end - begin);
+  };
+  const auto [begin, end] = overlap(range, span.batch_offset, span.runs * span.pitch);
+  if (begin == end) return;
+  if (span.width == span.pitch) return move_run(0, span.runs * span.pitch);
+  const std::size_t last = (end - 1 - span.batch_offset) / span.pitch;
+  for (std::size_t run = (begin - span.batch_offset) / span.pitch; run <= last; ++run) {
+    move_run(run, span.width);
   }
 }
 
@@ -81,13 +100,13 @@ void describe_inputs(const Batch& batch, Work& work) {
     }
     if (!any_on(false, batch, &Work::uploads, i)) continue;
 
-    for_each_span(batch, &Work::uploads, i, layout, [&](Operation&, const Span& span) {
+    for_each_span(batch, &Work::uploads, i, layout, input, [&](Operation&, const Span& span) {
       if (span.on_host()) return;
       if (span.width < layout.pitch) {
-        work.commands.push_back(Fill{input + span.batch_offset, 0, 1, span.runs * layout.pitch});
+        work.commands.push_back(Fill{span.batch_offset, 0, 1, span.runs * layout.pitch});
       }
-      for_each_run(span, layout.pitch, [&](std::size_t from, std::size_t to, std::size_t count) {
-        work.commands.push_back(Copy{input + to, span.array.device + from, count});
+      for_each_run(span, {}, [&](std::size_t from, std::size_t to, std::size_t count) {
+        work.commands.push_back(Copy{to, span.array.device + from, count});
       });
     });
     const Address last_row = input + (batch.rows - 1) * layout.bytes();
@@ -105,38 +124,22 @@ void describe_outputs(const Batch& batch, Work& work) {
       std::byte* host = batch.pinned + output_offset(batch, i);
       work.downloads.push_back(pinned_transfer(host, output, batch.rows * layout.bytes()));
     }
-    for_each_span(batch, &Work::downloads, i, layout, [&](Operation&, const Span& span) {
+    for_each_span(batch, &Work::downloads, i, layout, output, [&](Operation&, const Span& span) {
       if (span.on_host()) return;
-      for_each_run(span, layout.pitch, [&](std::size_t to, std::size_t from, std::size_t count) {
-        work.commands.push_back(Copy{span.array.device + to, output + from, count});
+      for_each_run(span, {}, [&](std::size_t to, std::size_t from, std::size_t count) {
+        work.commands.push_back(Copy{span.array.device + to, from, count});
       });
     });
   }
 }
 
-// Tells `packed_to` how far into the pinned memory it has come, and whether an input ends there.
-template <class Progress>
-void pack(const Batch& batch, Progress packed_to) {
-  for (std::size_t i = 0; i < batch.graph->inputs.size(); ++i) {
-    const RowLayout layout = batch.set->inputs[i];
-    if (!any_on(true, batch, &Work::uploads, i)) continue;
-    std::byte* const packed = batch.pinned + input_offset(batch, i);
-    for_each_span(batch, &Work::uploads, i, layout, [&](Operation&, const Span& span) {
-      if (!span.on_host()) return;
-      if (span.width < layout.pitch) {
-        std::memset(packed + span.batch_offset, 0, span.runs * layout.pitch);
-      }
-      for_each_run(span, layout.pitch, [&](std::size_t from, std::size_t to, std::size_t count) {
-        span.array.host.gather(from, count, packed + to);
-      });
-      packed_to(input_offset(batch, i) + span.batch_offset + span.runs * layout.pitch, false);
-    });
-    const std::byte* last_row = packed + (batch.rows - 1) * layout.bytes();
-    for (std::size_t row = batch.rows; row < batch.graph->rows; ++row) {
-      std::memcpy(packed + row * layout.bytes(), last_row, layout.bytes());
-    }
-    packed_to(input_offset(batch, i) + batch.graph->rows * layout.bytes(), true);
-  }
+void pack(const Span& span, ByteRange range, std::byte* pinned) {
+  if (!span.on_host()) return;
+  const auto [begin, end] = overlap(range, span.batch_offset, span.runs * span.pitch);
+  if (span.width < span.pitch && begin < end) std::memset(pinned + begin, 0, end - begin);
+  for_each_run(span, range, [&](std::size_t from, std::size_t to, std::size_t count) {
+    span.array.host.gather(from, count, pinned + to);
+  });
 }
 
 }  // namespace
@@ -147,51 +150,45 @@ void describe_batch(Batch& batch, Work& work) {
   describe_outputs(batch, work);
 }
 
-void pack_inputs(const Batch& batch) {
-  pack(batch, [](std::size_t, bool) {});
+ByteRange pinned_range(const Batch& batch, const Transfer& transfer) {
+  const std::size_t begin = transfer.host.data - batch.pinned;
+  return {begin, begin + transfer.host.bytes};
 }
 
-Status stage_inputs(const Batch& batch, StreamStock& streams) {
-  Resources& resources = *streams.resources;
-  Device& device = resources.device();
-  device.enter_thread();
-  Stream stream = nullptr;
-  Event event = nullptr;
-  Status status = streams.take(kHigh, stream);
-  if (status != kOk) return status;
-  if ((status = resources.take_event(false, event)) == kOk) {
-    std::size_t sent = 0;
-    pack(batch, [&](std::size_t end, bool input_ends) {
-      if (status != kOk || end - sent < (input_ends ? 1 : kChunkBytes)) return;
-      const auto source = reinterpret_cast<Address>(batch.pinned + sent);
-      status = device.copy(stream, batch.staging + sent, source, end - sent, Direction::kToDevice);
-      sent = end;
-    });
-    // After a refusal too, since the earlier pieces still use the batch's memory.
-    Status ended = device.record(stream, event);
-    if (ended == kOk) ended = device.synchronize(event);
-    if (status == kOk) status = ended;
-    resources.give_event(false, event);
+std::size_t output_bytes(const Batch& batch) {
+  return output_offset(batch, batch.set->outputs.size());
+}
+
+void pack_inputs(const Batch& batch, ByteRange range) {
+  const Batch::Part& last = batch.parts.back();
+  const Batch::Part last_row{last.call, last.first_row + last.rows - 1, 1};
+  for (std::size_t i = 0; i < batch.graph->inputs.size(); ++i) {
+    const RowLayout layout = batch.set->inputs[i];
+    const std::size_t offset = input_offset(batch, i);
+    for_each_span(batch, &Work::uploads, i, layout, offset,
+                  [&](Operation&, const Span& span) { pack(span, range, batch.pinned); });
+    for (std::size_t row = batch.rows; row < batch.graph->rows; ++row) {
+      const std::size_t at = offset + row * layout.bytes();
+      pack(span_of(last_row, &Work::uploads, i, layout, at), range, batch.pinned);
+    }
   }
-  streams.give(kHigh, stream);
-  return status;
+}
+
+void unpack_outputs(const Batch& batch, ByteRange range) {
+  for (std::size_t i = 0; i < batch.graph->outputs.size(); ++i) {
+    const auto unpack = [&](Operation& call, const Span& span) {
+      if (!span.on_host()) return;
+      for_each_run(span, range, [&](std::size_t to, std::size_t from, std::size_t count) {
+        call.write_host(span.array.host, to, count, batch.pinned + from);
+      });
+    };
+    const RowLayout layout = batch.set->outputs[i];
+    for_each_span(batch, &Work::downloads, i, layout, output_offset(batch, i), unpack);
+  }
 }
 
 Copy from_staging(const Batch& batch, const Transfer& upload) {
-  return {upload.device, batch.staging + (upload.host.data - batch.pinned), upload.host.bytes};
-}
-
-void unpack_outputs(const Batch& batch) {
-  for (std::size_t i = 0; i < batch.graph->outputs.size(); ++i) {
-    const RowLayout layout = batch.set->outputs[i];
-    std::byte* const packed = batch.pinned + output_offset(batch, i);
-    for_each_span(batch, &Work::downloads, i, layout, [&](Operation& call, const Span& span) {
-      if (!span.on_host()) return;
-      for_each_run(span, layout.pitch, [&](std::size_t to, std::size_t from, std::size_t count) {
-        call.write_host(span.array.host, to, count, packed + from);
-      });
-    });
-  }
+  return {upload.device, batch.staging + pinned_range(batch, upload).begin, upload.host.bytes};
 }
 
 bool is_slow_to_copy(const std::vector<Transfer>& transfers) {

@@ -2,7 +2,6 @@
 #include "pump.hpp"
 
 #include "memory_reserve.hpp"
-#include "packing.hpp"
 
 namespace aiogpu {
 
@@ -10,45 +9,11 @@ void Pump::start(std::shared_ptr<StreamStock> streams) {
   streams_ = std::move(streams);
   with_scheduler([&](Scheduler&) { resources_ = streams_->resources; });
   issuer_.emplace(*streams_, options_.timed);
-  const auto copied = [this](Operation& operation, Status status) {
-    finish_copying(operation, status);
-  };
   const int copy_threads = std::clamp((options_.cores - 1) / 2, 1, 8);
-  uploader_.emplace(*resources_, Direction::kToDevice, copy_threads, copied);
-  downloader_.emplace(*resources_, Direction::kToHost, copy_threads, copied);
+  uploader_.emplace(*resources_, copy_threads);
+  downloader_.emplace(*resources_, copy_threads);
   if (!threads_.spawn("aiogpu-pump", [self = shared_from_this()] { self->lead(); })) {
     throw std::runtime_error("the system refused to start the pump's thread");
-  }
-}
-
-void Pump::start_copying(Operation& operation) {
-  if (const Batch* batch = operation.work.batch.batch) {
-    const auto pack = [this, &operation, batch] {
-      finish_copying(operation, stage_inputs(*batch, *streams_));
-    };
-    if (!packer_.add(pack, shared_from_this())) finish_copying(operation, kOutOfMemory);
-  } else {
-    (operation.run.step == Step::kEnd ? downloader_ : uploader_)
-        ->add(operation, shared_from_this());
-  }
-}
-
-void Pump::finish_copying(Operation& operation, Status status) {
-  const Visit visit(*this);
-  if (status != kOk) operation.run.failure = {Cause::kRefused, status};
-  if (resources_->device().is_fatal(status)) halt({Cause::kFault, status});
-  scheduler_.issued(operation, Issued::kContinue);
-}
-
-void Pump::start_unpacking() {
-  for (const BatchRef& ref : std::exchange(scheduler_.to_unpack, {})) {
-    const auto unpack = [this, ref] {
-      unpack_outputs(*ref.batch);
-      with_scheduler([&](Scheduler& scheduler) { scheduler.batch_unpacked(ref); });
-    };
-    if (packer_.add(unpack, shared_from_this())) continue;
-    ref.batch->failure = {Cause::kRefused, kOutOfMemory};
-    scheduler_.batch_unpacked(ref);
   }
 }
 
@@ -186,7 +151,7 @@ void Pump::stop() {
 bool Pump::join(Nanoseconds timeout) {
   if (!resources_) return true;
   return threads_.join(timeout) && uploader_->join(timeout) && downloader_->join(timeout) &&
-         packer_.join(timeout) && resources_->device().shut_down(timeout);
+         resources_->device().shut_down(timeout);
 }
 
 }  // namespace aiogpu

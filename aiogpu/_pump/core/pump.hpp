@@ -16,7 +16,6 @@
 #include "linger.hpp"
 #include "outbox.hpp"
 #include "statistics.hpp"
-#include "task_thread.hpp"
 #include "thread_group.hpp"
 
 namespace aiogpu {
@@ -94,8 +93,10 @@ class Pump : public std::enable_shared_from_this<Pump> {
   // Releases the lock before it makes any system call.
   void announce(Lock& lock);
   void halt(Failure failure);
-  // For an operation that the issuer has left as Issued::kCopying.
+
+  // In pump_copies.cpp. The first is for an operation that the issuer has left as Issued::kCopying.
   void start_copying(Operation& operation);
+  void start_staging(Operation& operation);
   void finish_copying(Operation& operation, Status status);
   void start_unpacking();
 
@@ -129,7 +130,6 @@ class Pump : public std::enable_shared_from_this<Pump> {
   std::shared_ptr<Resources> resources_;
   std::optional<Issuer> issuer_;
   std::optional<Copier> uploader_, downloader_;  // apart, since the bus goes both ways at once
-  TaskThread packer_;                            // of large batches
   std::mutex call_lane_mutex_;                   // taken before `mutex_`
 
   alignas(64) std::mutex mutex_;

@@ -260,7 +260,6 @@ void Pump::wind_down(Lock& lock) {
   lock.unlock();
   uploader_->stop();
   downloader_->stop();
-  packer_.stop();
   if (!faulted) issuer_->close();
   // Nobody may be left to call join, as when the loop was closed first.
   resources_->device().shut_down(0);

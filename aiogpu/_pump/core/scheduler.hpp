@@ -39,7 +39,7 @@ enum class Issued : std::uint8_t {
   kOnDevice,  // an event or a flag follows what was issued
   kDone,      // nothing is left to wait for
   kGranted,   // the client has the next move
-  kCopying,   // the copier or the packer has the next move
+  kCopying,   // a copier has the next move
   kContinue,  // and is finished
 };
 

@@ -6,6 +6,7 @@
 
 #include "client.hpp"
 #include "core/captured.hpp"
+#include "task_thread.hpp"
 
 namespace aiogpu::testing {
 
@@ -25,7 +26,7 @@ struct Doubler {
 class JoiningClient {
  public:
   JoiningClient(std::uint64_t seed, Tally& tally)
-      : seed_(seed), random_(seed), tally_(tally), longest_(seed % 8 == 1 ? 48 * 1024 : 8) {
+      : seed_(seed), random_(seed), tally_(tally), longest_(seed % 8 == 1 ? 80 * 1024 : 8) {
     device_ = std::make_shared<FlakyDevice>(seed, FlakyDevice::Odds{seed % 2 ? 0u : 200u, 10});
     PumpOptions options;
     options.max_streams = 1 + random_() % 3;
@@ -134,7 +135,7 @@ class JoiningClient {
     const auto make = [this, &call, fails = one_in(10)] {
       if (pump_->begin_call(call)) pump_->end_call(call, fails);
     };
-    CHECK(caller_.add(make, nullptr));
+    caller_.add(make);
   }
 
   void cancel(Call& call) {

@@ -1,23 +1,24 @@
-// A thread for host work that is too long for the pump's own, started when it is first needed.
+// Stands for the Python thread that makes calls.
 #pragma once
 
 #include <deque>
 #include <functional>
 
-#include "thread_group.hpp"
+#include "check.hpp"
+#include "core/thread_group.hpp"
 
-namespace aiogpu {
+namespace aiogpu::testing {
 
 class TaskThread {
  public:
-  // `owner` keeps this object alive for the thread. False if the system has no thread to spare.
-  bool add(std::function<void()> task, const std::shared_ptr<void>& owner) {
+  TaskThread() {
+    CHECK(thread_.spawn("caller", [this] { serve(); }));
+  }
+
+  void add(std::function<void()> task) {
     const std::lock_guard lock(mutex_);
-    if (!started_ && !stopping_)
-      started_ = thread_.spawn("aiogpu-pack", [this, owner] { serve(); });
-    if (started_) tasks_.push_back(std::move(task));
+    tasks_.push_back(std::move(task));
     wake_.notify_one();
-    return started_;
   }
 
   void stop() {
@@ -45,8 +46,8 @@ class TaskThread {
   std::mutex mutex_;
   std::condition_variable wake_;
   std::deque<std::function<void()>> tasks_;
-  bool started_ = false, stopping_ = false;
+  bool stopping_ = false;
   ThreadGroup thread_;
 };
 
-}  // namespace aiogpu
+}  // namespace aiogpu::testing
