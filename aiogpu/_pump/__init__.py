@@ -10,7 +10,6 @@ from aiogpu._pump._native import (
     Cause,
     Device,
     Direction,
-    FastPaths,
     Frontend,
     GraphSet,
     Mode,
@@ -32,6 +31,7 @@ from aiogpu._pump._native import (
     is_cuda_fault,
     register_arg,
     register_bind,
+    register_captured,
     set_rows,
 )
 
@@ -45,7 +45,6 @@ __all__ = [
     "Cause",
     "Device",
     "Direction",
-    "FastPaths",
     "Frontend",
     "GraphSet",
     "Mode",
@@ -67,5 +66,6 @@ __all__ = [
     "is_cuda_fault",
     "register_arg",
     "register_bind",
+    "register_captured",
     "set_rows",
 ]

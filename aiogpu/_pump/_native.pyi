@@ -83,6 +83,9 @@ def fingerprint(
 def register_arg(arg_type: type, /) -> None:
     """Have native code make and read the usual instances of `Arg`."""
 
+def register_captured(captured_type: type, /) -> None:
+    """Have native code answer the usual calls of a `Captured`."""
+
 class Device:
     @staticmethod
     def cuda(ordinal: int, /) -> Device: ...
@@ -274,15 +277,7 @@ class Frontend:
         /,
     ) -> None: ...
     def replay(self, work: Work, keep: object, result: object, priority: object, /) -> Any: ...
-    def call_captured(
-        self,
-        paths: FastPaths,
-        captured: object,
-        arrays: tuple[object, ...],
-        call_number: int,
-        priority: object,
-        /,
-    ) -> Any: ...
+    def new_fast_paths(self) -> FastPaths: ...
     def launch(
         self,
         kernel: object,
@@ -342,9 +337,12 @@ class FastPaths:
         make_result: Callable[[tuple[Any, ...]], object] | None,
         /,
     ) -> None: ...
+    def call(self, captured: object, arrays: tuple[object, ...], priority: object, /) -> Any: ...
     def __len__(self) -> int: ...
 
 class GraphSet:
+    @property
+    def last_used(self) -> int: ...
     def __init__(
         self,
         function: CapturedFunction,

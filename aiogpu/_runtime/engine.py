@@ -69,7 +69,7 @@ class Engine:
         )
         # These return None, having done nothing, unless all is plainly right.
         self.fast_launch, self.fast_replay = frontend.launch, frontend.replay
-        self.fast_call = frontend.call_captured
+        self.new_fast_paths = frontend.new_fast_paths
         self._pending, self._reports = frontend.pending, frontend.reports
         self.expect_launches, self.tickets = frontend.expect_launches, self._pending.tickets
         self.batch_counters = self._reports.batch_counters

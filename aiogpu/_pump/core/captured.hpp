@@ -47,6 +47,7 @@ struct GraphSet {
   ReadyQueue queue;
   Ref split;  // a call that has given some of its rows to a batch, and is in no queue
   int skips = 0;
+  std::atomic<Nanoseconds> last_used{0};  // for any thread
 
   std::size_t max_rows() const { return copies.front().graphs.back().rows; }
   Nanoseconds least_duration() const { return copies.front().graphs.front().durations.expected(); }

@@ -40,6 +40,12 @@ class Inbox {
   std::uint64_t checks_requested() const { return asked_.load(std::memory_order_acquire); }
   std::size_t size() const { return posted_ - taken_.load(std::memory_order_relaxed); }
   Entry& front() { return entries_[taken_.load(std::memory_order_relaxed) % kSize]; }
+  bool has_only_captured_calls() const {
+    for (std::uint64_t i = taken_.load(std::memory_order_relaxed), end = posted_; i < end; ++i) {
+      if (entries_[i % kSize].work.kind != WorkKind::kRows) return false;
+    }
+    return true;
+  }
   // `known` is how many entries the caller knows to be there, this one included.
   void pop(std::size_t known) {
     const std::uint64_t taken = taken_.load(std::memory_order_relaxed) + 1;
@@ -54,9 +60,10 @@ class Inbox {
   // entry, which must be the caller's, and the entry after it, which says where the next are.
   void fetch_from(std::uint64_t index, bool to_write) const {
     const Work& work = entries_[index % kSize].work;
-    const void* buffers[] = {work.commands.data(), work.accesses.data(), work.parameters.data()};
+    const void* buffers[] = {work.commands.data(), work.accesses.data(), work.parameters.data(),
+                             work.uploads.data(), work.downloads.data()};
     for (const void* buffer : buffers) {
-      to_write ? prefetch_to_write(buffer) : __builtin_prefetch(buffer);
+      if (buffer) to_write ? prefetch_to_write(buffer) : __builtin_prefetch(buffer);
     }
     prefetch_to_write(&entries_[(index + 1) % kSize], sizeof(Entry));
   }

@@ -86,6 +86,7 @@ void Scheduler::join(Operation& call) {
   if (std::find(waiting.begin(), waiting.end(), set) == waiting.end()) waiting.push_back(set);
   set->queue.purge_beyond(dependencies_.unsettled());
   set->queue.push(call);
+  set->last_used.store(call.submitted_at, std::memory_order_relaxed);
   want_batch(set->function);
 }
 

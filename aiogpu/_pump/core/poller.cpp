@@ -44,6 +44,11 @@ Status read_flags(std::vector<Query>& queries, Device& device) {
   return kOk;
 }
 
+// The loop hears nothing of a single member of a batch, or of an earlier slice.
+bool is_last_of_awaited_work(const Operation& operation) {
+  return !operation.group.operation && operation.run.cursor == operation.work.commands.size();
+}
+
 }  // namespace
 
 Sweep sweep(std::vector<Query>& queries, Device& device, Issuer& issuer, Nanoseconds watchdog) {
@@ -82,8 +87,7 @@ Sweep sweep(std::vector<Query>& queries, Device& device, Issuer& issuer, Nanosec
     result.keeping_up &= age < kYoung;
     const bool stopping = operation.cancelled && !operation.work.tokens.empty();
     const Nanoseconds nap = nap_length(operation.run, age);
-    // The loop hears nothing of a single member of a batch.
-    result.end_is_near |= !operation.group.operation && is_end_near(operation.run, age);
+    result.end_is_near |= is_last_of_awaited_work(operation) && is_end_near(operation.run, age);
     result.nap = std::min({result.nap, nap, stopping ? kStoppingNap : nap});
     if (watchdog && head->lane && age > watchdog && !operation.reported_overdue) {
       result.overdue = &operation;

@@ -37,12 +37,13 @@ bool Pump::post() {
   Inbox::Entry& entry = *inbox_.draft();
   entry.submitted_at = now();
   const bool urgent = entry.priority == kHigh;
+  const bool joins_batch = entry.work.kind == WorkKind::kRows;
   inbox_.post();
   // Both this and the post are sequentially consistent, as is the lead's going to sleep.
   const bool unwatched = inbox_unwatched_;
   if (urgent) {
     flush();
-  } else if (unwatched) {
+  } else if (unwatched && !(joins_batch && gathering_calls_)) {
     keep_awake(0);
   }
   return unwatched;

@@ -120,6 +120,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
   void spin(Lock& lock, Nanoseconds timeout);
   void share_core();
   void sleep(Lock& lock, std::optional<Nanoseconds> nap);
+  void gather_calls(Lock& lock, Nanoseconds nap);
   void recruit();
   void wind_down(Lock& lock);
 
@@ -146,6 +147,8 @@ class Pump : public std::enable_shared_from_this<Pump> {
   int helpers_asleep_ = 0;
 
   // The lead's own.
+  bool calls_are_waiting_ =
+      false;  // it last read calls of captured functions, and none could start
   Nanoseconds offered_at_ = 0;
   Nanoseconds client_waited_at_ = 0;
   Nanoseconds loop_awake_at_ = 0;  // when the loop's thread was last known to be, or was nudged
@@ -157,6 +160,8 @@ class Pump : public std::enable_shared_from_this<Pump> {
   alignas(64) std::atomic<std::uint64_t> changes_{0};
   // The lead is asleep, gone or yet to start, so it will not see a post by itself.
   alignas(64) std::atomic<bool> inbox_unwatched_{true};
+  // It will be back so soon that a call of a captured function need not wake it.
+  std::atomic<bool> gathering_calls_{false};
   alignas(64) ThreadGroup threads_;
 };
 

@@ -19,6 +19,9 @@ constexpr Nanoseconds kPollPeriod = 70 * kMicrosecond;
 // A client that has waited for the lock, as for a cancel, may have thousands more to do. For this
 // long the lead catches up in small steps, or each of those would wait for a whole slice.
 constexpr Nanoseconds kClientGap = 200 * kMicrosecond;
+// While calls can only wait for a batch, the lead reads them in groups, this far apart. Spinning
+// for each would take a core, and would pull the inbox out of the loop's cache at every call.
+constexpr Nanoseconds kGatheringNap = 50 * kMicrosecond;
 constexpr int kIssuesPerRound = 8;
 constexpr std::size_t kBacklogPerHelper = 16;
 constexpr std::size_t kOffersPerHelper = 6;
@@ -53,10 +56,13 @@ void Pump::lead() {
     Nanoseconds nap = 0;
     scheduler_.needs_polling = false;
     progress |= poll(lock, queries, nap);
-    if (progress || scheduler_.can_issue() || scheduler_.needs_polling || has_submissions()) {
+    const bool calls_are_waiting = std::exchange(calls_are_waiting_, false);
+    if (progress || scheduler_.can_issue() || scheduler_.needs_polling) continue;
+    if (calls_are_waiting && nap > 0 && !options_.always_spin && handover_.outstanding() == 0) {
+      gather_calls(lock, std::min(nap, kGatheringNap));
+    } else if (has_submissions()) {
       continue;
-    }
-    if (handover_.outstanding() > 0) {
+    } else if (handover_.outstanding() > 0) {
       // A helper that takes this long is held up in the driver.
       rest(lock, now() - offered_at_ < kLightSleep ? 0 : kLightSleep);
     } else {
@@ -112,8 +118,12 @@ void Pump::read_inbox(Lock& lock) {
     last_check_ = check;
     if (idle) last_idle_check_ = check;
   }
-  if (inbox_.size() > 0) linger.note_submission(inbox_.front().submitted_at);
+  if (inbox_.size() > 0) {
+    linger.note_submission(inbox_.front().submitted_at);
+    calls_are_waiting_ = inbox_.has_only_captured_calls();
+  }
   admit(false);
+  if (calls_are_waiting_ && scheduler_.can_issue()) calls_are_waiting_ = false;
   publish_and_wake(lock);
 }
 
@@ -233,7 +243,8 @@ void Pump::share_core() {
 
 void Pump::sleep(Lock& lock, std::optional<Nanoseconds> nap) {
   inbox_unwatched_ = lead_asleep_ = true;
-  if (inbox_.size() == 0 && !scheduler_.halted()) {
+  const bool may_sleep = gathering_calls_ ? inbox_.has_only_captured_calls() : inbox_.size() == 0;
+  if (may_sleep && !scheduler_.halted()) {
     if (nap) {
       lead_wake_.wait_for(lock, std::chrono::nanoseconds(*nap));
     } else {
@@ -242,6 +253,16 @@ void Pump::sleep(Lock& lock, std::optional<Nanoseconds> nap) {
   }
   lead_asleep_ = false;
   inbox_unwatched_ = static_cast<bool>(scheduler_.halted());
+}
+
+void Pump::gather_calls(Lock& lock, Nanoseconds nap) {
+  gathering_calls_ = true;
+  sleep(lock, nap);
+  gathering_calls_ = false;
+  if (!scheduler_.halted()) return;
+  // Whoever posted since the halt has left it to this thread to fail the call.
+  admit(true);
+  publish_and_wake(lock);
 }
 
 void Pump::wind_down(Lock& lock) {

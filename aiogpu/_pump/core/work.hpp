@@ -210,13 +210,6 @@ struct Work {
     return offset;
   }
 
-  void set_rows(const std::shared_ptr<GraphSet>& set, std::size_t count, std::size_t row_length) {
-    kind = WorkKind::kRows;
-    graphs = set;
-    rows = count;
-    length = row_length;
-  }
-
   void set_pointer(std::size_t offset, Address address) {
     std::memcpy(&parameters[offset], &address, sizeof address);
     if (address & kScratch) scratch_pointers.push_back(offset);

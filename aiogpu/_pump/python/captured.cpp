@@ -52,7 +52,11 @@ void set_copy(SetHandle& self, std::size_t index, const std::vector<GraphFields>
 }
 
 void set_rows(Work& work, const SetHandle& graphs, std::size_t rows, std::size_t length) {
-  work.set_rows(graphs.set, rows, length);
+  work.kind = WorkKind::kRows;
+  work.label = graphs.set->function->label;
+  work.graphs = graphs.set;
+  work.rows = rows;
+  work.length = length;
 }
 
 // (batches by their rows, used, computed, waits, calls that wait for a batch)
@@ -79,7 +83,10 @@ void define_captured(nb::module_& module, nb::class_<Reports> reports) {
       .def("__init__", [](FunctionHandle* self, const std::string& label, std::size_t copies) {
         new (self) FunctionHandle{std::make_shared<CapturedFunction>(label_for(label), copies)};
       });
-  nb::class_<SetHandle>(module, "GraphSet").def("__init__", create_set).def("set_copy", set_copy);
+  nb::class_<SetHandle>(module, "GraphSet")
+      .def("__init__", create_set)
+      .def("set_copy", set_copy)
+      .def_prop_ro("last_used", [](const SetHandle& self) { return self.set->last_used.load(); });
   module.def("set_rows", set_rows);
   reports.def("batch_counters", batch_counters);
 }

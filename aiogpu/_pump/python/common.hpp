@@ -60,6 +60,7 @@ inline const Label* label_for(const std::string& text) {
 
 void define_bound(nb::module_& module);
 void define_fingerprint(nb::module_& module);
+void define_fast_paths(nb::module_& module);
 void define_plan(nb::module_& module);
 void define_work(nb::module_& module);
 void define_ticket(nb::module_& module);

@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include "../devices/devices.hpp"
+#include "fast_paths.hpp"
 #include "frontend.hpp"
 #include "tag.hpp"
 
@@ -104,7 +105,8 @@ void define_frontend(nb::module_& module) {
            })
       .def("expect_launches", expect_launches)
       .def("replay", &Frontend::replay, any, any, any, any)
-      .def("call_captured", &Frontend::call_captured, any, any, any, any, any)
+      .def("new_fast_paths",
+           [](nb::pointer_and_handle<Frontend> self) { return FastPaths(nb::borrow(self.h)); })
       .def("launch", &Frontend::launch, any, any, any, any, any, any, any)
       .def("submit", &Frontend::submit, any, any, any, any, any, any, any)
       .def("amend", &Frontend::amend)

@@ -1,22 +1,57 @@
 #include "fast_paths.hpp"
 
-#include "arguments.hpp"
-
 namespace aiogpu {
 namespace {
 
-Transfer host_rows(void* data, std::size_t bytes) {
-  return {{static_cast<std::byte*>(data), bytes, bytes, {}, 0}, 0, 0, false};
+// The start of PyArrayObject, which is part of NumPy's binary interface. The buffer protocol gives
+// the same, but took a tenth of a call's time on the loop.
+struct NumpyArray {
+  static constexpr int kPacked = 1;  // NPY_ARRAY_C_CONTIGUOUS
+
+  PyObject head;
+  std::byte* data;
+  int rank;
+  Py_ssize_t *shape, *strides;
+  PyObject *base, *dtype;
+  int flags;
+};
+
+const NumpyArray& fields_of(nb::handle array) {
+  return *reinterpret_cast<NumpyArray*>(array.ptr());
 }
 
-nb::object dtype_of(nb::handle array) {
-  static PyObject* const kDtype = intern("dtype");
-  return attribute(array, kDtype);
+Transfer host_rows(nb::handle array, std::size_t bytes) {
+  return {{fields_of(array).data, bytes, bytes, {}, 0}, 0, 0, false};
+}
+
+ternaryfunc call_in_python;  // set once, by `register_captured`
+
+// Answers a call without keywords before `Captured.__call__` would have begun to run.
+PyObject* call_captured(PyObject* captured, PyObject* arrays, PyObject* keywords) try {
+  static PyObject *const kFastPaths = intern("_fast_paths"), *const kNormal = intern("normal");
+  if (const nb::object paths = keywords ? nb::object() : attribute(captured, kFastPaths)) {
+    nb::object future =
+        nb::inst_ptr<FastPaths>(paths)->call(captured, nb::borrow<nb::tuple>(arrays), kNormal);
+    if (!future.is_none()) return future.release().ptr();
+  }
+  return call_in_python(captured, arrays, keywords);
+} catch (nb::python_error& error) {
+  error.restore();
+  return nullptr;
+} catch (const std::bad_alloc& error) {
+  return PyErr_Format(PyExc_MemoryError, "%s", error.what());
+} catch (const std::exception& error) {
+  return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+}
+
+void register_captured(nb::type_object type) {
+  call_in_python =
+      std::exchange(reinterpret_cast<PyTypeObject*>(type.ptr())->tp_call, call_captured);
 }
 
 }  // namespace
 
-FastPaths::FastPaths() {
+FastPaths::FastPaths(nb::object frontend) : frontend_(std::move(frontend)) {
   const nb::module_ numpy = nb::module_::import_("numpy");
   array_type_ = numpy.attr("ndarray");
   empty_ = numpy.attr("empty");
@@ -24,67 +59,80 @@ FastPaths::FastPaths() {
 
 void FastPaths::add(const nb::tuple& arrays, const nb::tuple& outputs, const Work& work,
                     nb::object family, nb::object make_result) {
+  const auto layout_of = [](nb::handle array) {
+    return Layout{array.attr("shape"), array.attr("dtype"),
+                  nb::cast<std::size_t>(array.attr("nbytes"))};
+  };
   Path path{work, {}, {}, std::move(family), std::move(make_result)};
-  for (nb::handle each : arrays) path.dtypes.push_back(dtype_of(each));
-  for (nb::handle each : outputs) path.outputs.push_back({each.attr("shape"), dtype_of(each)});
-  std::vector<Transfer> unused;
-  if (read_arguments(arrays, unused)) paths_.try_emplace(shapes_, std::move(path));
+  for (nb::handle each : arrays) path.arguments.push_back(layout_of(each));
+  for (nb::handle each : outputs) path.outputs.push_back(layout_of(each));
+  if (read_shapes(arrays)) paths_.try_emplace(shapes_, std::move(path));
 }
 
-FastPaths::Bound FastPaths::bind(Work& work, nb::handle captured, const nb::tuple& arrays,
-                                 nb::handle call_number) {
-  static PyObject* const kLastUsed = intern("last_used");
-  const auto found = read_arguments(arrays, work.uploads) ? paths_.find(shapes_) : paths_.end();
-  if (found == paths_.end()) return {};
-  const Path& path = found->second;
-  for (std::size_t i = 0; i < path.dtypes.size(); ++i) {
-    const nb::object dtype = dtype_of(PyTuple_GET_ITEM(arrays.ptr(), i));
-    if (!dtype.is(path.dtypes[i]) && !dtype.equal(path.dtypes[i])) return {};
-  }
-
-  work.label = path.work.label;
-  work.set_rows(path.work.graphs, path.work.rows, path.work.length);
-  work.accesses = path.work.accesses;
-  for (const Transfer& each : work.uploads) {
-    work.access(reinterpret_cast<Address>(each.host.data), each.host.bytes, Mode::kRead);
-  }
-  const nb::object outputs = nb::steal(PyTuple_New(path.outputs.size()));
-  if (!outputs) throw nb::python_error();
-  for (std::size_t i = 0; i < path.outputs.size(); ++i) {
-    PyTuple_SET_ITEM(outputs.ptr(), i, new_output(path.outputs[i], work.downloads).release().ptr());
-  }
-  nb::setattr(path.family, kLastUsed, call_number);
-  return {nb::make_tuple(arrays, outputs, path.family, captured),
-          path.make_result.is_none() ? nb::borrow(PyTuple_GET_ITEM(outputs.ptr(), 0))
-                                     : path.make_result(outputs)};
+nb::object FastPaths::call(nb::handle captured, const nb::tuple& arrays, nb::handle priority) {
+  Frontend& frontend = *nb::inst_ptr<Frontend>(frontend_);
+  nb::object keep, result;
+  Inbox::Entry* entry = frontend.draft_fast_path(priority, [&](Work& work) {
+    const Path* path = find(arrays);
+    if (!path) return false;
+    const nb::object outputs = bind(*path, arrays, work);
+    keep = nb::make_tuple(arrays, outputs, path->family, captured);
+    result = path->make_result.is_none() ? nb::borrow(PyTuple_GET_ITEM(outputs.ptr(), 0))
+                                         : path->make_result(outputs);
+    return true;
+  });
+  return entry ? frontend.post(*entry, keep, {}, result) : nb::none();
 }
 
-bool FastPaths::read_arguments(const nb::tuple& arrays, std::vector<Transfer>& uploads) {
+bool FastPaths::read_shapes(const nb::tuple& arrays) {
   shapes_.clear();
-  for (nb::handle array : arrays) {
-    if (!array.type().is(array_type_)) return false;
-    Py_buffer view;
-    if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_C_CONTIGUOUS)) return PyErr_Clear(), false;
-    shapes_.push_back(view.ndim);
-    shapes_.insert(shapes_.end(), view.shape, view.shape + view.ndim);
-    uploads.push_back(host_rows(view.buf, view.len));
-    PyBuffer_Release(&view);
+  for (nb::handle each : arrays) {
+    if (!each.type().is(array_type_)) return false;
+    const NumpyArray& array = fields_of(each);
+    if (!(array.flags & NumpyArray::kPacked)) return false;
+    shapes_.push_back(array.rank);
+    for (int axis = 0; axis < array.rank; ++axis) shapes_.push_back(array.shape[axis]);
   }
   return true;
 }
 
-nb::object FastPaths::new_output(const Output& output, std::vector<Transfer>& downloads) const {
-  const nb::object array = empty_(output.shape, output.dtype);
-  Span span;
-  if (!read_bytes(array, span)) throw std::bad_alloc();  // the only way for a new array to fail
-  downloads.push_back(host_rows(reinterpret_cast<void*>(span.begin), span.bytes));
-  return array;
+const FastPaths::Path* FastPaths::find(const nb::tuple& arrays) {
+  const auto found = read_shapes(arrays) ? paths_.find(shapes_) : paths_.end();
+  if (found == paths_.end()) return nullptr;
+  const auto has_dtype = [](const Layout& layout, nb::handle array) {
+    const nb::handle dtype = fields_of(array).dtype;
+    return dtype.is(layout.dtype) || dtype.equal(layout.dtype);
+  };
+  const auto& layouts = found->second.arguments;
+  return std::equal(layouts.begin(), layouts.end(), arrays.begin(), has_dtype) ? &found->second
+                                                                               : nullptr;
+}
+
+nb::object FastPaths::bind(const Path& path, const nb::tuple& arrays, Work& work) const {
+  work = path.work;
+  for (std::size_t i = 0; i < path.arguments.size(); ++i) {
+    const nb::handle array = PyTuple_GET_ITEM(arrays.ptr(), i);
+    const HostView& rows =
+        work.uploads.emplace_back(host_rows(array, path.arguments[i].bytes)).host;
+    work.access(reinterpret_cast<Address>(rows.data), rows.bytes, Mode::kRead);
+  }
+  const nb::object outputs = nb::steal(PyTuple_New(path.outputs.size()));
+  if (!outputs) throw nb::python_error();
+  for (std::size_t i = 0; i < path.outputs.size(); ++i) {
+    const Layout& layout = path.outputs[i];
+    const nb::handle array = empty_(layout.shape, layout.dtype).release();
+    PyTuple_SET_ITEM(outputs.ptr(), i, array.ptr());
+    work.downloads.push_back(host_rows(array, layout.bytes));
+  }
+  return outputs;
 }
 
 void define_fast_paths(nb::module_& module) {
+  const auto any = nb::arg().none();
+  module.def("register_captured", register_captured);
   nb::class_<FastPaths>(module, "FastPaths")
-      .def(nb::init<>())
-      .def("add", &FastPaths::add, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("add", &FastPaths::add, any, any, any, any, any)
+      .def("call", &FastPaths::call, any, any, any)
       .def("__len__", &FastPaths::size);
 }
 

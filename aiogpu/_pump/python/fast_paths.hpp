@@ -1,20 +1,16 @@
-// Binds the usual call of a captured function: packed NumPy arrays, of shapes that it has had
+// Submits the usual call of a captured function: packed NumPy arrays, of shapes that it has had
 // before. It declines any other call, which _runtime/capture/captured.py then checks in full.
 #pragma once
 
 #include <map>
 
-#include "common.hpp"
+#include "frontend.hpp"
 
 namespace aiogpu {
 
 class FastPaths {
  public:
-  struct Bound {
-    nb::object keep, result;
-  };
-
-  FastPaths();
+  explicit FastPaths(nb::object frontend);
 
   // For later calls whose arrays have these shapes and dtypes. `make_result` gets a tuple of the
   // outputs, and is None if the only output is the result.
@@ -22,32 +18,31 @@ class FastPaths {
            nb::object make_result);
   std::size_t size() const { return paths_.size(); }
 
-  // Makes the outputs, and sets the family's `last_used`. If it declines, `keep` is a null object
-  // and the work is unusable. This may run Python.
-  Bound bind(Work& work, nb::handle captured, const nb::tuple& arrays, nb::handle call_number);
+  // The future, or None if it declines.
+  nb::object call(nb::handle captured, const nb::tuple& arrays, nb::handle priority);
 
  private:
   using Shapes = std::vector<Py_ssize_t>;  // each array's rank, and then its axes
 
-  struct Output {
+  struct Layout {
     nb::object shape, dtype;
+    std::size_t bytes;
   };
 
   struct Path {
     Work work;  // without the arrays
-    std::vector<nb::object> dtypes;
-    std::vector<Output> outputs;
+    std::vector<Layout> arguments, outputs;
     nb::object family, make_result;
   };
 
-  bool read_arguments(const nb::tuple& arrays, std::vector<Transfer>& uploads);
-  nb::object new_output(const Output& output, std::vector<Transfer>& downloads) const;
+  bool read_shapes(const nb::tuple& arrays);
+  const Path* find(const nb::tuple& arrays);
+  // Returns the outputs, which it makes.
+  nb::object bind(const Path& path, const nb::tuple& arrays, Work& work) const;
 
-  nb::object array_type_, empty_;
+  nb::object frontend_, array_type_, empty_;
   std::map<Shapes, Path> paths_;  // never replaced or removed, since a call may be using one
-  Shapes shapes_;                 // that `read_arguments` found
+  Shapes shapes_;                 // as `read_shapes` found them
 };
-
-void define_fast_paths(nb::module_& module);
 
 }  // namespace aiogpu

@@ -34,29 +34,13 @@ void Frontend::start(std::shared_ptr<StreamStock> streams, nb::object device_key
   pump().start(std::move(streams));
 }
 
-// No Python may run between this and the post: it could launch in its turn, and take the draft.
-// What has to run some belongs in `bind`, which fills in the work or returns false to decline.
-template <class Bind>
-Inbox::Entry* Frontend::draft_fast_path(nb::handle priority_name, Bind bind) {
-  Priority priority;
+bool Frontend::admits_fast_path(nb::handle priority_name, Priority& priority) {
   if (!fast_path || shared->inherited() || shared->pending.count >= max_pending_ ||
       !read_priority(priority_name, priority) || !call(running_loop_).is(loop_)) {
-    return nullptr;
+    return false;
   }
   collector.note_launch();
-  const std::uint64_t check = on_default_stream_ ? pump().request_check() : 0;
-  Work work = std::move(spare_work_);
-  work.clear();
-  Inbox::Entry* entry = nullptr;
-  if (bind(work)) {
-    const nb::object external = call(caller_streams_);
-    entry = &pump().draft();
-    entry->priority = priority;
-    address(*entry, external, check);
-    std::swap(entry->work, work);
-  }
-  spare_work_ = std::move(work);
-  return entry;
+  return true;
 }
 
 nb::object Frontend::launch(nb::handle kernel, nb::handle args, nb::handle size, nb::handle grid,
@@ -80,16 +64,6 @@ nb::object Frontend::replay(const Work& steps, nb::handle keep, nb::handle resul
     return true;
   });
   return entry ? post(*entry, keep, {}, result) : nb::none();
-}
-
-nb::object Frontend::call_captured(FastPaths& paths, nb::handle captured, const nb::tuple& arrays,
-                                   nb::handle call_number, nb::handle priority) {
-  FastPaths::Bound bound;
-  Inbox::Entry* entry = draft_fast_path(priority, [&](Work& work) {
-    bound = paths.bind(work, captured, arrays, call_number);
-    return bound.keep.is_valid();
-  });
-  return entry ? post(*entry, bound.keep, {}, bound.result) : nb::none();
 }
 
 nb::object Frontend::submit(Work& work, nb::handle keep, int priority, const nb::list& needs,

@@ -2,7 +2,6 @@
 // any of aiogpu's Python; everything else is prepared by _runtime and then submitted.
 #pragma once
 
-#include "fast_paths.hpp"
 #include "plan.hpp"
 #include "reports.hpp"
 #include "spinner.hpp"
@@ -20,12 +19,16 @@ class Frontend {
   // Closes the descriptor, and breaks the references that would keep the runtime alive.
   void detach();
 
-  // These three return None, having done nothing, unless all is plainly right and there is room.
+  // These two return None, having done nothing, unless all is plainly right and there is room.
   nb::object launch(nb::handle kernel, nb::handle args, nb::handle size, nb::handle grid,
                     nb::handle block, nb::handle shared, nb::handle priority);
   nb::object replay(const Work& steps, nb::handle keep, nb::handle result, nb::handle priority);
-  nb::object call_captured(FastPaths& paths, nb::handle captured, const nb::tuple& arrays,
-                           nb::handle call_number, nb::handle priority);
+
+  // The two halves of a fast path. No Python may run between them: it could launch in its turn, and
+  // take the draft. What has to run some belongs in `bind`, which fills in the work or declines.
+  template <class Bind>
+  Inbox::Entry* draft_fast_path(nb::handle priority, Bind bind);
+  nb::object post(Inbox::Entry& entry, nb::handle keep, nb::handle plan, nb::handle result = {});
 
   nb::object submit(Work& work, nb::handle keep, int priority, const nb::list& needs,
                     nb::handle external, bool held, const Ticket* lease);
@@ -41,9 +44,7 @@ class Frontend {
   bool fast_path = false;
 
  private:
-  template <class Bind>
-  Inbox::Entry* draft_fast_path(nb::handle priority, Bind bind);
-  nb::object post(Inbox::Entry& entry, nb::handle keep, nb::handle plan, nb::handle result = {});
+  bool admits_fast_path(nb::handle priority_name, Priority& priority);
   void address(Inbox::Entry& entry, nb::handle external, std::uint64_t check);
   void read_external(nb::handle external, std::vector<External>& handles);
 
@@ -52,5 +53,24 @@ class Frontend {
   Work spare_work_;                 // only for its buffers
   bool on_default_stream_ = false;  // the last submission was, so the next probably is
 };
+
+template <class Bind>
+Inbox::Entry* Frontend::draft_fast_path(nb::handle priority_name, Bind bind) {
+  Priority priority;
+  if (!admits_fast_path(priority_name, priority)) return nullptr;
+  const std::uint64_t check = on_default_stream_ ? pump().request_check() : 0;
+  Work work = std::move(spare_work_);
+  work.clear();
+  Inbox::Entry* entry = nullptr;
+  if (bind(work)) {
+    const nb::object external = call(caller_streams_);
+    entry = &pump().draft();
+    entry->priority = priority;
+    address(*entry, external, check);
+    std::swap(entry->work, work);
+  }
+  spare_work_ = std::move(work);
+  return entry;
+}
 
 }  // namespace aiogpu

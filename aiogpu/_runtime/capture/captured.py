@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import time
 from collections.abc import Callable, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -11,7 +12,15 @@ import numpy as np
 from aiogpu._devices.device import Shape
 from aiogpu._errors import ArgumentError, RuntimeClosed
 from aiogpu._loops.asyncio_loop import LaunchFuture
-from aiogpu._pump import CALL_STREAM, CapturedFunction, Direction, FastPaths, Mode, Work, set_rows
+from aiogpu._pump import (
+    CALL_STREAM,
+    CapturedFunction,
+    Direction,
+    Mode,
+    Work,
+    register_captured,
+    set_rows,
+)
 from aiogpu._runtime.admission import Admission, Priority
 from aiogpu._runtime.allocation import produce_several
 from aiogpu._runtime.capture.check import Checker, Results
@@ -48,8 +57,7 @@ class Captured:
         self._is_ragged = settings.is_ragged(shapes)
         self._native = CapturedFunction(function.label, settings.copies)
         self._families: dict[tuple[Shape, ...], Family] = {}
-        self._fast_paths = FastPaths()
-        self._calls = 0
+        self._fast_paths = engine.new_fast_paths()
         self._closed = False
         self._release_call: LaunchFuture[None] | None = None
         self._plain_calls = PlainCalls(engine, function, settings)
@@ -62,11 +70,8 @@ class Captured:
         The results are new NumPy arrays if every argument is on the host, and else new device
         arrays. A host array is read when its batch begins, so leave it alone until then.
         """
-        self._calls += 1
         if after is NOTHING:
-            future: LaunchFuture[Any] | None = self._engine.fast_call(
-                self._fast_paths, self, arrays, self._calls, priority
-            )
+            future: LaunchFuture[Any] | None = self._fast_paths.call(self, arrays, priority)
             if future is not None:
                 return future
         return self._submit(arrays, priority, after)
@@ -97,7 +102,7 @@ class Captured:
         """
         engine = self._engine
         engine.check_thread("aclose")
-        self._closed, self._fast_paths = True, FastPaths()
+        self._closed, self._fast_paths = True, engine.new_fast_paths()
         if engine.state is not State.OPEN:
             return
         if self._release_call is None:
@@ -113,7 +118,9 @@ class Captured:
     def __repr__(self) -> str:
         return f"<aiogpu.Captured {self._function.label}>"
 
-    def _submit(self, values: tuple[Any, ...], priority: Priority, after: After) -> LaunchFuture[Any]:
+    def _submit(
+        self, values: tuple[Any, ...], priority: Priority, after: After
+    ) -> LaunchFuture[Any]:
         engine, label = self._engine, self._function.label
         admission = engine.admit(label, priority, after, None)
         if self._closed:
@@ -126,7 +133,6 @@ class Captured:
             work = self._new_work(uses)
             return self._plain_calls.submit(admission, work, uses, arguments, shape, self._prepare)
 
-        family.last_used = self._calls
         uses.keep.append(family)
         results, shapes = family.results, family.results.shapes_for(shape.rows, shape.length)
 
@@ -210,7 +216,7 @@ class Captured:
         self, arrays: tuple[Host, ...], outputs: list[Host], family: Family, shape: CallShape
     ) -> None:
         if len(self._fast_paths) >= _MOST_FAST_PATHS:
-            self._fast_paths = FastPaths()
+            self._fast_paths = self._engine.new_fast_paths()
         work, template = self._new_work(self._uses, family, shape), family.results.template
         fill = None if type(template) is Position else functools.partial(fill_template, template)
         self._fast_paths.add(arrays, tuple(outputs), work, family, fill)
@@ -233,9 +239,9 @@ class Captured:
             families = dict(self._families)
             if len(families) >= _MOST_FAMILIES:
                 del families[min(families, key=lambda key: families[key].last_used)]
-                self._fast_paths = FastPaths()
+                self._fast_paths = self._engine.new_fast_paths()
             self._families = {**families, shape.family: family}
-        family.last_used = self._calls
+        family.last_prepared = time.monotonic_ns()
         return family.results
 
     def _release(self) -> None:
@@ -245,6 +251,9 @@ class Captured:
         if not self._settings.eager:
             self._function.arrays.empty_torch_cache()
             self._engine.device.memory.trim()
+
+
+register_captured(Captured)
 
 
 async def capture(

@@ -37,7 +37,11 @@ class Family:
     graph_count: int = 0
     device_bytes: int = 0
     pinned_bytes: int = 0
-    last_used: int = 0
+    last_prepared: int = 0
+
+    @property
+    def last_used(self) -> int:
+        return max([self.last_prepared, *(each.last_used for each in self.sets.values())])
 
     def release(self) -> None:
         """Give the memory back to the libraries' caches now. No call may be pending."""
