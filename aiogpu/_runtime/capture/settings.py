@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from aiogpu._checks import check_count
 from aiogpu._devices.device import Shape
 from aiogpu._errors import ArgumentError
 
@@ -41,11 +42,11 @@ class Settings:
         ):
             raise ArgumentError(f"capture: lengths is {lengths!r}. Pass some, as in (32, 128).")
         return cls(
-            None if max_batch is None else _count("max_batch", max_batch, 2**20),
+            None if max_batch is None else check_count("capture: max_batch", max_batch, most=2**20),
             ()
             if lengths is None
-            else tuple(sorted({_count("a length", n, 2**31) for n in lengths})),
-            _count("copies", copies, _MOST_COPIES),
+            else tuple(sorted({check_count("capture: a length", n, most=2**31) for n in lengths})),
+            check_count("capture: copies", copies, most=_MOST_COPIES),
             bool(check),
             bool(eager),
         )
@@ -95,9 +96,3 @@ class Settings:
             padded_length = self.lengths[bisect.bisect_left(self.lengths, length)]
         family = tuple(self.resized(shape, -1, -1) for shape in shapes)
         return CallShape(rows, length, padded_length, family)
-
-
-def _count(name: str, value: Any, most: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not 0 < value <= most:
-        raise ArgumentError(f"capture: {name} is {value!r}. Pass an int from 1 to {most}.")
-    return int(value)
