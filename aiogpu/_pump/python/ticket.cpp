@@ -49,7 +49,8 @@ void define_ticket(nb::module_& module) {
       .value("FAULT", Cause::kFault)
       .value("CLOSED", Cause::kClosed);
 
-  nb::class_<Ticket> type(module, "Ticket");
+  // Reusing an instance spares two updates of nanobind's table of all instances.
+  nb::class_<Ticket> type(module, "Ticket", nb::pooled(1024));
   type.def("cancel", &Ticket::cancel)
       .def("uncount", &Ticket::uncount)
       .def_prop_ro("id", [](const Ticket& ticket) { return ticket.serial; })
