@@ -1,6 +1,7 @@
 """The queue is bounded, and priorities order it without starving anyone."""
 
 import asyncio
+import ctypes
 
 import anyio
 import pytest
@@ -119,6 +120,37 @@ async def test_a_gather_of_100_000_fits_by_default(device):
         futures += [gpu.launch(nothing, **ONE_THREAD) for _ in range(50_000)]
         assert await asyncio.gather(*futures) == [None] * 100_000
         assert (await gpu.download(x)).tolist() == [49_999]
+
+
+def unmerged_blocks():
+    """The small blocks that glibc has taken back, and will all merge at once some time."""
+
+    class MallocInfo(ctypes.Structure):
+        _fields_ = (("counts", ctypes.c_int * 10),)
+
+    mallinfo = ctypes.CDLL(None).mallinfo
+    mallinfo.restype = MallocInfo
+    return mallinfo().counts[2]  # smblks
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.slow
+async def test_a_wide_read_leaves_no_long_merge_to_the_allocator(device):
+    count = 30_000
+    async with opened(device) as (gpu, latch):
+        x = await gpu.zeros(count, "int32")
+        latch.hold(writes=[x])
+        futures = [gpu.fill(x[i : i + 1], 1) for i in range(count)]
+        apart = await gpu.zeros(1)  # which is ordered after all the others have been
+        before = unmerged_blocks()
+        futures.append(gpu.fill(x, 2))
+        ordered, most = gpu.fill(apart, 1), before
+        while not ordered.done():
+            most = max(most, unmerged_blocks())
+            await asyncio.sleep(0)
+        for each in reversed(futures):
+            each.cancel()
+    assert most - before < count / 4
 
 
 @pytest.mark.parametrize("megabytes", ["8", "40"])

@@ -1,6 +1,8 @@
 // What the pump's threads do.
 #include <sys/prctl.h>
 
+#include <cstdlib>
+
 #include "pacing.hpp"
 #include "poller.hpp"
 #include "pump.hpp"
@@ -29,6 +31,13 @@ constexpr std::size_t kOffersPerHelper = 6;
 // there is other work, submissions wait until there are this many, or for this many rounds.
 constexpr std::size_t kEntriesPerCheck = 32;
 constexpr int kRoundsPerCheck = 4;
+
+// glibc puts off merging the small blocks that a thread frees until it next asks for a large one.
+// After a backlog of 100,000 that took over 20 ms, under the pump's lock.
+void merge_freed_blocks() {
+  void* volatile block = std::malloc(4096);
+  std::free(block);
+}
 
 }  // namespace
 
@@ -129,6 +138,7 @@ void Pump::read_inbox(Lock& lock) {
 
 void Pump::catch_up(Lock& lock) {
   scheduler_.catch_up(now() - client_waited_at_ < kClientGap);
+  merge_freed_blocks();
   publish_and_wake(lock);
 }
 
