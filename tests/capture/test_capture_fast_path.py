@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import threading
 import weakref
 
 import anyio
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from support.capturing import affine, closed_gate, rows
-from support.polling import until
+from support.polling import DEADLINE, until
 
 import aiogpu
 from aiogpu import ArgumentError
@@ -84,13 +85,28 @@ async def test_a_shape_in_steady_use_is_never_captured_again(gpu):
         return affine(x)
 
     captured = await used_once(gpu, noting, rows(), check=False)
-    counts = set()
+    # This call becomes ready when the cache is full, and must not make its shape seem old.
+    opened = threading.Event()
+    late, counts = captured(rows(), after=gpu.run(opened.wait, DEADLINE)), set()
     for width in range(5, 25):
+        if width == 20:
+            opened.set()
+            await late
         await captured(rows(width=width))
         widths.clear()
         await captured(rows())
         counts.add(len(widths))
     assert counts in ({0}, {1})  # the CPU device calls it for each replay
+
+
+async def test_a_function_that_its_results_lead_back_to_is_collected(gpu):
+    class Key:
+        pass
+
+    keys = [Key()]
+    keys[0].captured = await used_once(gpu, lambda x: dict.fromkeys(keys, -x), rows())
+    key = weakref.ref(keys.pop())
+    await until(lambda: gc.collect() >= 0 and key() is None)
 
 
 async def test_another_thread_is_refused(gpu):

@@ -170,7 +170,7 @@ async def test_calls_are_timed_traced_and_counted(device, eager):
         gate = await closed_gate(gpu, latch)
         gpu.stats(reset=True)
         futures = [captured(rows(), after=gate) for _ in range(4)]
-        await anyio.sleep(0.01)
+        await anyio.sleep(0.012)  # uvloop's timers may fire a millisecond early
         futures.pop().cancel()
         latch.release()
         await results_of(futures)

@@ -86,7 +86,7 @@ void Scheduler::join(Operation& call) {
   if (std::find(waiting.begin(), waiting.end(), set) == waiting.end()) waiting.push_back(set);
   set->queue.purge_beyond(dependencies_.unsettled());
   set->queue.push(call);
-  set->last_used.store(call.submitted_at, std::memory_order_relaxed);
+  if (call.submitted_at > set->last_used) set->last_used = call.submitted_at;
   want_batch(set->function);
 }
 

@@ -42,7 +42,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
   // To submit, fill in a draft, with a ClientRecord for its client, and post it.
   std::uint64_t request_check() { return inbox_.request_check(); }
   Inbox::Entry& draft();
-  // Returns whether the lead had to be woken.
+  // Returns whether the lead was asleep.
   bool post();
   // In place of `post`, for a call. True if it is granted at once, and then no message says so.
   bool post_call();

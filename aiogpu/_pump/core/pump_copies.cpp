@@ -70,16 +70,14 @@ void Pump::start_copying(Operation& operation) {
   }
 }
 
-// Packs a batch's inputs, and uploads them to its staging memory. That takes a stream of its own,
+// Packs a batch's inputs, and uploads them to its staging memory. That has a stream of its own,
 // so that the upload need not wait for the previous replay.
 void Pump::start_staging(Operation& operation) {
   Stream stream = nullptr;
   Event event = nullptr;
-  if (Status status = streams_->take(kHigh, stream)) return finish_copying(operation, status);
-  if (Status status = resources_->take_event(false, event)) {
-    streams_->give(kHigh, stream);
-    return finish_copying(operation, status);
-  }
+  Status ready = streams_->staging_stream(stream);
+  if (ready == kOk) ready = resources_->take_event(false, event);
+  if (ready != kOk) return finish_copying(operation, ready);
   const Batch& batch = *operation.work.batch.batch;
   Device& device = resources_->device();
   const auto upload = [&batch, &device, stream](ByteRange range) {
@@ -92,7 +90,6 @@ void Pump::start_staging(Operation& operation) {
     // After a refusal too, since the other chunks still use the batch's memory.
     const Status ended = wait_for(stream, event, device);
     resources_->give_event(false, event);
-    streams_->give(kHigh, stream);
     finish_copying(operation, status != kOk ? status : ended);
   };
   const ByteRange inputs = pinned_range(batch, operation.work.uploads.front());

@@ -1,5 +1,7 @@
 #include "resources.hpp"
 
+#include <utility>
+
 #include "graph_cache.hpp"
 
 namespace aiogpu {
@@ -66,7 +68,9 @@ Status Resources::pin(std::size_t bytes, std::byte*& memory) {
 
 StreamStock::StreamStock(std::shared_ptr<Resources> from, std::size_t lanes)
     : resources(std::move(from)) {
-  if (lanes > 0) resources->device().enter_thread();
+  if (lanes == 0) return;
+  resources->device().enter_thread();
+  resources->take_stream(kHigh, staging_);
   for (Priority priority : {kNormal, kHigh, kLow}) {
     const std::size_t count = lanes + (priority == kHigh ? std::min(lanes, kMaxReservedLanes) : 0);
     Stream stream;
@@ -80,7 +84,16 @@ Status StreamStock::take(Priority priority, Stream& stream) {
   return streams_[priority].take(stream) ? kOk : resources->take_stream(priority, stream);
 }
 
+Status StreamStock::staging_stream(Stream& stream) {
+  const std::lock_guard lock(staging_mutex_);
+  const Status status = staging_ ? kOk : resources->take_stream(kHigh, staging_);
+  stream = staging_;
+  return status;
+}
+
 void StreamStock::give_back() {
+  const std::lock_guard lock(staging_mutex_);
+  if (staging_) resources->give_stream(kHigh, std::exchange(staging_, nullptr));
   for (Priority priority : {kHigh, kNormal, kLow}) {
     for (Stream stream; streams_[priority].take(stream);) resources->give_stream(priority, stream);
   }

@@ -96,13 +96,16 @@ class StreamStock {
   ~StreamStock() { give_back(); }
 
   Status take(Priority priority, Stream& stream);
-  void give(Priority priority, Stream stream) { streams_[priority].give(stream); }
+  // The one stream on which large batches are uploaded.
+  Status staging_stream(Stream& stream);
   void give_back();
 
   const std::shared_ptr<Resources> resources;
 
  private:
   FreeList<Stream> streams_[kPriorities];
+  std::mutex staging_mutex_;
+  Stream staging_ = nullptr;
 };
 
 }  // namespace aiogpu

@@ -24,12 +24,15 @@ Transfer host_rows(nb::handle array, std::size_t bytes) {
   return {{fields_of(array).data, bytes, bytes, {}, 0}, 0, 0, false};
 }
 
-ternaryfunc call_in_python;  // set once, by `register_captured`
+// Set once, by `register_captured`.
+ternaryfunc call_in_python;
+nb::handle array_type, new_array;
 
 // Answers a call without keywords before `Captured.__call__` would have begun to run.
 PyObject* call_captured(PyObject* captured, PyObject* arrays, PyObject* keywords) try {
   static PyObject *const kFastPaths = intern("_fast_paths"), *const kNormal = intern("normal");
-  if (const nb::object paths = keywords ? nb::object() : attribute(captured, kFastPaths)) {
+  const nb::object paths = keywords ? nb::object() : attribute(captured, kFastPaths);
+  if (paths && nb::isinstance<FastPaths>(paths)) {
     nb::object future =
         nb::inst_ptr<FastPaths>(paths)->call(captured, nb::borrow<nb::tuple>(arrays), kNormal);
     if (!future.is_none()) return future.release().ptr();
@@ -44,18 +47,20 @@ PyObject* call_captured(PyObject* captured, PyObject* arrays, PyObject* keywords
   return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
 }
 
+int traverse(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  return nb::inst_ready(self) ? nb::inst_ptr<FastPaths>(self)->traverse(visit, arg) : 0;
+}
+
 void register_captured(nb::type_object type) {
+  const nb::module_ numpy = nb::module_::import_("numpy");
+  array_type = nb::getattr(numpy, "ndarray").release();
+  new_array = nb::getattr(numpy, "empty").release();
   call_in_python =
       std::exchange(reinterpret_cast<PyTypeObject*>(type.ptr())->tp_call, call_captured);
 }
 
 }  // namespace
-
-FastPaths::FastPaths(nb::object frontend) : frontend_(std::move(frontend)) {
-  const nb::module_ numpy = nb::module_::import_("numpy");
-  array_type_ = numpy.attr("ndarray");
-  empty_ = numpy.attr("empty");
-}
 
 void FastPaths::add(const nb::tuple& arrays, const nb::tuple& outputs, const Work& work,
                     nb::object family, nb::object make_result) {
@@ -70,11 +75,11 @@ void FastPaths::add(const nb::tuple& arrays, const nb::tuple& outputs, const Wor
 }
 
 nb::object FastPaths::call(nb::handle captured, const nb::tuple& arrays, nb::handle priority) {
+  const Path* path = find(arrays);
+  if (!path) return nb::none();
   Frontend& frontend = *nb::inst_ptr<Frontend>(frontend_);
   nb::object keep, result;
   Inbox::Entry* entry = frontend.draft_fast_path(priority, [&](Work& work) {
-    const Path* path = find(arrays);
-    if (!path) return false;
     const nb::object outputs = bind(*path, arrays, work);
     keep = nb::make_tuple(arrays, outputs, path->family, captured);
     result = path->make_result.is_none() ? nb::borrow(PyTuple_GET_ITEM(outputs.ptr(), 0))
@@ -84,10 +89,18 @@ nb::object FastPaths::call(nb::handle captured, const nb::tuple& arrays, nb::han
   return entry ? frontend.post(*entry, keep, {}, result) : nb::none();
 }
 
+int FastPaths::traverse(visitproc visit, void* arg) const {
+  for (const auto& [shapes, path] : paths_) {
+    Py_VISIT(path.family.ptr());
+    Py_VISIT(path.make_result.ptr());
+  }
+  return 0;
+}
+
 bool FastPaths::read_shapes(const nb::tuple& arrays) {
   shapes_.clear();
   for (nb::handle each : arrays) {
-    if (!each.type().is(array_type_)) return false;
+    if (!each.type().is(array_type)) return false;
     const NumpyArray& array = fields_of(each);
     if (!(array.flags & NumpyArray::kPacked)) return false;
     shapes_.push_back(array.rank);
@@ -108,7 +121,7 @@ const FastPaths::Path* FastPaths::find(const nb::tuple& arrays) {
                                                                                : nullptr;
 }
 
-nb::object FastPaths::bind(const Path& path, const nb::tuple& arrays, Work& work) const {
+nb::object FastPaths::bind(const Path& path, const nb::tuple& arrays, Work& work) {
   work = path.work;
   for (std::size_t i = 0; i < path.arguments.size(); ++i) {
     const nb::handle array = PyTuple_GET_ITEM(arrays.ptr(), i);
@@ -120,7 +133,7 @@ nb::object FastPaths::bind(const Path& path, const nb::tuple& arrays, Work& work
   if (!outputs) throw nb::python_error();
   for (std::size_t i = 0; i < path.outputs.size(); ++i) {
     const Layout& layout = path.outputs[i];
-    const nb::handle array = empty_(layout.shape, layout.dtype).release();
+    const nb::handle array = new_array(layout.shape, layout.dtype).release();
     PyTuple_SET_ITEM(outputs.ptr(), i, array.ptr());
     work.downloads.push_back(host_rows(array, layout.bytes));
   }
@@ -130,7 +143,8 @@ nb::object FastPaths::bind(const Path& path, const nb::tuple& arrays, Work& work
 void define_fast_paths(nb::module_& module) {
   const auto any = nb::arg().none();
   module.def("register_captured", register_captured);
-  nb::class_<FastPaths>(module, "FastPaths")
+  static PyType_Slot slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(traverse)}, {}};
+  nb::class_<FastPaths>(module, "FastPaths", nb::type_slots(slots))
       .def("add", &FastPaths::add, any, any, any, any, any)
       .def("call", &FastPaths::call, any, any, any)
       .def("__len__", &FastPaths::size);

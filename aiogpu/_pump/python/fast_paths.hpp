@@ -10,7 +10,7 @@ namespace aiogpu {
 
 class FastPaths {
  public:
-  explicit FastPaths(nb::object frontend);
+  explicit FastPaths(nb::object frontend) : frontend_(std::move(frontend)) {}
 
   // For later calls whose arrays have these shapes and dtypes. `make_result` gets a tuple of the
   // outputs, and is None if the only output is the result.
@@ -20,6 +20,8 @@ class FastPaths {
 
   // The future, or None if it declines.
   nb::object call(nb::handle captured, const nb::tuple& arrays, nb::handle priority);
+  // For the garbage collector: a result's containers are the user's, and may lead back here.
+  int traverse(visitproc visit, void* arg) const;
 
  private:
   using Shapes = std::vector<Py_ssize_t>;  // each array's rank, and then its axes
@@ -38,9 +40,9 @@ class FastPaths {
   bool read_shapes(const nb::tuple& arrays);
   const Path* find(const nb::tuple& arrays);
   // Returns the outputs, which it makes.
-  nb::object bind(const Path& path, const nb::tuple& arrays, Work& work) const;
+  static nb::object bind(const Path& path, const nb::tuple& arrays, Work& work);
 
-  nb::object frontend_, array_type_, empty_;
+  nb::object frontend_;
   std::map<Shapes, Path> paths_;  // never replaced or removed, since a call may be using one
   Shapes shapes_;                 // as `read_shapes` found them
 };

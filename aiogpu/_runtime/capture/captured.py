@@ -159,11 +159,7 @@ class Captured:
             element.on_host(label, np.empty(each, element.dtype))
             for each, element in zip(shapes, results.elements, strict=True)
         ]
-        if (
-            shape.rows
-            and not self._uses.external
-            and all(type(each) is np.ndarray and each.dtype.isnative for each in values)
-        ):
+        if shape.rows and not self._uses.external and all(map(_is_plain, values)):
             self._remember(values, outputs, family, shape)
         result = fill_template(results.template, outputs)
         keep = [uses.keep, outputs]
@@ -310,6 +306,10 @@ def declare(uses: Uses, where: str, values: Sequence[Any], mode: Mode) -> list[A
     for array in arrays:
         uses.add(array, mode)
     return arrays
+
+
+def _is_plain(value: object) -> bool:
+    return type(value) is np.ndarray and value.flags.c_contiguous and value.dtype.isnative
 
 
 def _add_array(work: Work, direction: Direction, array: Array | None, shape: CallShape) -> None:
