@@ -13,6 +13,7 @@ from benchmarks.models.clients import ROUNDS, compare
 from benchmarks.models.workloads import MAX_BATCH
 
 CROWD = 256
+FULL_BATCHES = CROWD // MAX_BATCH  # the GPU does most when all of them overlap
 LENGTHS = (32, 64, 128, 192, 256)
 
 minilm = functools.cache(workloads.minilm)
@@ -34,9 +35,9 @@ async def alone(gpu):
 async def crowd(gpu):
     texts = workloads.texts(embed := minilm())
     contenders = {
-        "aiogpu": await capture(gpu, embed, texts, max_batch=MAX_BATCH, copies=2),
+        "aiogpu": await capture(gpu, embed, texts, max_batch=MAX_BATCH, copies=FULL_BATCHES),
         "one_copy": await capture(gpu, embed, texts, max_batch=MAX_BATCH),
-        "by_hand": by_hand.GraphBatches(embed, texts.arguments[0]),
+        "by_hand": by_hand.GraphBatches(embed, texts.arguments[0], FULL_BATCHES),
         "batched": by_hand.Batched(embed),
     }
     return await compare(contenders, texts, CROWD)

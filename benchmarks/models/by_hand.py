@@ -73,11 +73,11 @@ class Copies:
 
 
 class GraphBatches:
-    """Two sets of graphs of 1, 2, 4 ... 64 rows. An idle set takes whatever waits, at once."""
+    """Sets of graphs of 1, 2, 4 ... 64 rows. An idle set takes whatever waits, at once."""
 
-    def __init__(self, fn, example):
+    def __init__(self, fn, example, count):
         sizes = [1 << shift for shift in range(MAX_BATCH.bit_length())]
-        self._idle = [Graphs(fn, example, sizes) for _ in range(2)]
+        self._idle = [Graphs(fn, example, sizes) for _ in range(count)]
         self._waiting, self._tasks = collections.deque(), {}
         self._loop = asyncio.get_running_loop()
 

@@ -68,6 +68,11 @@ std::pair<Batch*, int> least_busy(CapturedFunction& function) {
   return best;
 }
 
+bool is_running(const CapturedFunction& function) {
+  return std::any_of(function.batches.begin(), function.batches.end(),
+                     [](const Batch& each) { return each.stage == Stage::kRunning; });
+}
+
 }  // namespace
 
 // A function and the graph sets that have calls own each other, and a halt leaves them so.
@@ -95,7 +100,8 @@ void Scheduler::want_batch(const std::shared_ptr<CapturedFunction>& function) {
   if (batch_wanted_.empty() || batch_wanted_.back() != function) batch_wanted_.push_back(function);
 }
 
-void Scheduler::request_batch(const std::shared_ptr<CapturedFunction>& function) {
+void Scheduler::request_batch(const std::shared_ptr<CapturedFunction>& function,
+                              Nanoseconds burst_end) {
   forget_empty_sets(*function);
   if (function->waiting.empty()) return;
   GraphSet& set = *next_set(*function);
@@ -106,9 +112,18 @@ void Scheduler::request_batch(const std::shared_ptr<CapturedFunction>& function)
     batch.stage = Stage::kUnused;
     drop(*batch.operation.operation);
   }
-  // A batch takes its rows as soon as it is queued behind another, so only a full one gains.
   const auto [batch, running] = least_busy(*function);
-  if (!batch || (running > 0 && !has_full_batch(set))) return;
+  if (!batch) return;
+  if (!has_full_batch(set)) {
+    // A batch takes its rows as soon as it is queued behind another, so only a full one gains.
+    if (running > 0) return;
+    // The first calls of a burst would each take a copy, and leave none for the rest.
+    if (priority != kHigh && set.last_used > burst_end && is_running(*function)) {
+      if (!std::count(filling_.begin(), filling_.end(), function)) filling_.push_back(function);
+      needs_polling = true;  // so that the lead comes round to `end_bursts`
+      return;
+    }
+  }
 
   Operation& operation = dependencies_.add();
   operation.priority = priority;
@@ -122,6 +137,12 @@ void Scheduler::request_batch(const std::shared_ptr<CapturedFunction>& function)
   work.order_on(reinterpret_cast<Address>(batch - batch->index), Mode::kOverwrite);
   batch->stage = Stage::kQueued;
   batch->operation = operation.ref();
+}
+
+void Scheduler::end_bursts(Nanoseconds time) {
+  if (halted_) return;
+  for (const auto& function : std::exchange(filling_, {})) request_batch(function, time);
+  absorb();
 }
 
 void Scheduler::fill_batch(Operation& operation) {

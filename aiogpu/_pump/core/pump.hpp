@@ -111,6 +111,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
   }
   void read_inbox(Lock& lock);
   void catch_up(Lock& lock);
+  void end_bursts(Lock& lock);
   void make_way_for_client(Lock& lock);
   bool issue_some(Lock& lock);
   IssueResult issue(Operation& operation);

@@ -24,6 +24,8 @@ constexpr Nanoseconds kClientGap = 200 * kMicrosecond;
 // While calls can only wait for a batch, the lead reads them in groups, this far apart. Spinning
 // for each would take a core, and would pull the inbox out of the loop's cache at every call.
 constexpr Nanoseconds kGatheringNap = 50 * kMicrosecond;
+// A burst of calls has ended once none has come for this long. The loop takes under 10 us for each.
+constexpr Nanoseconds kCallGap = 25 * kMicrosecond;
 constexpr int kIssuesPerRound = 8;
 constexpr std::size_t kBacklogPerHelper = 16;
 constexpr std::size_t kOffersPerHelper = 6;
@@ -57,6 +59,7 @@ void Pump::lead() {
     }
     if (scheduler_.behind()) catch_up(lock);
     make_way_for_client(lock);
+    if (scheduler_.has_filling_batch()) end_bursts(lock);
     recruit();
     bool progress = issue_some(lock);
     const bool more_to_issue = progress && (scheduler_.can_issue() || inbox_.size() > 0);
@@ -67,8 +70,8 @@ void Pump::lead() {
     progress |= poll(lock, queries, nap);
     const bool calls_are_waiting = std::exchange(calls_are_waiting_, false);
     if (progress || scheduler_.can_issue() || scheduler_.needs_polling) continue;
-    if (calls_are_waiting && nap > 0 && !options_.always_spin && handover_.outstanding() == 0) {
-      gather_calls(lock, std::min(nap, kGatheringNap));
+    if (calls_are_waiting || scheduler_.has_filling_batch()) {
+      gather_calls(lock, queries.empty() ? kGatheringNap : std::min(nap, kGatheringNap));
     } else if (has_submissions()) {
       continue;
     } else if (handover_.outstanding() > 0) {
@@ -139,6 +142,12 @@ void Pump::read_inbox(Lock& lock) {
 void Pump::catch_up(Lock& lock) {
   scheduler_.catch_up(now() - client_waited_at_ < kClientGap);
   merge_freed_blocks();
+  publish_and_wake(lock);
+}
+
+void Pump::end_bursts(Lock& lock) {
+  const Nanoseconds known_until = inbox_.size() > 0 ? inbox_.front().submitted_at : now();
+  scheduler_.end_bursts(known_until - kCallGap);
   publish_and_wake(lock);
 }
 
@@ -266,6 +275,7 @@ void Pump::sleep(Lock& lock, std::optional<Nanoseconds> nap) {
 }
 
 void Pump::gather_calls(Lock& lock, Nanoseconds nap) {
+  if (nap == 0 || options_.always_spin || handover_.outstanding() > 0) return spin(lock, 0);
   gathering_calls_ = true;
   sleep(lock, nap);
   gathering_calls_ = false;

@@ -89,6 +89,9 @@ class Scheduler {
   void list_queries(std::vector<Query>& queries);
   void completed(Operation& operation, Nanoseconds time);
   void report_overdue(Operation& operation);
+  // In joining.cpp. Lets the batches that are filling go, if their last call is older than this.
+  void end_bursts(Nanoseconds time);
+  bool has_filling_batch() const { return !filling_.empty(); }
 
   // From a pause until as many unpauses, only high priority is issued. In dispatch.cpp.
   void pause() { ++pauses_, paused_at_ = now(); }
@@ -134,7 +137,7 @@ class Scheduler {
   // In joining.cpp.
   void join(Operation& call);
   void want_batch(const std::shared_ptr<CapturedFunction>& function);
-  void request_batch(const std::shared_ptr<CapturedFunction>& function);
+  void request_batch(const std::shared_ptr<CapturedFunction>& function, Nanoseconds burst_end = 0);
   void fill_batch(Operation& operation);
   void start_beside(Operation& call, const Operation& batch);
   void conclude_batch(Operation& operation);
@@ -153,6 +156,8 @@ class Scheduler {
   ReadyQueue calls_;                  // wait for a grant
   std::size_t call_grants_left_;
   std::vector<std::shared_ptr<CapturedFunction>> batch_wanted_;
+  std::vector<std::shared_ptr<CapturedFunction>>
+      filling_;  // have an idle copy, but wait for more calls
   LargeLaunches large_;
   std::vector<Ref> parked_;  // would be in `placed_` but for a pause
   int pauses_ = 0;
