@@ -43,6 +43,15 @@ async def crowd(gpu):
     return await compare(contenders, texts, CROWD)
 
 
+async def few(gpu):
+    texts = workloads.texts(embed := minilm())
+    contenders = {
+        "aiogpu": await capture(gpu, embed, texts, max_batch=MAX_BATCH, copies=FULL_BATCHES),
+        "by_hand": by_hand.GraphBatches(embed, texts.arguments[0], FULL_BATCHES),
+    }
+    return await compare(contenders, texts, MAX_BATCH)
+
+
 async def lengths(gpu):
     texts = workloads.texts(embed := minilm(), 8, LENGTHS[-1])
     contenders = {
@@ -89,7 +98,7 @@ async def run(scenes):
 
 
 def measure() -> dict[str, float]:
-    return asyncio.run(run([alone, crowd, lengths, resnet, copies, chain]))
+    return asyncio.run(run([alone, few, crowd, lengths, resnet, copies, chain]))
 
 
 if __name__ == "__main__":

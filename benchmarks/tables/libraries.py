@@ -46,6 +46,7 @@ def models(figures):
     batched, graphs = ("batched", "`batched`"), ("by_hand", "hand-made graph batches")
     rows = [
         ("MiniLM, one client", "alone.aiogpu", latency, "by_hand", "a hand-made graph"),
+        ("MiniLM, 64 clients, `copies=4`", "few.aiogpu", rate, *graphs),
         ("MiniLM, 256 clients, `copies=4`", "crowd.aiogpu", rate, *graphs),
         ("the same", "crowd.aiogpu", rate, *batched),
         ("the same with one copy", "crowd.one_copy", rate, *graphs),

@@ -1,6 +1,7 @@
 """A call is ordered, cancelled, prioritised, bounded, timed, traced and counted like a launch."""
 
 import gc
+import threading
 import weakref
 
 import anyio
@@ -11,7 +12,7 @@ from support import kernels
 from support.arrays import ints, listed
 from support.capturing import affine, closed_gate, numbering, open_gate, rows
 from support.holding import keep_queued, opened, stays_queued
-from support.polling import until
+from support.polling import DEADLINE, until
 from support.tasks import results_of
 
 import aiogpu
@@ -98,6 +99,30 @@ async def test_a_new_shape_changes_declared_state_once(gpu, capture):
     captured = await capture(counting, rows(), writes=[calls])
     results = await results_of(captured(rows(width=width)) for width in (4, 5, 4, 5, 6))
     assert [each[0, 0] for each in results] == [2, 3, 4, 5, 6]
+
+
+async def test_an_idle_copy_serves_a_few_calls_while_another_is_busy():
+    began, finish = threading.Event(), threading.Event()
+
+    def slow_when_negative(x):  # the CPU device calls it for each batch
+        if (np.asarray(x) < 0).any():
+            began.set()
+            assert finish.wait(DEADLINE)
+        return affine(x)
+
+    async with aiogpu.Runtime("cpu") as gpu:
+        captured = await gpu.capture(slow_when_negative, rows(), max_batch=8, copies=2)
+        slow = captured(-rows())
+        try:
+            await until(began.is_set)
+            for count in (1, 3):
+                with anyio.fail_after(DEADLINE / 4):
+                    results = await results_of([captured(rows()) for _ in range(count)])
+                assert_array_equal(results, [affine(rows())] * count)
+            assert not slow.done()
+        finally:
+            finish.set()
+        assert_array_equal(await slow, affine(-rows()))
 
 
 async def test_state_and_copies_exclude_each_other(gpu):

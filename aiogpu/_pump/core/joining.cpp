@@ -2,7 +2,8 @@
 //
 // A call that is free to run waits in its graph set's queue. While any do, an empty batch asks for
 // a stream like other work, and takes its rows only when it gets one. So a lone call goes at once,
-// and batches grow with the load.
+// and batches grow with the load. Beside a running batch, the next waits for a burst of calls to
+// end.
 #include "packing.hpp"
 #include "scheduler.hpp"
 
@@ -10,6 +11,11 @@ namespace aiogpu {
 namespace {
 
 using Stage = Batch::Stage;
+
+// A burst of calls has ended once none has come for this long. The loop takes under 10 us for each.
+constexpr Nanoseconds kCallGap = 25 * kMicrosecond;
+
+bool is_running(const Batch& batch) { return batch.stage == Stage::kRunning; }
 
 // The call that a set would serve first, if priorities did not age.
 Operation* first_call(GraphSet& set) {
@@ -62,15 +68,18 @@ std::pair<Batch*, int> least_busy(CapturedFunction& function) {
   for (auto it = function.batches.begin(); it != function.batches.end(); it += kBatchesPerCopy) {
     const auto end = it + kBatchesPerCopy;
     const auto unused = std::find_if(it, end, [](auto& b) { return b.stage == Stage::kUnused; });
-    const int running = std::count_if(it, end, [](auto& b) { return b.stage == Stage::kRunning; });
+    const int running = std::count_if(it, end, is_running);
     if (unused != end && running < best.second) best = {&*unused, running};
   }
   return best;
 }
 
-bool is_running(const CapturedFunction& function) {
-  return std::any_of(function.batches.begin(), function.batches.end(),
-                     [](const Batch& each) { return each.stage == Stage::kRunning; });
+// The first calls of a burst would each take a copy, and leave none for the rest. The more copies
+// are running, the less a small batch adds, so the longer a pause in the burst may be.
+bool should_fill_first(const GraphSet& set, Nanoseconds known_until) {
+  const auto& batches = set.function->batches;
+  const auto running = std::count_if(batches.begin(), batches.end(), is_running);
+  return running > 0 && known_until < set.last_used + running * kCallGap;
 }
 
 }  // namespace
@@ -101,7 +110,7 @@ void Scheduler::want_batch(const std::shared_ptr<CapturedFunction>& function) {
 }
 
 void Scheduler::request_batch(const std::shared_ptr<CapturedFunction>& function,
-                              Nanoseconds burst_end) {
+                              Nanoseconds known_until) {
   forget_empty_sets(*function);
   if (function->waiting.empty()) return;
   GraphSet& set = *next_set(*function);
@@ -117,8 +126,7 @@ void Scheduler::request_batch(const std::shared_ptr<CapturedFunction>& function,
   if (!has_full_batch(set)) {
     // A batch takes its rows as soon as it is queued behind another, so only a full one gains.
     if (running > 0) return;
-    // The first calls of a burst would each take a copy, and leave none for the rest.
-    if (priority != kHigh && set.last_used > burst_end && is_running(*function)) {
+    if (priority != kHigh && should_fill_first(set, known_until)) {
       if (!std::count(filling_.begin(), filling_.end(), function)) filling_.push_back(function);
       needs_polling = true;  // so that the lead comes round to `end_bursts`
       return;
@@ -139,9 +147,9 @@ void Scheduler::request_batch(const std::shared_ptr<CapturedFunction>& function,
   batch->operation = operation.ref();
 }
 
-void Scheduler::end_bursts(Nanoseconds time) {
+void Scheduler::end_bursts(Nanoseconds known_until) {
   if (halted_) return;
-  for (const auto& function : std::exchange(filling_, {})) request_batch(function, time);
+  for (const auto& function : std::exchange(filling_, {})) request_batch(function, known_until);
   absorb();
 }
 

@@ -24,8 +24,6 @@ constexpr Nanoseconds kClientGap = 200 * kMicrosecond;
 // While calls can only wait for a batch, the lead reads them in groups, this far apart. Spinning
 // for each would take a core, and would pull the inbox out of the loop's cache at every call.
 constexpr Nanoseconds kGatheringNap = 50 * kMicrosecond;
-// A burst of calls has ended once none has come for this long. The loop takes under 10 us for each.
-constexpr Nanoseconds kCallGap = 25 * kMicrosecond;
 constexpr int kIssuesPerRound = 8;
 constexpr std::size_t kBacklogPerHelper = 16;
 constexpr std::size_t kOffersPerHelper = 6;
@@ -146,8 +144,7 @@ void Pump::catch_up(Lock& lock) {
 }
 
 void Pump::end_bursts(Lock& lock) {
-  const Nanoseconds known_until = inbox_.size() > 0 ? inbox_.front().submitted_at : now();
-  scheduler_.end_bursts(known_until - kCallGap);
+  scheduler_.end_bursts(inbox_.size() > 0 ? inbox_.front().submitted_at : now());
   publish_and_wake(lock);
 }
 

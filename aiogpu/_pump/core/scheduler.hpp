@@ -89,8 +89,9 @@ class Scheduler {
   void list_queries(std::vector<Query>& queries);
   void completed(Operation& operation, Nanoseconds time);
   void report_overdue(Operation& operation);
-  // In joining.cpp. Lets the batches that are filling go, if their last call is older than this.
-  void end_bursts(Nanoseconds time);
+  // In joining.cpp. Lets filling batches go if their calls have paused. No earlier call than
+  // `known_until` is still on its way.
+  void end_bursts(Nanoseconds known_until);
   bool has_filling_batch() const { return !filling_.empty(); }
 
   // From a pause until as many unpauses, only high priority is issued. In dispatch.cpp.
@@ -137,7 +138,8 @@ class Scheduler {
   // In joining.cpp.
   void join(Operation& call);
   void want_batch(const std::shared_ptr<CapturedFunction>& function);
-  void request_batch(const std::shared_ptr<CapturedFunction>& function, Nanoseconds burst_end = 0);
+  void request_batch(const std::shared_ptr<CapturedFunction>& function,
+                     Nanoseconds known_until = 0);
   void fill_batch(Operation& operation);
   void start_beside(Operation& call, const Operation& batch);
   void conclude_batch(Operation& operation);

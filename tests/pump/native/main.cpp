@@ -2,6 +2,7 @@
 //
 //   pump_test stress FIRST_SEED ROUNDS    prints how often each thing happened
 //   pump_test scenarios CROWD_SIZE
+#include "bursts.hpp"
 #include "client.hpp"
 #include "joining.hpp"
 #include "ordering.hpp"
@@ -14,6 +15,7 @@ int main(int count, char** arguments) {
     context = mode;
     play_scenarios(std::stoul(arguments[2]));
     check_ordering(std::stoul(arguments[2]));
+    check_bursts();
     return 0;
   }
   if (mode != "stress" || count != 4) {
