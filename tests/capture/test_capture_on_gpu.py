@@ -57,6 +57,9 @@ async def test_a_call_needs_no_python_and_no_gil(gpu):
 async def test_a_capture_does_not_wait_for_the_whole_device(gpu, latch):
     options = {"max_batch": 4, "lengths": (4, 8)}
     warm = await gpu.capture(affine, rows(), **options)  # loading a kernel does wait
+    # So does the driver when it makes room for more graphs. Closing these leaves room.
+    for spare in [await gpu.capture(affine, rows(), **options) for _ in range(2)]:
+        await spare.aclose()
     held = latch.hold()
     await latch.entered()
     for captured in (await gpu.capture(affine, rows(), **options), warm):

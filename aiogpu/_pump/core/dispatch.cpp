@@ -161,14 +161,14 @@ bool Scheduler::may_queue_behind(const Lane& lane, const Operation& operation) {
   const Operation& tail = *lane.in_flight.back();
   if (tail.priority != operation.priority) return false;
   if (lane.reserved && leases_.front(kHigh)) return false;
-  const bool large = has_tags_ && large_.part_of_device(operation) > 0;
-  if (large && (large_.waiting.size() > 0 || lane.expected() > kLongWork)) return false;
-  if (!lane.reserved && !lanes_.available(false)) {
-    // A chain must not keep its lane for ever while others wait for one.
-    if (ready_.has_rival(operation)) return false;
-    // Nor could another tag's work, should it come, pass what is on the device.
-    if (has_tags_ && lane.expected() > kLongWork) return false;
-  }
+  if (has_tags_ && large_.waiting.size() > 0 && large_.part_of_device(operation) > 0) return false;
+  const bool pool_is_full = !lane.reserved && !lanes_.available(false);
+  // A chain must not keep its lane for ever while others wait for one.
+  if (pool_is_full && ready_.has_rival(operation)) return false;
+  // Another tag's work, should it come, could not pass a long chain on the device, and even an idle
+  // lane may share its hardware queue. Batches are never more than two deep.
+  const bool is_shallow = operation.work.kind == WorkKind::kBatch && !pool_is_full;
+  if (has_tags_ && lane.expected() > kLongWork && !is_shallow) return false;
   if (tail.run.expected <= kLongWork || lane.in_flight.size() > 1) return true;
   const auto deep = [](const Lane& other) { return other.in_flight.size() > 1; };
   return std::count_if(lanes().begin(), lanes().end(), deep) < kMaxBlockedQueues;

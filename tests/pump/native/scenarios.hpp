@@ -18,6 +18,7 @@ class Stage {
     submission.client = this;
     submission.needs = std::move(needs);
     submission.held = held;
+    submission.tag = tag;
     return *scheduler.submit(submission).operation;
   }
   Operation& hold(std::vector<Access> accesses) { return submit(std::move(accesses), {}, true); }
@@ -47,6 +48,7 @@ class Stage {
   }
 
   Scheduler scheduler{4};
+  const std::string* tag = nullptr;  // of what is submitted
 };
 
 inline constexpr Access kReadAll{0, 1 << 20, Mode::kRead};
@@ -209,6 +211,23 @@ inline void no_graph_is_made_beside_long_work() {
   }
 }
 
+inline void with_tags_a_chain_of_long_work_waits_on_the_host() {
+  const std::string name = "tenant";
+  for (const bool tagged : {false, true}) {
+    for (const Nanoseconds expected : {kLongWork / 2, 2 * kLongWork}) {
+      Stage stage;
+      stage.tag = tagged ? &name : nullptr;
+      Operation& first = stage.submit({kUpdateAll});
+      stage.submit({kUpdateAll});
+      CHECK(stage.scheduler.next() == &first);
+      first.run.step = Step::kEnd;
+      first.run.expected = expected;
+      stage.scheduler.issued(first, Issued::kOnDevice);
+      CHECK((stage.scheduler.next() == nullptr) == (tagged && expected > kLongWork));
+    }
+  }
+}
+
 // Were any of these quadratic, it would take hours or run out of memory.
 inline void crowds_are_linear(std::size_t count) {
   enum Ending { kRun, kCancel, kFail };
@@ -263,6 +282,7 @@ inline void play_scenarios(std::size_t crowd) {
   graph_shapes_tell_parallel_from_ordered();
   graphs_are_made_only_when_allowed_and_go_before_their_code();
   no_graph_is_made_beside_long_work();
+  with_tags_a_chain_of_long_work_waits_on_the_host();
   crowds_are_linear(crowd);
   cancels_among_failures_are_linear(crowd);
 }
