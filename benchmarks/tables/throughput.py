@@ -62,13 +62,12 @@ def arguments(figures):
 
 def batcher(figures):
     rows = {"aiogpu": "`Batcher`", "batched": "the `batched` package", "unbatched": "a launch each"}
-    body = [
-        [title]
-        + [show(figures, f"batcher.batcher.{load}_clients.{row}.items_per_s") for load in (256, 64)]
-        + [show(figures, f"batcher.batcher.1_client.{row}.latency_us")]
-        for row, title in rows.items()
-    ]
-    return table(["way", "256 clients", "64 clients", "latency of a lone client"], body)
+    columns = {
+        "256_clients.{}.items_per_s": "256 clients",
+        "64_clients.{}.items_per_s": "64 clients",
+        "1_client.{}.latency_us": "latency of a lone client",
+    }
+    return grid(figures, "way", rows, columns, "batcher.batcher.{column}")
 
 
 def pipeline(figures):
