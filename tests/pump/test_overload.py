@@ -135,7 +135,7 @@ def unmerged_blocks():
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.slow
-async def test_a_wide_read_leaves_no_long_merge_to_the_allocator(device):
+async def test_a_wide_write_leaves_no_long_merge_to_the_allocator(device):
     count = 30_000
     async with opened(device) as (gpu, latch):
         x = await gpu.zeros(count, "int32")
