@@ -10,6 +10,7 @@ find_package(Threads REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS aiogpu/_pump/*.cpp)
 nanobind_add_module(_native NOMINSIZE ${sources})
+target_include_directories(_native PRIVATE aiogpu/_pump)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 

@@ -1,6 +1,7 @@
 """Await GPU work as you await a socket."""
 
 from aiogpu._batcher import Batcher
+from aiogpu._capture.captured import Captured
 from aiogpu._devices.loader import DeviceProperties
 from aiogpu._errors import (
     AiogpuError,
@@ -14,15 +15,14 @@ from aiogpu._errors import (
     RuntimeClosed,
     WorkerLost,
 )
+from aiogpu._launch.graph import Copy, Graph
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._pipeline import pipeline
 from aiogpu._pool.local.pool import Pool, WorkerStatus
 from aiogpu._program.arguments import Arg, Pointer
 from aiogpu._program.module import BoundKernel, Kernel, Module
 from aiogpu._providers.registry import as_kernel
-from aiogpu._runtime.capture.captured import Captured
 from aiogpu._runtime.default import current_runtime, launch
-from aiogpu._runtime.graph import Copy, Graph
 from aiogpu._runtime.module_methods import KernelInfo
 from aiogpu._runtime.runtime import Runtime
 from aiogpu._runtime.stream import Stream

@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar
 
 import anyio
 
+from aiogpu._engine.options import check_int
 from aiogpu._errors import AiogpuError, ArgumentError, RuntimeClosed
 from aiogpu._loops import running_identity, threads
 from aiogpu._pool.handle import WorkerHandle
@@ -19,7 +20,6 @@ from aiogpu._pool.router import Outcome, Router
 from aiogpu._pool.supervisor import Supervisor
 from aiogpu._pool.transport import Transport
 from aiogpu._pool.worker import Settings
-from aiogpu._runtime.options import check_int
 from aiogpu._runtime.runtime import Runtime
 
 T = TypeVar("T")

@@ -1,1 +1,1 @@
-"""Where the parts are wired together: a device, an event loop, the pump and the public methods."""
+"""The public face: `Runtime`, its streams, and the default runtime of each loop."""

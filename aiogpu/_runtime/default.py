@@ -4,13 +4,12 @@ import contextlib
 from collections.abc import AsyncGenerator
 from typing import Any
 
+from aiogpu._engine.admission import After, Priority
+from aiogpu._engine.lifecycle import ABORT_TIMEOUT
 from aiogpu._loops import running_identity
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._program.module import Arguments, Dimensions, GridFunction
 from aiogpu._runtime import registry
-from aiogpu._runtime.admission import Priority
-from aiogpu._runtime.lifecycle import ABORT_TIMEOUT
-from aiogpu._runtime.operations import After
 from aiogpu._runtime.runtime import Runtime
 
 

@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from aiogpu._devices.loader import DeviceProperties
+from aiogpu._engine.engine import Engine
 from aiogpu._errors import ArgumentError
+from aiogpu._launch.loading import PlanRequest
 from aiogpu._program.module import Dimensions, Module
 from aiogpu._program.signature import Signature
 from aiogpu._providers.registry import as_kernel, as_module
 from aiogpu._pump import Mode, Plan, Work
 from aiogpu._runtime import watching
-from aiogpu._runtime.engine import Engine
-from aiogpu._runtime.loading import PlanRequest
 from aiogpu._work.arrays import Array
 from aiogpu._work.geometry import Triple, resident_blocks, resolve_geometry
 from aiogpu._work.plan import Target

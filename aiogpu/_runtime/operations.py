@@ -7,16 +7,16 @@ from typing import Any, Literal, ParamSpec, TypeVar, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
+from aiogpu._engine.admission import Admission, After, Priority
+from aiogpu._engine.allocation import produce, supply_scratch
+from aiogpu._engine.engine import Engine
 from aiogpu._errors import ArgumentError
+from aiogpu._launch.launcher import BATCH, Launcher
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._program.module import Arguments, BoundKernel, Dimensions, GridFunction
 from aiogpu._providers.registry import as_kernel, translate
 from aiogpu._pump import Mode, Work
-from aiogpu._runtime.admission import Admission, Priority
-from aiogpu._runtime.allocation import produce, supply_scratch
-from aiogpu._runtime.engine import Engine
-from aiogpu._runtime.launcher import BATCH, Launcher
-from aiogpu._runtime.run import run
+from aiogpu._run import run
 from aiogpu._work import transfers
 from aiogpu._work.arrays import Array
 from aiogpu._work.device_array import DeviceArray
@@ -24,9 +24,6 @@ from aiogpu._work.rows import check_rows
 
 P = ParamSpec("P")
 T = TypeVar("T")
-After = Iterable[Any] | Any
-"""Futures, and CuPy or PyTorch streams and events, that must end well first."""
-NOTHING = ()
 
 
 class Operations(abc.ABC):

@@ -6,9 +6,9 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from aiogpu._engine.engine import State
+from aiogpu._engine.lifecycle import Lifecycle
 from aiogpu._errors import AiogpuError
-from aiogpu._runtime.engine import State
-from aiogpu._runtime.lifecycle import Lifecycle
 
 
 @dataclass(eq=False)

@@ -9,25 +9,26 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
+from aiogpu._capture.captured import Captured, capture
+from aiogpu._capture.settings import Settings
 from aiogpu._checks import check_seconds
 from aiogpu._devices.choice import check_name, choose_device
+from aiogpu._engine.admission import NOTHING, Admission, After, Priority
+from aiogpu._engine.engine import Engine, State
+from aiogpu._engine.lifecycle import Lifecycle
+from aiogpu._engine.options import Options
+from aiogpu._engine.outcomes import out_of_memory
 from aiogpu._errors import AiogpuError, ArgumentError, DeviceFault, RuntimeClosed
+from aiogpu._launch import graph
+from aiogpu._launch.launcher import Launcher
 from aiogpu._loops import running_loop
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._program.module import Arguments, BoundKernel, Dimensions, GridFunction, Kernel
 from aiogpu._providers.registry import as_kernel, translate
 from aiogpu._pump import Work
-from aiogpu._runtime import graph, process, registry
-from aiogpu._runtime.admission import Admission, Priority
-from aiogpu._runtime.capture.captured import Captured, capture
-from aiogpu._runtime.capture.settings import Settings
-from aiogpu._runtime.engine import Engine, State
-from aiogpu._runtime.launcher import Launcher
-from aiogpu._runtime.lifecycle import Lifecycle
+from aiogpu._runtime import process, registry
 from aiogpu._runtime.module_methods import ModuleMethods
-from aiogpu._runtime.operations import NOTHING, After, Operations
-from aiogpu._runtime.options import Options
-from aiogpu._runtime.outcomes import out_of_memory
+from aiogpu._runtime.operations import Operations
 from aiogpu._runtime.stream import Stream
 from aiogpu._stats import PendingOperation, Stats
 from aiogpu._work import transfers

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Self
 
+from aiogpu._engine.admission import Admission, After, OwnStream, Priority
+from aiogpu._engine.held import Held
+from aiogpu._engine.lifecycle import Lifecycle
 from aiogpu._errors import AiogpuError, ArgumentError, RuntimeClosed
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._loops.loop import listen, resolve
 from aiogpu._pump import Ticket, Work, WorkKind
-from aiogpu._runtime.admission import Admission, OwnStream, Priority
-from aiogpu._runtime.held import Held
-from aiogpu._runtime.lifecycle import Lifecycle
-from aiogpu._runtime.operations import After, Operations
+from aiogpu._runtime.operations import Operations
 from aiogpu._stats import LEASE
 
 

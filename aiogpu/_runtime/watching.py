@@ -5,10 +5,10 @@ import logging
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
+from aiogpu._engine.engine import Engine
 from aiogpu._errors import AiogpuError, ArgumentError, CompileError
 from aiogpu._program.module import Module
 from aiogpu._program.source import Source
-from aiogpu._runtime.engine import Engine
 
 Reload = Callable[[Module], Awaitable[None]]
 

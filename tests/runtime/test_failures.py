@@ -13,7 +13,7 @@ from support.polling import DEADLINE, until
 from support.process_scenarios import check_fault, run_scenario
 
 import aiogpu
-from aiogpu._runtime import allocation
+from aiogpu._engine import allocation
 
 pytestmark = pytest.mark.anyio
 

@@ -10,12 +10,12 @@ from typing import Any
 
 from aiogpu._devices.choice import check_name
 from aiogpu._devices.cuda.discovery import gpu_present
+from aiogpu._engine.options import check_int
 from aiogpu._errors import ArgumentError, WorkerLost
 from aiogpu._pool.base import BasePool, Setup
 from aiogpu._pool.local.child import PACKER
 from aiogpu._pool.local.process import LocalProcess, command
 from aiogpu._pool.transport import Listener, Placement, Process
-from aiogpu._runtime.options import check_int
 
 _MOST_PROCESSES = 256  # more is a mistake, and would exhaust the machine
 

@@ -9,7 +9,7 @@
 #include <thread>
 #include <vector>
 
-#include "resources.hpp"
+#include "core/issuing/resources.hpp"
 #include "work.hpp"
 
 namespace aiogpu {

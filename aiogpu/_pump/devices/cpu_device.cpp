@@ -5,8 +5,8 @@
 #include <deque>
 #include <functional>
 
-#include "../../_devices/cpu/include/aiogpu_cpu_entry.h"
-#include "../core/thread_group.hpp"
+#include "../_devices/cpu/include/aiogpu_cpu_entry.h"
+#include "core/thread_group.hpp"
 #include "devices.hpp"
 
 namespace aiogpu {

@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "../core/device.hpp"
+#include "core/device.hpp"
 
 namespace aiogpu {
 

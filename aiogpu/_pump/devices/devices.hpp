@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "../core/device.hpp"
+#include "core/device.hpp"
 
 namespace aiogpu {
 

@@ -1,5 +1,5 @@
 // Lets Python hand its graphs to the pump, and submit calls to them.
-#include "../core/captured.hpp"
+#include "core/batching/captured.hpp"
 
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>

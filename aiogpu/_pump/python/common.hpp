@@ -7,7 +7,7 @@
 #include <string>
 #include <unordered_map>
 
-#include "../core/work.hpp"
+#include "core/work.hpp"
 
 namespace aiogpu {
 

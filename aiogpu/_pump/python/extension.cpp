@@ -3,7 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <pthread.h>
 
-#include "../devices/devices.hpp"
+#include "devices/devices.hpp"
 #include "fast_paths.hpp"
 #include "frontend.hpp"
 #include "tag.hpp"

@@ -1,5 +1,5 @@
 // Submits the usual call of a captured function: packed NumPy arrays, of shapes that it has had
-// before. It declines any other call, which _runtime/capture/captured.py then checks in full.
+// before. It declines any other call, which _capture/captured.py then checks in full.
 #pragma once
 
 #include <map>

@@ -1,7 +1,7 @@
 #include "spinner.hpp"
 
-#include "../core/captured.hpp"
-#include "../core/pacing.hpp"
+#include "core/batching/captured.hpp"
+#include "core/issuing/pacing.hpp"
 
 namespace aiogpu {
 namespace {

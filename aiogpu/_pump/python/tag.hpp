@@ -1,8 +1,8 @@
 // The tag that `aiogpu.tag` has set for the calling task.
 #pragma once
 
-#include "../core/client_record.hpp"
 #include "common.hpp"
+#include "core/client_record.hpp"
 
 namespace aiogpu {
 

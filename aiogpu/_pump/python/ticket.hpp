@@ -5,7 +5,7 @@
 #include <memory>
 #include <utility>
 
-#include "../core/pump.hpp"
+#include "core/threads/pump.hpp"
 #include "pending.hpp"
 
 namespace aiogpu {

@@ -5,9 +5,9 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "../core/graph_cache.hpp"
-#include "../core/hazards.hpp"
-#include "../core/pacing.hpp"
+#include "core/issuing/graph_cache.hpp"
+#include "core/issuing/pacing.hpp"
+#include "core/ordering/hazards.hpp"
 #include "plan.hpp"
 
 namespace aiogpu {

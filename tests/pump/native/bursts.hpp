@@ -2,8 +2,8 @@
 #pragma once
 
 #include "check.hpp"
-#include "core/captured.hpp"
-#include "core/scheduler.hpp"
+#include "core/batching/captured.hpp"
+#include "core/scheduling/scheduler.hpp"
 
 namespace aiogpu::testing {
 

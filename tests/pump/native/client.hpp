@@ -6,7 +6,7 @@
 #include <functional>
 #include <map>
 
-#include "core/pump.hpp"
+#include "core/threads/pump.hpp"
 #include "flaky_device.hpp"
 #include "workload.hpp"
 

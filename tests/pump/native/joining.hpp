@@ -5,7 +5,7 @@
 #include <random>
 
 #include "client.hpp"
-#include "core/captured.hpp"
+#include "core/batching/captured.hpp"
 #include "task_thread.hpp"
 
 namespace aiogpu::testing {

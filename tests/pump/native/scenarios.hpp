@@ -2,8 +2,8 @@
 #pragma once
 
 #include "check.hpp"
-#include "core/graph_cache.hpp"
-#include "core/scheduler.hpp"
+#include "core/issuing/graph_cache.hpp"
+#include "core/scheduling/scheduler.hpp"
 #include "devices/devices.hpp"
 #include "kernels.hpp"
 

@@ -63,7 +63,11 @@ def build(sanitizer, folder):
     if reason := why_unusable(sanitizer, folder):
         return reason
     # As one translation unit, so that the standard headers are compiled once.
-    sources = [*sorted(PUMP.glob("core/*.cpp")), PUMP / "devices/cpu_device.cpp", HERE / "main.cpp"]
+    sources = [
+        *sorted(PUMP.glob("core/**/*.cpp")),
+        PUMP / "devices/cpu_device.cpp",
+        HERE / "main.cpp",
+    ]
     whole, program = folder / "whole.cpp", folder / "pump_test"
     whole.touch()
     included = [part for source in sources for part in ("-include", source)]

@@ -6,7 +6,7 @@
 
 #include "check.hpp"
 #include "core/client_record.hpp"
-#include "core/hazards.hpp"
+#include "core/ordering/hazards.hpp"
 #include "kernels.hpp"
 
 namespace aiogpu::testing {

@@ -1,0 +1,1 @@
+"""Launches, batches and recorded graphs that need Python, as when a kernel is not loaded yet."""

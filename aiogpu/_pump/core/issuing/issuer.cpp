@@ -1,0 +1,328 @@
+#include "issuer.hpp"
+
+#include <utility>
+
+#include "core/batching/packing.hpp"
+#include "pacing.hpp"
+
+namespace aiogpu {
+namespace {
+
+// Bounds a graph's size, and keeps a slice far from the depth at which the driver blocks.
+constexpr std::size_t kMaxSlice = 256;
+// Fewer launches than this are no faster as a graph.
+constexpr std::size_t kMinGraph = 4;
+
+// Setting a flag takes a kernel, which would wait for room if large ones were filling the GPU.
+constexpr Nanoseconds kLongestWithFlag = 500 * kMicrosecond;
+constexpr std::uint64_t kMostBlocksWithFlag = 128;
+
+bool is_lone_launch(const Work& work) {
+  return work.commands.size() == 1 && std::holds_alternative<Launch>(work.commands.front()) &&
+         !work.needs_grant() && work.uploads.empty() && work.downloads.empty();
+}
+
+bool suits_flag(const Operation& operation, const Launch& launch) {
+  const Run& run = operation.run;
+  const bool small = run.expected < kLongestWithFlag && launch.blocks() <= kMostBlocksWithFlag;
+  return run.wants_flag && small && !run.event && !operation.work.prints;
+}
+
+bool needs_copier(const Work& work, const std::vector<Transfer>& transfers) {
+  return !work.fits_staging() &&
+         std::any_of(transfers.begin(), transfers.end(), [](auto& each) { return !each.pinned; });
+}
+
+}  // namespace
+
+Issued Issuer::advance(Operation& operation, Status& fatal) {
+  Run& run = operation.run;
+  Issued outcome = Issued::kOnDevice;
+  Status status =
+      operation.fence ? place_fence(operation, outcome) : take_steps(operation, outcome);
+  if (status != kOk) {
+    if (device_.is_fatal(status)) fatal = status;
+    run.failure.cause = Cause::kRefused;
+    run.failure.status = status;
+    run.step = Step::kEnd;
+    // What was issued before the refusal still uses the operation's memory.
+    outcome = run.event && !operation.fence ? Issued::kOnDevice : Issued::kDone;
+  }
+  if (outcome == Issued::kOnDevice && !operation.fence && !run.flag) {
+    if ((status = device_.record(run.stream, run.event))) {
+      if (device_.is_fatal(status)) fatal = status;
+      run.lose_track(status);
+      outcome = Issued::kDone;
+    }
+    run.drained = false;
+  }
+  return outcome;
+}
+
+Status Issuer::place_fence(Operation& operation, Issued& outcome) {
+  Run& run = operation.run;
+  const auto [handle, is_event] = *operation.fence;
+  run.step = Step::kEnd;
+  const Status status = is_event ? device_.query(handle) : device_.query_external(handle);
+  if (status != kNotReady) {
+    outcome = Issued::kDone;
+    return status;
+  }
+  if (is_event) return kOk;
+  if (Status refused = resources_.take_event(timed_, run.event)) return refused;
+  return device_.record_external(handle, run.event);
+}
+
+Status Issuer::take_steps(Operation& operation, Issued& outcome) {
+  Run& run = operation.run;
+  const Work& work = operation.work;
+  run.slice_begin = run.cursor;
+  run.expected = run.earliest_end = run.seen_running = 0;
+
+  if (run.step == Step::kStart) {
+    if (Status status = begin(operation)) return status;
+    run.step = Step::kGranted;
+    if (work.needs_grant()) {
+      outcome = Issued::kGranted;
+      return kOk;
+    }
+  } else if (operation.cancelled && (run.cursor < work.commands.size())) {
+    run.cut_short = true;
+  } else if (work.is_call()) {
+    return end_call(operation);
+  }
+  if (run.failure || run.cut_short) {
+    run.step = Step::kEnd;
+    return kOk;
+  }
+  if (work.kind == WorkKind::kSignal) {
+    run.step = Step::kEnd;
+    outcome = Issued::kDone;
+    if (Status status = device_.record(run.stream, run.event)) return status;
+    return device_.wait(work.signalled, run.event);
+  }
+
+  if (run.step == Step::kGranted) {
+    if (Status status = bind_memory(operation)) return status;
+    run.step = Step::kUploads;
+    if (work.kind == WorkKind::kBatch && !work.uploads.empty()) {
+      if (is_slow_to_copy(work.uploads)) {
+        outcome = Issued::kCopying;
+        return kOk;
+      }
+      pack_inputs(*work.batch.batch);
+    }
+  }
+  if (run.step == Step::kUploads && work.batch.batch && is_slow_to_copy(work.uploads)) {
+    run.step = Step::kCommands;
+    const Copy rest = from_staging(*work.batch.batch, work.uploads.front());
+    if (Status status = issue_command(run, rest)) return status;
+  }
+  // The copier's few threads must never wait behind a kernel, so the stream drains first.
+  if (run.step == Step::kUploads) {
+    const bool chunked = needs_copier(work, work.uploads);
+    if (chunked && !run.drained) return kOk;
+    run.step = Step::kCommands;
+    if (Status status = transfer(operation, Direction::kToDevice)) return status;
+    if (chunked) {
+      outcome = Issued::kCopying;
+      return kOk;
+    }
+  }
+  if (run.step == Step::kCommands) {
+    if (Status status = issue_slice(operation)) return status;
+    if (run.cursor < work.commands.size()) return kOk;
+    run.step = Step::kDownloads;
+    // A batch has the next one queued behind it, so it goes on the device whole.
+    if (run.expected > kLongWork && !work.downloads.empty() && !work.batch.batch) return kOk;
+  }
+  if (run.step == Step::kDownloads && !operation.cancelled) {
+    const bool chunked = needs_copier(work, work.downloads);
+    if (chunked && !run.drained) return kOk;
+    if (Status status = transfer(operation, Direction::kToHost)) return status;
+    if (chunked) outcome = Issued::kCopying;
+  }
+  run.step = Step::kEnd;
+  return kOk;
+}
+
+Status Issuer::begin(Operation& operation) {
+  Run& run = operation.run;
+  Stream& stream = operation.lane->streams[run.stream_priority];
+  run.stream = operation.lane->for_calls ? device_.call_stream() : nullptr;
+  if (!run.stream) {
+    if (Status status = stream ? kOk : streams_.take(run.stream_priority, stream)) return status;
+    run.stream = stream;
+  }
+  // Libraries will reuse memory here that its last owner may have used on the default stream.
+  if (operation.work.is_call() && operation.leased_lane) {
+    if (Status status = device_.follow_default_stream(run.stream)) return status;
+  }
+  if (!timed_ && is_lone_launch(operation.work)) return kOk;  // a flag may replace its event
+  if (Status status = resources_.take_event(timed_, run.event)) return status;
+  if (!timed_) return kOk;
+  if (Status status = resources_.take_event(true, run.start_event)) return status;
+  return device_.record(run.stream, run.start_event);
+}
+
+Status Issuer::end_call(Operation& call) {
+  Run& run = call.run;
+  run.step = Step::kEnd;
+  const Status status = device_.end_capture(run.stream);
+  // Some libraries launch on the default stream, whatever is current.
+  const Status followed = call.leased_lane ? device_.follow_default_stream(run.stream) : kOk;
+  return run.failure ? kOk : status != kOk ? status : followed;
+}
+
+Status Issuer::bind_memory(Operation& operation) {
+  Run& run = operation.run;
+  Work& work = operation.work;
+  if (work.needs_staging()) {
+    if (Status status = resources_.take_staging(run.staging)) return status;
+    if (work.fits_staging()) run.scratch = run.staging.device;
+  }
+  for (std::size_t offset : work.scratch_pointers) {
+    Address address;
+    std::memcpy(&address, &work.parameters[offset], sizeof address);
+    address = run.resolve(address);
+    std::memcpy(&work.parameters[offset], &address, sizeof address);
+  }
+  if (!work.tokens.empty()) {
+    const CancelToken token{reinterpret_cast<std::uint64_t*>(run.staging.host + kStagingBytes),
+                            run.staging.device + kStagingBytes, operation.stop_value()};
+    for (auto offset : work.tokens) std::memcpy(&work.parameters[offset], &token, sizeof token);
+    operation.token_flag = token.flag;
+    if (operation.cancelled) operation.raise_token();
+  }
+  return kOk;
+}
+
+// Issues every transfer in one direction that does not need the copier.
+Status Issuer::transfer(Operation& operation, Direction direction) {
+  const Run& run = operation.run;
+  const Work& work = operation.work;
+  const bool up = direction == Direction::kToDevice;
+  const auto copy = [&](std::byte* host, Address device, std::size_t bytes) {
+    const auto address = reinterpret_cast<Address>(host);
+    return device_.copy(run.stream, up ? device : address, up ? address : device, bytes, direction);
+  };
+
+  // Both sides of a staging block have one layout, so a launch's host arrays need a single copy.
+  std::size_t low = kStagingBytes, high = 0;
+  for (const Transfer& each : up ? work.uploads : work.downloads) {
+    const std::size_t bytes = each.host.bytes;
+    if (each.pinned) {
+      if (Status status = copy(each.host.data, run.resolve(each.device), bytes)) return status;
+    } else if (work.fits_staging()) {
+      std::byte* staged = run.staging.host + each.staging_offset;
+      if (up) each.host.gather(0, bytes, staged);
+      if (each.device & kScratch) {
+        low = std::min(low, each.staging_offset);
+        high = std::max(high, each.staging_offset + bytes);
+      } else if (Status status = copy(staged, each.device, bytes)) {
+        return status;
+      }
+    }
+  }
+  return low < high ? copy(run.staging.host + low, run.staging.device + low, high - low) : kOk;
+}
+
+// A slice is as many commands as should take a moment, so that a cancel can drop the rest.
+Status Issuer::issue_slice(Operation& operation) {
+  Run& run = operation.run;
+  const Work& work = operation.work;
+  const auto& commands = work.commands;
+  const std::size_t limit = std::min(commands.size(), run.cursor + kMaxSlice);
+  std::size_t end = run.cursor;
+  while (end < limit && (work.batching != Batching::kSliced || run.expected <= kLongWork)) {
+    run.expected += expected_duration(commands[end++]);
+  }
+  if (end > run.cursor) run.drained = false;
+  if (end == run.cursor + 1) run.earliest_end = earliest_end(commands[run.cursor]);
+
+  while (run.cursor < end) {
+    const std::size_t begin = run.cursor;
+    while (run.cursor < end && std::holds_alternative<Launch>(commands[run.cursor])) ++run.cursor;
+    const Status status = run.cursor > begin ? issue_launches(operation, begin, run.cursor)
+                                             : issue_command(run, commands[run.cursor++]);
+    if (status != kOk) return status;
+  }
+  return kOk;
+}
+
+Status Issuer::issue_launches(Operation& operation, std::size_t begin, std::size_t end) {
+  Work& work = operation.work;
+  Run& run = operation.run;
+  const Stream stream = run.stream;
+  if (end - begin >= kMinGraph || work.batching == Batching::kParallel) {
+    if (CachedGraph* entry = graphs_->acquire(work, begin, end, stream, run.may_build_graph)) {
+      operation.graphs.push_back(entry);
+      return device_.launch_graph(stream, entry->graph);
+    }
+  }
+  for (std::size_t i = begin; i < end; ++i) {
+    const auto& launch = std::get<Launch>(work.commands[i]);
+    std::byte* parameters = work.parameters.data() + launch.parameters;
+    const KernelCall call{launch.kernel, &launch.geometry, parameters, &launch.kernel->device_note};
+    if (suits_flag(operation, launch)) {
+      if ((run.flag = device_.launch_with_flag(stream, call))) continue;
+    }
+    if (Status status = run.event ? kOk : resources_.take_event(timed_, run.event)) return status;
+    if (Status status = device_.launch(stream, call)) {
+      run.failure.culprit = launch.kernel->label;
+      return status;
+    }
+  }
+  return kOk;
+}
+
+Status Issuer::issue_command(const Run& run, const Command& command) {
+  const Stream stream = run.stream;
+  if (const auto* replay = std::get_if<Replay>(&command)) {
+    return device_.launch_executable(stream, replay->graph->handle, replay->status);
+  }
+  if (const auto* copy = std::get_if<Copy>(&command)) {
+    return device_.copy(stream, copy->target, copy->source, copy->bytes, Direction::kOnDevice);
+  }
+  if (const auto* rows = std::get_if<RowCopy>(&command)) {
+    RowCopy resolved = *rows;
+    resolved.target = run.resolve(rows->target);
+    resolved.source = run.resolve(rows->source);
+    return device_.copy_rows(stream, resolved);
+  }
+  if (const auto* fill = std::get_if<Fill>(&command)) {
+    return device_.fill(stream, fill->target, fill->value, fill->width, fill->count);
+  }
+  const auto& prefetch = std::get<Prefetch>(command);
+  return device_.prefetch(stream, prefetch.memory, prefetch.bytes, prefetch.to_host);
+}
+
+void Issuer::finish_step(Operation& operation) {
+  Run& run = operation.run;
+  for (CachedGraph* entry : operation.graphs) graphs_->release(*entry);
+  operation.graphs.clear();
+  if (operation.work.prints && run.event) device_.flush_output(run.event);
+  if (run.step != Step::kEnd || run.failure || run.cut_short) return;
+  if (run.start_event) run.device_time = device_.elapsed(run.start_event, run.event);
+  if (const Batch* batch = operation.work.batch.batch) {
+    const auto& downloads = operation.work.downloads;
+    if (!downloads.empty() && !is_slow_to_copy(downloads)) unpack_outputs(*batch);
+    return;
+  }
+  if (!operation.work.fits_staging()) return;
+  for (const Transfer& each : operation.work.downloads) {
+    if (each.pinned) continue;
+    operation.write_host(each.host, 0, each.host.bytes, run.staging.host + each.staging_offset);
+  }
+}
+
+void Issuer::release(Operation& operation) {
+  Run& run = operation.run;
+  if (operation.work.is_call()) --resources_.running_calls;
+  operation.token_flag.store(nullptr, std::memory_order_relaxed);
+  if (run.event) resources_.give_event(timed_, std::exchange(run.event, nullptr));
+  if (run.start_event) resources_.give_event(true, std::exchange(run.start_event, nullptr));
+  if (run.staging.host) resources_.give_staging(std::exchange(run.staging, {}));
+}
+
+}  // namespace aiogpu

@@ -1,0 +1,173 @@
+"""Runs users' CuPy and PyTorch functions, on the one stream that all calls share."""
+
+import contextlib
+import contextvars
+import functools
+import inspect
+from collections.abc import Callable
+from types import CodeType, CoroutineType
+from typing import Any, Literal
+
+import numpy as np
+
+from aiogpu._devices.device import CAPTURE_POLL, Device
+from aiogpu._engine.admission import Admission
+from aiogpu._engine.blocking import call_users_function
+from aiogpu._engine.engine import Engine
+from aiogpu._engine.held import Held, interrupted
+from aiogpu._errors import ArgumentError
+from aiogpu._loops.asyncio_loop import LaunchFuture
+from aiogpu._program.arguments import Pointer
+from aiogpu._pump import Mode, Work, WorkKind
+from aiogpu._work.arrays import BUFFERS, External, HostMismatch
+from aiogpu._work.binding import Uses
+from aiogpu._work.containers import SCALARS, map_leaves
+from aiogpu._work.values import Mismatch
+
+Thread = Literal["run", "capture", "loop"]
+"""Which thread makes a call. On a leased stream, "run" stands for that stream's own."""
+
+_Invoke = Callable[[Any], Any]
+"""Makes a call from what its ticket keeps."""
+
+# The body of such a function would run later, with no stream and in no order.
+_DEFERS_ITS_BODY = inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+
+
+def run(
+    engine: Engine,
+    admission: Admission,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    thread: Thread,
+) -> LaunchFuture[Any]:
+    device, label = engine.device, f"run({check_function('run', function)})"
+    work = Work(label)
+    given: set[int] = set()
+    external: External = ()
+    try:
+        # The collector sees into this, and needs a thread only for a last reference to memory.
+        keep: list[Any] = [function, args]
+        if kwargs or not _record_plain(device, work, args):
+            record = functools.partial(_record, uses := Uses(device), given)
+            args, kwargs = map_leaves((args, kwargs), record)
+            keep = [functools.partial(function, *args, **kwargs), (), uses.keep]
+            uses.flush(work)
+            external = uses.external
+    except Mismatch as mismatch:
+        raise ArgumentError(f"{label}: an argument {mismatch}") from None
+    context = contextvars.copy_context()
+
+    def invoke(keep: list[Any]) -> Any:
+        result = context.run(call_users_function, keep[0], keep[1])
+        if type(result) is CoroutineType:
+            result.close()
+            raise ArgumentError(
+                f"{label}: it returned a coroutine, which has not run. Pass a plain function, "
+                "and await async ones yourself."
+            )
+        if type(result) in SCALARS:
+            return result
+        return map_leaves(
+            result, lambda each: each if id(each) in given else device.hand_over(each)
+        )
+
+    return _submit(engine, admission, work, keep, external, invoke, thread)
+
+
+def submit_call(
+    engine: Engine,
+    admission: Admission,
+    work: Work,
+    uses: Uses,
+    call: Callable[[], Any],
+    thread: Thread,
+) -> LaunchFuture[Any]:
+    """Queue `call`, and resolve to its result once the work that it gave the device is done."""
+    uses.flush(work)
+    keep = [call, uses.keep]
+    return _submit(engine, admission, work, keep, uses.external, lambda keep: keep[0](), thread)
+
+
+def _submit(
+    engine: Engine,
+    admission: Admission,
+    work: Work,
+    keep: list[Any],
+    external: External,
+    invoke: _Invoke,
+    thread: Thread,
+) -> LaunchFuture[Any]:
+    """Only the ticket holds `keep`, so that the arguments are released with the operation."""
+    work.kind = WorkKind.CALL
+    future = engine.submit(admission, work, keep, external)
+    held, lease = engine.held(future), admission.lease
+
+    def on_grant(_stream: int) -> None:
+        stream = engine.device.call_stream if lease is None else lease.handle
+        execute = functools.partial(_execute, engine, held, invoke, stream, thread == "loop")
+        if thread == "loop":
+            # From a callback of its own, so that a Ctrl-C in it loses nobody else's outcome.
+            engine.loop.call_soon(execute)
+        else:
+            engine.call_queue(thread if lease is None else lease.handle).put(execute)
+
+    held.on_grant(on_grant)
+    return future
+
+
+def _execute(engine: Engine, held: Held, invoke: _Invoke, stream: int, on_loop: bool) -> None:
+    try:
+        if on_loop and engine.device.is_capturing(stream):
+            again = functools.partial(_execute, engine, held, invoke, stream, on_loop)
+            return engine.loop.call_later(CAPTURE_POLL, again)
+        with engine.device.using_stream(stream, may_block=not on_loop, restore=on_loop):
+            if held.begin_call():
+                held.end_call(invoke(held.ticket.keep))
+    except BaseException as error:
+        if on_loop and not isinstance(error, Exception):
+            held.fail_call(interrupted(held.ticket, error))
+            raise
+        held.fail_call(error)
+
+
+def check_function(operation: str, function: Any) -> str:
+    """Returns its name."""
+    inner = function
+    while isinstance(inner, functools.partial):
+        inner = inner.func
+    code = getattr(inner, "__code__", None)
+    if not callable(inner) or (type(code) is CodeType and code.co_flags & _DEFERS_ITS_BODY):
+        raise ArgumentError(f"{operation}: {function!r} is not a plain function. Pass one.")
+    name = getattr(inner, "__name__", None)
+    return name.encode(errors="replace").decode() if isinstance(name, str) else type(inner).__name__
+
+
+def _record_plain(device: Device, work: Work, args: tuple[Any, ...]) -> bool:
+    """The quick way, if there are only scalars and the device's own arrays."""
+    arrays = [each for each in args if type(each) not in SCALARS]
+    if not {device.target.array_type}.issuperset(map(type, arrays)):
+        return False
+    for each in arrays:
+        if (array := device.describe(each)) is not None:
+            array.record_access(work, Mode.UPDATE)
+    return True
+
+
+def _record(uses: Uses, given: set[int], argument: Any, mode: Mode | None = Mode.UPDATE) -> Any:
+    value, mode = uses.unwrap(argument, mode)
+    if value is not argument:
+        return map_leaves(value, functools.partial(_record, uses, given, mode=mode))
+    if _is_shared_memory(value):
+        with contextlib.suppress(HostMismatch):  # no other operation would take it
+            uses.add_any(value, mode)
+    given.add(id(value))
+    return value
+
+
+def _is_shared_memory(value: object) -> bool:
+    # Only looks: a property may compute, as a picture's `__array_interface__` decodes it.
+    if isinstance(value, (np.ndarray, Pointer, *BUFFERS)) or hasattr(type(value), "__dlpack__"):
+        return True
+    return inspect.getattr_static(value, "__cuda_array_interface__", None) is not None
