@@ -22,6 +22,7 @@ class Mode(enum.Enum):
     UPDATE = 1
     OVERWRITE = 2
     ATOMIC = 3
+    STORE = 4
 
 class WorkKind(enum.Enum):
     COMMANDS = 0

@@ -49,6 +49,7 @@ enum class Mode : std::uint8_t {
   kUpdate,     // reads and writes
   kOverwrite,  // writes without reading
   kAtomic,     // updates that may run beside each other
+  kStore,      // writes without reading, but perhaps only a part
 };
 
 struct Access {

@@ -112,7 +112,8 @@ void define_work(nb::module_& module) {
       .value("READ", Mode::kRead)
       .value("UPDATE", Mode::kUpdate)
       .value("OVERWRITE", Mode::kOverwrite)
-      .value("ATOMIC", Mode::kAtomic);
+      .value("ATOMIC", Mode::kAtomic)
+      .value("STORE", Mode::kStore);
 
   nb::enum_<Direction>(module, "Direction")
       .value("TO_DEVICE", Direction::kToDevice)
