@@ -1,6 +1,7 @@
 """What we use of PyTorch beyond its documented API. Importing this does not import PyTorch."""
 
 import contextlib
+import ctypes
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -50,7 +51,11 @@ class PrivatePool:
 
     def segments(self) -> list[tuple[int, int]]:
         """The address and the size of each."""
-        found = self._torch.cuda.memory_snapshot(self._id)
+        # PyTorch drops a reference to each of these that it does not own (pytorch/pytorch#196366).
+        # Asking for every pool's segments instead would hold the GIL for as long as that takes.
+        for borrowed in (*self._id, False):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(borrowed))
+        found = self._torch.cuda.memory_snapshot(self._id, include_traces=False)
         return [(each["address"], each["total_size"]) for each in found]
 
     def release(self) -> None:
