@@ -30,6 +30,7 @@ struct Kernel : KernelCode {
   const Label* label = nullptr;
   std::vector<std::uint32_t> token_offsets;
   Address module = 0;  // stands for its module's globals; see Work::order_on
+  Address state = 0;   // stands for the globals that kernels change, if it uses any of those
 
   bool prints = false;  // it may call printf
 
@@ -208,6 +209,7 @@ struct Work {
     if (kernel.module != (last ? last->kernel->module : 0)) order_on(kernel.module, Mode::kRead);
     prints |= kernel.prints;
     commands.push_back(Launch{&kernel, geometry, offset, accesses.size()});
+    if (kernel.state) order_on(kernel.state, Mode::kUpdate);
     return offset;
   }
 
