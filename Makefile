@@ -11,7 +11,7 @@ NATIVE := $(shell find aiogpu/_pump -name '*.[ch]pp')
 FORMATTED := $(shell find aiogpu tests/pump/native -name '*.[ch]pp' -o -name '*.h' -o -name '*.cuh')
 installed = $(VENV)/.installed-$(1)-$(or $(CUDA),cpu)
 
-.PHONY: demo test test-quick test-gpu test-models test-install check bench clean
+.PHONY: demo test test-quick test-gpu test-cupy test-models test-install check bench clean
 .PHONY: serve serve-embeddings serve-gpt2
 
 demo: $(call installed,watch)
@@ -25,6 +25,10 @@ test-quick: $(call installed,dev)
 
 test-gpu: $(call installed,dev)
 	$(BIN)/pytest --require-gpu -m gpu $(ARGS)
+
+# NVRTC needs no GPU, so these tests compile for one anywhere.
+test-cupy:
+	$(MAKE) test CUDA=$(or $(CUDA),cu12) ARGS='-m "cupy and not torch" $(ARGS)'
 
 test-models: $(call installed,dev-models)
 	$(BIN)/pytest -m torch $(ARGS)

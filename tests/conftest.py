@@ -47,6 +47,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "torch" in item.fixturenames:
             item.add_marker(pytest.mark.torch)
+        if {"cp", "cupy"} & {*item.fixturenames, *vars(item.module)}:
+            item.add_marker(pytest.mark.cupy)
     if config.getoption("--quick"):
         config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
         items[:] = filter(is_quick, items)
@@ -57,7 +59,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def is_quick(item):
-    if any(map(item.get_closest_marker, ["slow", "gpu", "torch"])) or "cupy" in item.fixturenames:
+    if any(map(item.get_closest_marker, ["slow", "gpu", "torch", "cupy"])):
         return False
     return not on_another_loop(item) and "pooled" not in ids(item)
 
@@ -116,6 +118,7 @@ async def busy(gpu):
 
 @pytest.fixture
 def cp():
+    """Taking it marks a test `cupy`."""
     return pytest.importorskip("cupy")
 
 

@@ -176,8 +176,7 @@ async def test_bad_arguments_are_named_and_change_nothing(gpu, op):
     np.testing.assert_array_equal(await download(gpu, good.values()), host)
 
 
-def test_the_kernels_compile_for_a_gpu_with_wide_accesses():
-    pytest.importorskip("cupy")
+def test_the_kernels_compile_for_a_gpu_with_wide_accesses(cp):
     kernels = ops._optimizers._MODULE.ptx("sm_90").split(".entry ")[1:]
     assert len(kernels) == 6
     for kernel in kernels:

@@ -79,8 +79,8 @@ async def test_a_saved_module_launches_with_its_signatures(gpu, tmp_path):
     assert await doubled(gpu, lasting(aiogpu.Module.load(tmp_path / "saxpy.aiogpu"))["saxpy"])
 
 
-async def test_a_raw_kernel_is_checked_and_ordered_like_any_other(gpu, latch):
-    kernel = pytest.importorskip("cupy").RawKernel(SOURCE, "saxpy")
+async def test_a_raw_kernel_is_checked_and_ordered_like_any_other(gpu, latch, cp):
+    kernel = cp.RawKernel(SOURCE, "saxpy")
     assert await doubled(gpu, kernel)
     assert str((await gpu.inspect(kernel)).signature) == f"saxpy({PARAMETERS})"
     with pytest.raises(ArgumentError, match="the kernel reads float32"):
@@ -93,8 +93,8 @@ async def test_a_raw_kernel_is_checked_and_ordered_like_any_other(gpu, latch):
     assert await listed(gpu, y) == [3] * 4
 
 
-async def test_a_raw_modules_functions_launch_and_share_its_globals(gpu):
-    module = pytest.importorskip("cupy").RawModule(code=SOURCE, name_expressions=["store<short>"])
+async def test_a_raw_modules_functions_launch_and_share_its_globals(gpu, cp):
+    module = cp.RawModule(code=SOURCE, name_expressions=["store<short>"])
     x, before = np.zeros(1, "i2"), await gpu.read_global(module, "calls", "i4")
     assert await doubled(gpu, module.get_function("saxpy"))
     assert await gpu.read_global(module, "calls", "i4") == before + 1

@@ -105,8 +105,7 @@ async def test_the_compiler_tells_an_aggregates_fields_and_takes_any_other_struc
 
 
 @pytest.mark.parametrize("standard", ["c++11", "c++14", "c++17", "c++20"])
-def test_nvrtc_tells_the_same_fields_and_a_saved_module_keeps_them(standard, tmp_path):
-    pytest.importorskip("cupy")
+def test_nvrtc_tells_the_same_fields_and_a_saved_module_keeps_them(standard, tmp_path, cp):
     module = aiogpu.Module(EVERY, options=[f"-std={standard}"])
     ptx, _ = nvrtc.compile_images(module._source, ["every"], "sm_80")
     check_fields(ptx.entries["every"].signature)

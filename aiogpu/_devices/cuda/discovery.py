@@ -20,6 +20,10 @@ _CONTAINER_VARIABLES = ("container", "KUBERNETES_SERVICE_HOST")
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 _OR_CPU = 'To run without a GPU, use device="cpu" or set AIOGPU_DEVICE=cpu.'
 
+_NO_GPU = (
+    "No NVIDIA GPU is visible. Check nvidia-smi and CUDA_VISIBLE_DEVICES, and start a container "
+    f"with --gpus all. {_OR_CPU}"
+)
 _FORKED = (
     "CUDA was started before this process was forked, and a child cannot use it. Open runtimes "
     'only after the fork, or use the "spawn" start method.'
@@ -88,6 +92,10 @@ def start_driver() -> int:
         driver.call("cuInit", 0)
         _started_in = os.getpid()
         count, version = int(driver.call("cuDeviceGetCount")), driver.version()
+    except MissingPackage as error:
+        if gpu_present():
+            raise
+        raise AiogpuError(_NO_GPU) from error  # since installing the package would not help
     except RuntimeError as error:
         raise AiogpuError(
             "The NVIDIA driver (libcuda.so.1) was not found. Install it, or start the container "

@@ -198,8 +198,7 @@ def test_cache_notices_every_input(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("path", sorted(KERNELS.glob("*.cu")), ids=lambda path: path.name)
 @pytest.mark.slow
-def test_nvrtc_accepts_the_same_kernels(path):
-    pytest.importorskip("cupy")
+def test_nvrtc_accepts_the_same_kernels(path, cp):
     source = Source(path.name, path.read_text())
     names = [name for name, found in source.outline.kernels.items() if not found.template]
     entries = nvrtc.compile_images(source, names, "sm_90")[0].entries

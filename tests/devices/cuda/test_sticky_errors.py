@@ -17,6 +17,6 @@ PASSING = [
 
 
 @pytest.mark.parametrize("name", STICKY + PASSING)
-def test_only_a_sticky_error_is_a_fault(name):
+def test_only_a_sticky_error_is_a_fault(name, cp):
     status = getattr(pytest.importorskip("cuda.bindings.driver").CUresult, f"CUDA_ERROR_{name}")
     assert is_cuda_fault(int(status)) == (name in STICKY)
