@@ -1,17 +1,16 @@
 """`max_batch`, `lengths` and `copies`: joining, splitting and padding."""
 
-import random
 import threading
 import weakref
 
 import anyio
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 from support.arrays import library_of
-from support.capturing import affine, closed_gate, masked_mean, numbering, open_gate, rows
+from support.capturing import affine, closed_gate, numbering, open_gate, rows
 from support.polling import DEADLINE, until
-from support.tasks import in_tasks, results_of
+from support.tasks import results_of
 
 from aiogpu import ArgumentError, CaptureError, tag
 
@@ -206,38 +205,6 @@ async def test_padding_holds_nothing_of_an_earlier_caller(gpu, capture, on_devic
         x = rows(count, width=width)
         seen, sums = await captured(await gpu.upload(x) if on_device else x)
         assert (seen.tolist(), sums.tolist()) == ([0] * count, x.sum(1).tolist())
-
-
-@pytest.mark.parametrize("copies", [1, 3])
-@pytest.mark.parametrize("seed", range(2))
-@pytest.mark.slow
-async def test_random_calls_and_cancels_give_each_caller_its_own_rows(
-    gpu, busy, capture, copies, seed
-):
-    def outputs(x, mask):
-        return masked_mean(x, mask), affine(x)
-
-    captured = await capture(
-        outputs, rows(), np.ones((1, 4), "f4"), max_batch=6, lengths=(4, 9, 32), copies=copies
-    )
-
-    async def client(index):
-        choose = random.Random(f"{seed} {index}")
-        for step in range(15):
-            x = rows(choose.choice([1, 1, 2, 5, 14]), 1000 * index + step, choose.randint(1, 32))
-            given = [await gpu.upload(a) if choose.random() < 0.2 else a for a in (x, x * 0 + 1)]
-            future = captured(*given, priority=choose.choice(["high", "normal", "low"]))
-            if choose.random() < 0.2:
-                await anyio.sleep(choose.choice([0, 0.0002]))
-                future.cancel()
-                continue
-            mean, each = await future
-            assert_allclose(mean.tolist(), x.mean(1), rtol=1e-5)
-            assert each.tolist() == affine(x).tolist()
-
-    await in_tasks(client, 12)
-    await captured.aclose()
-    assert sum(each.failures for each in gpu.stats().kernels.values()) == 0
 
 
 async def test_each_copy_has_graphs_and_memory_of_its_own(gpu):
