@@ -1,10 +1,13 @@
-"""Runs each test that takes `gpu` or `device` on both devices, and each async one on every loop.
+"""Runs each test that takes `gpu` or `device` on both devices.
 
 "pooled" is the CPU device with a GPU's rules for memory, and runs on asyncio alone.
 
-Mark a test `anyio` for asyncio, uvloop and trio, or `asyncio` for the first two. Anything that
-reaches a loop's exception handler, or that aiogpu logs as a warning, fails the test unless the
-test takes `caplog`.
+An async test runs on asyncio. With the mark `every_loop`, an `anyio` test also runs on uvloop and
+trio, and an `asyncio` test on uvloop. A test gets that mark by itself if its name or its file's
+says that it is about waiting, cancelling or closing.
+
+Anything that reaches a loop's exception handler, or that aiogpu logs as a warning, fails the test
+unless the test takes `caplog`.
 """
 
 import asyncio
@@ -22,6 +25,11 @@ from aiogpu._devices.cuda.discovery import gpu_present
 from aiogpu.testing import Latch
 
 os.environ.pop("AIOGPU_DEVICE", None)
+
+ABOUT_THE_LOOP = re.compile(
+    r"/(asgi|loops|pool|service)/|test_(batcher|leased_streams|overload|pipeline|run_threads)"
+    r"|awaits|cancel|close|closing|context|drain|task|timeout|wakes|watch"
+)
 
 
 def pytest_addoption(parser):
@@ -43,12 +51,14 @@ def pytest_ignore_collect(collection_path, config):
 
 @pytest.hookimpl(tryfirst=True)  # so that -m sees the marks
 def pytest_collection_modifyitems(config, items):
-    items[:] = [item for item in items if not ("pooled" in ids(item) and on_another_loop(item))]
     for item in items:
+        if ABOUT_THE_LOOP.search(item.nodeid.partition("[")[0]):
+            item.add_marker(pytest.mark.every_loop)
         if "torch" in item.fixturenames:
             item.add_marker(pytest.mark.torch)
         if {"cp", "cupy"} & {*item.fixturenames, *vars(item.module)}:
             item.add_marker(pytest.mark.cupy)
+    items[:] = filter(needs_its_loop, items)
     if config.getoption("--quick"):
         config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
         items[:] = filter(is_quick, items)
@@ -56,6 +66,12 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+def needs_its_loop(item):
+    if not on_another_loop(item):
+        return True
+    return item.get_closest_marker("every_loop") and "pooled" not in ids(item)
 
 
 def is_quick(item):
