@@ -6,20 +6,18 @@ import re
 
 from aiogpu._checks import warn_caller
 from aiogpu._devices.cpu.device import CpuDevice
-from aiogpu._devices.cpu.strict import StrictCpuDevice
 from aiogpu._devices.cuda.device import cuda_device
 from aiogpu._devices.cuda.discovery import gpu_present
 from aiogpu._devices.device import Device
 from aiogpu._errors import ArgumentError
 
-_NAME = re.compile(r"auto|cpu(:reversed|:strict)?|cuda(:\d{1,4})?", re.ASCII)
+_NAME = re.compile(r"auto|cpu(:reversed)?|cuda(:\d{1,4})?", re.ASCII)
 
 
 def check_name(name: object, where: str = "Runtime: device") -> str:
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise ArgumentError(
-            f'{where} is {name!r}. Use "auto", "cuda", "cuda:N", "cpu", "cpu:reversed" or '
-            '"cpu:strict".'
+            f'{where} is {name!r}. Use "auto", "cuda", "cuda:N", "cpu" or "cpu:reversed".'
         )
     return name
 
@@ -29,8 +27,6 @@ def choose_device(name: str) -> Device:
         name = check_name(os.environ.get("AIOGPU_DEVICE", "").strip() or "auto", "AIOGPU_DEVICE")
     if name == "auto":
         name = "cuda" if gpu_present() else _fall_back()
-    if name == "cpu:strict":
-        return StrictCpuDevice()
     if name.startswith("cpu"):
         return CpuDevice(reversed_threads=name == "cpu:reversed")
     return cuda_device(int(name.partition(":")[2] or 0))

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiogpu._devices.cpu.strict import StrictArray
 from aiogpu._errors import AiogpuError
+from aiogpu._libraries.cpu_array import CpuArray
 from aiogpu._program.module import Module
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
@@ -120,7 +120,7 @@ def _new_error(kind: type[Exception], args: tuple[object, ...]) -> Exception:
 
 
 def _is_on_a_gpu(value: Any) -> bool:
-    if isinstance(value, StrictArray):  # which stands in for such an array
+    if isinstance(value, CpuArray):  # which stands in for such an array
         return True
     locate = getattr(type(value), "__dlpack_device__", None)
     return locate is not None and locate(value)[0] in _DLPACK_DEVICES

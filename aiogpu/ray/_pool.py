@@ -14,7 +14,7 @@ from aiogpu._pool.transport import Listener, Placement, Process
 from aiogpu.ray._actor import PACKER, ActorLost, ActorProcess
 from aiogpu.ray._connection import connected, split_address
 
-_DEVICES = ("auto", "cuda", "cpu", "cpu:reversed", "cpu:strict")
+_DEVICES = ("auto", "cuda", "cpu", "cpu:reversed")
 
 
 @dataclass(frozen=True, slots=True)

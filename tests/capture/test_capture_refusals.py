@@ -94,7 +94,7 @@ async def test_mixing_rows_is_refused_for_an_example_of_few_ids(gpu, ids):
 @pytest.mark.parametrize("masked", [-1e4, -1e9, np.finfo("f4").min, -np.inf])
 async def test_a_masked_logit_hides_no_fault(gpu, masked):
     def masking(function):
-        return lambda x: np.concatenate([function(x), np.full((len(x), 1), masked, "f4")], 1)
+        return lambda x: np.concatenate([function(x), np.full_like(x[:, :1], masked)], 1)
 
     with pytest.raises(CaptureError, match="other rows"):
         await gpu.capture(masking(MIXING["centred"]), rows(), max_batch=4)

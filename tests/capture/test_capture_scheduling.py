@@ -105,7 +105,7 @@ async def test_an_idle_copy_serves_a_few_calls_while_another_is_busy():
     began, finish = threading.Event(), threading.Event()
 
     def slow_when_negative(x):  # the CPU device calls it for each batch
-        if (np.asarray(x) < 0).any():
+        if (x._values.view(np.ndarray) < 0).any():
             began.set()
             assert finish.wait(DEADLINE)
         return affine(x)

@@ -90,8 +90,7 @@ async def test_what_only_the_work_kept_alive_is_dropped_off_the_loop(device, clo
         await warm_up(gpu)
         x, owner, threads, dropped = await uploaded(gpu, 0), Memory(), [], threading.Event()
         weakref.finalize(owner, on_drop)
-        address = x.ctypes.data if gpu.device == "cpu" else x.data.ptr
-        future = gpu.launch(put, (aiogpu.Pointer(address, 4, owner), 1), **ONE_THREAD)
+        future = gpu.launch(put, (aiogpu.Pointer(x.data.ptr, 4, owner), 1), **ONE_THREAD)
         del owner
         wait_without_a_turn(future)
         for _ in range(1000):  # refused, so that nothing is pending afterwards

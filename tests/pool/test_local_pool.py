@@ -264,7 +264,7 @@ async def test_without_a_gpu_it_warns_or_says_what_is_missing(monkeypatch):
 
 
 @on_asyncio
-@pytest.mark.parametrize("device", ["cpu:strict", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 async def test_a_device_array_cannot_reach_the_parent(device):
     async with aiogpu.Pool(device, spares=0) as pool:
         with pytest.raises(aiogpu.ArgumentError, match=r"device array.*Return host values"):

@@ -11,8 +11,9 @@ import weakref
 
 import numpy as np
 
-from aiogpu._devices.cpu.device import CpuArray, CpuDevice, CpuMemory
+from aiogpu._devices.cpu.device import CpuDevice, CpuMemory
 from aiogpu._devices.cuda.device import CudaDevice
+from aiogpu._libraries.cpu_array import CpuArray
 
 _SCRIBBLE = 0xA5
 
@@ -38,7 +39,7 @@ class PooledMemory(CpuMemory):
                     and self._driver.stats(False).in_use + nbytes > self._limit
                 ):
                     self.trim()
-                self._free[nbytes].append(self._driver.allocate((nbytes,), np.dtype(np.uint8)))
+                self._free[nbytes].append(self._driver.allocate((nbytes,), np.dtype("u1"))._values)
             return self.allocate_cached(shape, dtype)
 
     def trim(self):
@@ -52,7 +53,7 @@ class PooledMemory(CpuMemory):
         loan = np.frombuffer(memoryview(block), np.uint8)  # which every view has for its base
         self._count(block.nbytes, 0)
         weakref.finalize(loan, self._take_back, block).atexit = False
-        return CpuArray(shape, dtype, loan)
+        return CpuArray(np.ndarray(shape, dtype, loan))
 
     def _take_back(self, block):
         block[...] = _SCRIBBLE
@@ -60,7 +61,11 @@ class PooledMemory(CpuMemory):
         self._count(-block.nbytes, 0)
 
 
+def drops_freely(device, value):
+    return isinstance(value, CpuArray) or CudaDevice.drops_freely(device, value)
+
+
 def pool_the_cpu_device(monkeypatch):
     pool = PooledMemory()
     monkeypatch.setattr("aiogpu._devices.cpu.device.CpuMemory", lambda: pool)
-    monkeypatch.setattr(CpuDevice, "drops_freely", CudaDevice.drops_freely)
+    monkeypatch.setattr(CpuDevice, "drops_freely", drops_freely)

@@ -18,6 +18,7 @@ from aiogpu._devices.cpu.recorder import CpuArrays
 from aiogpu._devices.device import Limits, Memory, Shape
 from aiogpu._devices.graphs import Arrays
 from aiogpu._devices.library import Library
+from aiogpu._libraries.cpu_array import CpuArray
 from aiogpu._stats import MemoryStats
 from aiogpu._work.arrays import Array, External, buffer_owner, describe_host
 from aiogpu._work.plan import Target
@@ -26,18 +27,6 @@ from aiogpu._work.values import Mismatch
 _ALIGNMENT = 256
 # Larger allocations go to a worker thread, as a GPU's would, so that both ways get exercised.
 _INSTANT_BYTES = 1 << 20
-
-
-class CpuArray(np.ndarray[Any, Any]):
-    """An array on the CPU device."""
-
-    def get(self) -> np.ndarray[Any, Any]:
-        """A host copy, as in CuPy."""
-        return self.view(_HostCopy).copy().view(np.ndarray)
-
-
-class _HostCopy(np.ndarray[Any, Any]):
-    """Owns what `get` returns, so that it stays a host array when `run` returns it."""
 
 
 class _PinnedBlock(mmap.mmap):
@@ -70,7 +59,7 @@ class CpuMemory:
             self._count(nbytes, 0)
         weakref.finalize(block, self._count, -nbytes, 0).atexit = False
         offset = -block.__array_interface__["data"][0] % _ALIGNMENT
-        return CpuArray(shape, dtype, block, offset)
+        return CpuArray(np.ndarray(shape, dtype, block, offset))
 
     def allocate_pinned(self, shape: Shape, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
         nbytes = math.prod(shape) * dtype.itemsize
@@ -122,7 +111,7 @@ class CpuDevice:
     def __init__(self, *, reversed_threads: bool) -> None:
         self.native = _pump.Device.cpu(reversed_threads)
         self.memory: Memory = CpuMemory()
-        self._arrays = CpuArrays(CpuArray, self.memory.allocate)
+        self._arrays = CpuArrays(self.memory.allocate)
         self.arrays: Arrays = self._arrays
         self.library = _library()
         properties = self.library.loader.properties
@@ -134,8 +123,11 @@ class CpuDevice:
     def describe(self, value: object) -> Array | None:
         if not isinstance(value, np.ndarray | type) and hasattr(value, "__cuda_array_interface__"):
             raise Mismatch('is on a GPU, but this runtime is on "cpu". Use a CUDA runtime.')
-        array = describe_host(value, on_device=isinstance(value, CpuArray))
-        if array is not None and not array.on_device:
+        if isinstance(value, CpuArray):
+            array = describe_host(value._values, on_device=True)
+            assert array is not None
+            array.owner = value
+        elif (array := describe_host(value)) is not None:
             array.pinned = isinstance(buffer_owner(array.owner), _PinnedBlock)
         return array
 
@@ -160,13 +152,7 @@ class CpuDevice:
         return False
 
     def hand_over(self, value: Any) -> Any:
-        # What NumPy makes here, CuPy would have made on the device.
-        if type(value) is not np.ndarray or value.dtype.hasobject:
-            return value
-        owner = value
-        while isinstance(owner.base, np.ndarray):
-            owner = owner.base
-        return value if isinstance(owner, _HostCopy) else value.view(CpuArray)
+        return value
 
     def wait_for_driver(self) -> None:
         """There is no driver."""

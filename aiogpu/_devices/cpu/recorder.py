@@ -13,11 +13,14 @@ from typing import Any
 import numpy as np
 
 from aiogpu._devices.graphs import CaptureStream, Recorded, Shape, is_users_frame
+from aiogpu._libraries.cpu_array import CpuArray
 from aiogpu._work.arrays import Array, describe_host, loaded
 
 Host = np.ndarray[Any, Any]
 
-_HOST_READS = ("__bool__", "__complex__", "__float__", "__index__", "__int__", "item", "tolist")
+_HOST_READS = (
+    "__bool__", "__complex__", "__float__", "__index__", "__int__", "item", "tobytes", "tolist",
+)  # fmt: skip
 # Beyond the driver's numbers.
 _FIRST_STATUS = 10_000
 _MOST_ERRORS = 64
@@ -30,7 +33,7 @@ class HostRead(Exception):
 def _refuse_users_read(name: str) -> None:
     """Libraries such as transformers read values here that they would not under a real capture."""
     frame = sys._getframe(2)  # the one that called the method or the mode
-    if frame.f_back and frame.f_globals.get("__package__") == __package__:  # a strict array
+    if frame.f_back and frame.f_globals.get("__package__") == "aiogpu._libraries":  # a CpuArray
         frame = frame.f_back
     if is_users_frame(frame):
         raise HostRead(name)
@@ -44,9 +47,8 @@ def _refusing(name: str) -> Callable[..., Any]:
     return read
 
 
-def _index(self: Any, key: Any) -> Any:
-    """One element is an array too, as in CuPy."""
-    return np.asarray(self.view(np.ndarray)[key]).view(type(self))
+_Unreadable = type("ndarray", (np.ndarray,), {name: _refusing(name) for name in _HOST_READS})
+"""Refuses to be read on the host, as does whatever is made from it."""
 
 
 def _refusing_tensor_reads() -> contextlib.AbstractContextManager[object]:
@@ -60,55 +62,38 @@ def _refusing_tensor_reads() -> contextlib.AbstractContextManager[object]:
 
 
 class CpuArrays:
-    def __init__(self, array_type: Any, allocate: Callable[[Shape, np.dtype[Any]], Any]) -> None:
-        self._array_type, self.allocate = array_type, allocate
-        reads = {name: _refusing(name) for name in (*_HOST_READS, "get")}
-        self._unreadable = type(
-            array_type.__name__, (array_type,), {**reads, "__getitem__": _index}
-        )
+    def __init__(self, allocate: Callable[[Shape, np.dtype[Any]], Any]) -> None:
+        self.allocate = allocate
         self._errors: collections.deque[tuple[int, BaseException]] = collections.deque(
             maxlen=_MOST_ERRORS
         )
         self._statuses = itertools.count(_FIRST_STATUS)
 
-    def wrap(self, values: Host) -> Any:
-        return values.view(self._array_type)
-
-    def unwrap(self, array: Any) -> Host:
-        return np.asarray(array)
-
-    def unreadable(self, array: Any) -> Any:
-        """An argument that refuses to be read on the host, as does whatever is made from it."""
-        return array.view(self._unreadable)
-
     def at(self, address: int, shape: Shape, dtype: np.dtype[Any], owner: object) -> Any:
         memory: Any = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
         memory.owner = owner
-        return self.wrap(np.ndarray(shape, dtype, memory))
+        return CpuArray(np.ndarray(shape, dtype, memory))
 
     def zeros(self, shape: Shape, dtype: np.dtype[Any]) -> Any:
-        return self.wrap(np.zeros(shape, dtype))
+        return CpuArray(np.zeros(shape, dtype))
 
     def upload(self, host: Host) -> Any:
-        return self.wrap(np.array(host, order="C"))
+        return CpuArray(np.array(host, order="C"))
 
     def write(self, array: Any, host: Host) -> None:
-        self.unwrap(array)[...] = host
+        array._values[...] = host
 
     def download(self, array: Any) -> Host:
-        return self.unwrap(array).copy()
+        return np.array(array._values, order="C")
 
     def as_tensor(self, array: Any) -> Any:
-        return sys.modules["torch"].from_numpy(self.unwrap(array))
-
-    def is_array(self, value: object) -> bool:
-        return isinstance(value, np.ndarray | np.generic)
+        return sys.modules["torch"].from_numpy(np.asarray(array._values))
 
     def describe_result(self, value: Any) -> Array | None:
         if isinstance(value, loaded("torch", "Tensor")):
             value = value.detach().resolve_conj().resolve_neg().contiguous()
-        elif self.is_array(value):
-            value = np.asarray(self.unwrap(value), order="C")
+        elif isinstance(value, CpuArray):
+            value = np.asarray(value._values, order="C")
         else:
             return None
         return describe_host(value, on_device=True)
@@ -150,15 +135,18 @@ class CpuRecorder:
     def allocate(self, nbytes: int) -> int:
         self.keep(block := self._arrays.allocate((nbytes,), np.dtype(np.uint8)))
         self.nbytes += nbytes
-        return self._arrays.unwrap(block).ctypes.data
+        return int(block.data.ptr)
 
     def keep(self, objects: object) -> None:
         self._kept.append(objects)
 
     def capture(self, call: Recorded, inputs: Sequence[Any]) -> tuple[int, list[Array]]:
         arrays = self._arrays
-        unreadable = [arrays.unreadable(each) if arrays.is_array(each) else each for each in inputs]
-        has_tensors = not all(map(arrays.is_array, inputs))
+        unreadable = [
+            CpuArray(each._values.view(_Unreadable)) if isinstance(each, CpuArray) else each
+            for each in inputs
+        ]
+        has_tensors = not all(isinstance(each, CpuArray) for each in inputs)
         with _refusing_tensor_reads() if has_tensors else contextlib.nullcontext():
             outputs = [
                 dataclasses.replace(each, owner=None, address=self.allocate(each.nbytes))

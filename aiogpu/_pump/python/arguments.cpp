@@ -1,6 +1,7 @@
 #include "arguments.hpp"
 
 #include <cstdlib>
+#include <string_view>
 #include <utility>
 
 namespace aiogpu {
@@ -23,6 +24,24 @@ struct DlExchange {
   std::uint32_t major, minor;
   void *older, *allocate, *export_owned, *import_owned;
   int (*describe)(void* object, DlTensor* tensor);  // borrows, and touches no stream
+};
+
+// The starts of PyArrayObject and PyArray_Descr, which are part of NumPy's binary interface. The
+// buffer protocol gives most of this, but takes several times as long.
+struct NumpyArray {
+  static constexpr unsigned kWriteable = 0x400, kWarnsOnWrite = 1u << 31;
+
+  PyObject head;
+  std::byte* data;
+  int rank;
+  Py_ssize_t *shape, *strides;
+  PyObject *base, *dtype;
+  unsigned flags;
+};
+
+struct NumpyDtype {
+  PyObject head, *scalar_type;
+  char kind, letter, byte_order;
 };
 
 struct Torch {
@@ -60,7 +79,9 @@ nb::object call_method(nb::handle object, PyObject* name) {
 
 // `axis(i)` gives a count and a step in bytes.
 template <class Axis>
-void measure(ArrayView& view, std::size_t item_size, int rank, Axis axis) {
+bool measure(ArrayView& view, std::size_t item_size, int rank, Axis axis) {
+  if (rank > ArrayView::kMaxRank) return false;
+  view.rank = rank;
   view.extent = {view.address, item_size};
   view.count = 1;
   for (int i = rank - 1; i >= 0; --i) {
@@ -69,9 +90,11 @@ void measure(ArrayView& view, std::size_t item_size, int rank, Axis axis) {
     if (step < 0) view.extent.begin += (count - 1) * step;
     view.extent.bytes += (count - 1) * std::abs(step);
     view.count *= count;
-    if (i < 3) view.shape[i] = count;
+    view.shape[i] = count;
+    view.strides[i] = step;
   }
   view.bytes = view.count * item_size;
+  return true;
 }
 
 // Reads an extension type's attribute without looking it up each time, which takes far longer.
@@ -104,11 +127,19 @@ class Getter {
 
 using CountAndStep = std::pair<std::int64_t, std::int64_t>;
 
-bool read_cupy(nb::handle array, int ordinal, std::size_t item_size, bool with_shape,
+// An unpickled array's dtype is a copy of the usual object.
+bool holds(nb::handle dtype, const ElementType& element) {
+  if (!element.size || dtype.is(element.dtype)) return true;
+  return dtype && dtype.type().is(element.dtype.type()) && dtype.equal(element.dtype);
+}
+
+bool read_cupy(nb::handle array, int ordinal, const ElementType& element, bool with_shape,
                ArrayView& view) {
   static Getter is_contiguous("_c_contiguous"), data_of("data"), pointer_of("ptr"),
       device_of("device_id"), size_of("size"), item_size_of("itemsize"), shape_of("shape"),
-      strides_of("strides");
+      strides_of("strides"), dtype_of("dtype");
+  if (!holds(dtype_of(array), element)) return false;
+  std::size_t item_size = element.size;
   const nb::object data = data_of(array);
   std::uint64_t device;
   if (!data || !read_count(device_of(data), device) || static_cast<int>(device) != ordinal ||
@@ -124,27 +155,43 @@ bool read_cupy(nb::handle array, int ordinal, std::size_t item_size, bool with_s
   }
   const nb::object shape = shape_of(array), strides = strides_of(array);
   if (!shape || !strides) return false;
-  measure(view, item_size, PyTuple_GET_SIZE(shape.ptr()), [&](int i) {
+  return measure(view, item_size, PyTuple_GET_SIZE(shape.ptr()), [&](int i) {
     return CountAndStep{PyLong_AsLongLong(PyTuple_GET_ITEM(shape.ptr(), i)),
                         PyLong_AsLongLong(PyTuple_GET_ITEM(strides.ptr(), i))};
   });
-  return true;
 }
 
-bool read_numpy(nb::handle array, bool any_dtype, ArrayView& view) {
-  Py_buffer buffer;
-  if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_STRIDES | (any_dtype ? PyBUF_FORMAT : 0))) {
-    PyErr_Clear();
-    return false;
+// An unpickled array is a view of `bytes` too, but one that NumPy lets write them.
+bool views_bytes(PyObject* owner, PyTypeObject* array_type) {
+  while (owner && PyObject_TypeCheck(owner, array_type)) {
+    const auto& array = *reinterpret_cast<const NumpyArray*>(owner);
+    if (array.flags & NumpyArray::kWriteable) return false;
+    owner = array.base;
   }
-  // A longer format has a byte order or fields, and "O" is for Python objects.
-  const bool plain = !any_dtype || (buffer.format[0] != 'O' && !buffer.format[1]);
-  view.address = reinterpret_cast<Address>(buffer.buf);
-  view.read_only = buffer.readonly;
-  measure(view, buffer.itemsize, buffer.ndim,
-          [&](int i) { return CountAndStep{buffer.shape[i], buffer.strides[i]}; });
-  PyBuffer_Release(&buffer);
-  return plain;
+  if (owner && PyMemoryView_Check(owner)) owner = PyMemoryView_GET_BASE(owner);
+  return owner && PyBytes_Check(owner);
+}
+
+bool read_numpy(nb::handle value, const ArrayTypes& types, const ElementType& element,
+                ArrayView& view) {
+  static PyObject* const kItemSize = intern("itemsize");
+  auto* const array_type = reinterpret_cast<PyTypeObject*>(types.host.ptr());
+  if (!value || !PyObject_TypeCheck(value.ptr(), array_type)) return false;
+  const auto& array = *reinterpret_cast<const NumpyArray*>(value.ptr());
+  if (!holds(array.dtype, element)) return false;
+  std::size_t item_size = element.size;
+  if (!item_size) {
+    const auto& dtype = *reinterpret_cast<const NumpyDtype*>(array.dtype);
+    const bool is_number = std::string_view("biufc").find(dtype.kind) != std::string_view::npos;
+    if (!is_number || dtype.byte_order == '>') return false;
+    if (!read_count(attribute(array.dtype, kItemSize), item_size)) return false;
+  }
+  view.address = reinterpret_cast<Address>(array.data);
+  view.read_only =
+      !(array.flags & NumpyArray::kWriteable) || array.flags & NumpyArray::kWarnsOnWrite;
+  view.immutable = view.read_only && views_bytes(value.ptr(), array_type);
+  return measure(view, item_size, array.rank,
+                 [&](int i) { return CountAndStep{array.shape[i], array.strides[i]}; });
 }
 
 // The caller's PyTorch stream is waited for by every launch, so the tensor needs no export.
@@ -167,8 +214,10 @@ bool read_tensor(nb::handle value, int ordinal, const ElementType& element, Arra
   if (element.size && element.dlpack != tensor.code * 256u + tensor.bits) return false;
   const std::int64_t item_size = tensor.bits / 8;
   view.address = reinterpret_cast<Address>(tensor.data) + tensor.byte_offset;
-  measure(view, item_size, tensor.rank,
-          [&](int i) { return CountAndStep{tensor.shape[i], tensor.strides[i] * item_size}; });
+  const auto axis = [&](int i) {
+    return CountAndStep{tensor.shape[i], tensor.strides[i] * item_size};
+  };
+  if (!measure(view, item_size, tensor.rank, axis)) return false;
 
   if (call_method(value, kIsNegated).ptr() != Py_False) return false;
   if (tensor.code == kDlComplex && call_method(value, kIsConjugated).ptr() != Py_False)
@@ -182,15 +231,17 @@ bool read_tensor(nb::handle value, int ordinal, const ElementType& element, Arra
 
 bool read_array(nb::handle value, const ArrayTypes& types, const ElementType& element,
                 bool with_shape, ArrayView& view) {
-  static Getter dtype_of[] = {Getter("dtype"), Getter("dtype")};  // of host and device arrays
+  static PyObject* const kValues = intern("_values");
   view.on_device = value.type().is(types.device);
   bool read;
   if (view.on_device || value.type().is(types.host)) {
-    if (element.size && !dtype_of[view.on_device](value).is(element.dtype)) return false;
     view.owner = nb::borrow(value);
-    read = view.on_device && types.ordinal >= 0
-               ? read_cupy(value, types.ordinal, element.size, with_shape, view)
-               : read_numpy(value, !element.size, view);
+    if (view.on_device && types.ordinal >= 0) {
+      read = read_cupy(value, types.ordinal, element, with_shape, view);
+    } else {
+      read =
+          read_numpy(view.on_device ? attribute(value, kValues) : view.owner, types, element, view);
+    }
   } else {
     read = read_tensor(value, types.ordinal, element, view);
   }

@@ -1,4 +1,4 @@
-// Reads the arguments that `Plan::bind` knows: CuPy and NumPy arrays, PyTorch tensors and `Arg`.
+// Reads the device's own arrays, NumPy arrays, PyTorch tensors and `Arg`.
 // Each reader declines whatever _work/binding.py might treat in any other way.
 #pragma once
 
@@ -26,10 +26,12 @@ struct ElementType {
 struct ArrayTypes {
   nb::object device;
   nb::object host;
-  int ordinal;  // of the GPU, or -1 where device arrays are host memory
+  int ordinal;  // of the GPU, or -1 where a device array wraps a NumPy array
 };
 
 struct ArrayView {
+  static constexpr int kMaxRank = 8;
+
   Address address = 0;
   Span extent;  // from its lowest byte to its highest
   std::size_t count = 0;
@@ -37,12 +39,16 @@ struct ArrayView {
   bool packed = true;  // in C order
   bool on_device = true;
   bool read_only = false;
+  bool immutable = false;  // host memory that nothing can change
   bool is_tensor = false;
-  Dimensions shape{};  // the leading axes, then zeros
-  nb::object owner;    // what keeps the memory alive
+  int rank = 0;
+  std::array<std::uint64_t, kMaxRank> shape{};  // then zeros
+  std::array<std::int64_t, kMaxRank> strides;   // in bytes, and unset beyond the rank
+  nb::object owner;                             // what keeps the memory alive
 };
 
-// A packed CuPy array's shape is read only `with_shape`. This may run Python.
+// Declines an empty array. A packed CuPy array's rank, shape and strides are read only
+// `with_shape`. This may run Python.
 bool read_array(nb::handle value, const ArrayTypes& types, const ElementType& element,
                 bool with_shape, ArrayView& view);
 

@@ -1,4 +1,4 @@
-"""The arrays of "cpu:strict" accept and refuse what CuPy's do, so each test runs on both."""
+"""The CPU device's arrays accept and refuse what CuPy's do, so each test runs on both."""
 
 import json
 import pickle
@@ -20,7 +20,6 @@ REFUSED = [
     "np.asarray(x)",
     "np.array([x, x])",
     "np.ascontiguousarray(x)",
-    "np.from_dlpack(x)",
     "memoryview(x)",
     "x + host",
     "host * x",
@@ -83,11 +82,6 @@ def anyio_backend():
     return "asyncio"
 
 
-@pytest.fixture(params=["cpu:strict", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
 def evaluate(expression, x):
     return eval(expression, {"np": np, "json": json, "pickle": pickle, "x": x, "host": ints(4)})
 
@@ -148,15 +142,9 @@ async def test_an_element_is_no_scalar_argument(gpu):
 
 @pytest.mark.slow
 async def test_the_ops_take_these_arrays():
-    async with aiogpu.Runtime("cpu:strict") as gpu:
+    async with aiogpu.Runtime("cpu") as gpu:
         a = await gpu.upload(np.eye(2, dtype="f4") * 3)
         product = await ops.gemm(gpu, a, a)
         assert await listed(gpu, product) == [[9, 0], [0, 9]]
         await ops.adam_step(gpu, product, a, np.zeros_like(a), np.zeros_like(a), step=1, lr=1.0)
         np.testing.assert_allclose(await gpu.download(product), [[8, 0], [0, 8]], atol=1e-5)
-
-
-async def test_the_plain_cpu_device_stays_lenient():
-    async with aiogpu.Runtime("cpu") as gpu:
-        x = await gpu.upload(ints(4))
-        assert (np.asarray(x) + (x + ints(4))).tolist() == [0, 3, 6, 9]

@@ -1,17 +1,13 @@
-"""The device "cpu:strict", whose arrays refuse what CuPy's refuse.
+"""The CPU device's arrays, which refuse what CuPy's refuse.
 
 NumPy converts its own subclasses without asking them, so these arrays wrap one instead.
 """
 
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-
-from aiogpu._devices.cpu.device import CpuArray, CpuDevice, CpuMemory
-from aiogpu._devices.cpu.recorder import CpuArrays, Host
-from aiogpu._devices.device import Shape
-from aiogpu._work.arrays import Array
 
 # What a CuPy array has in common with NumPy's, by what it gives.
 _HOST_ATTRIBUTES = {
@@ -27,10 +23,10 @@ _DEVICE_ATTRIBUTES = {
 }  # fmt: skip
 
 
-class StrictArray(np.lib.mixins.NDArrayOperatorsMixin):
+class CpuArray(np.lib.mixins.NDArrayOperatorsMixin):
     """An array on the CPU device that, like CuPy's, does not mix with host arrays."""
 
-    __slots__ = ("__weakref__", "_values")
+    __slots__ = ("__weakref__", "_values")  # the native reader knows `_values` too
 
     def __init__(self, values: np.ndarray[Any, Any]) -> None:
         if values.dtype.kind in "OSUMm" or values.dtype.char in "gG":
@@ -39,7 +35,8 @@ class StrictArray(np.lib.mixins.NDArrayOperatorsMixin):
 
     def get(self) -> np.ndarray[Any, Any]:
         """A host copy."""
-        return self._values.copy()
+        # By way of `tobytes`, which is refused during a capture.
+        return np.frombuffer(self._values.tobytes(), self.dtype).reshape(self.shape).copy()
 
     def set(self, host: np.ndarray[Any, Any]) -> None:
         """Copy in a host array of the same shape and dtype."""
@@ -48,6 +45,11 @@ class StrictArray(np.lib.mixins.NDArrayOperatorsMixin):
         if host.shape != self.shape:
             raise ValueError(f"set takes an array of the shape {self.shape}, not {host.shape}.")
         self._values[...] = host
+
+    @property
+    def data(self) -> SimpleNamespace:
+        """`data.ptr` is the address."""
+        return SimpleNamespace(ptr=self._values.__array_interface__["data"][0])
 
     @property
     def __cpu_array_interface__(self) -> dict[str, Any]:
@@ -60,8 +62,12 @@ class StrictArray(np.lib.mixins.NDArrayOperatorsMixin):
             "x.get() inside `run`."
         )
 
-    def __dlpack__(self, **_: object) -> object:
-        raise BufferError("A host library cannot take a device array. Download it first.")
+    def __dlpack__(self, **options: Any) -> object:
+        """For `torch.from_dlpack`, since host tensors stand in for a GPU's on this device."""
+        return self._values.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._values.__dlpack_device__()
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if method == "__call__" and any(isinstance(arg, list | tuple) for arg in args):
@@ -81,21 +87,21 @@ class StrictArray(np.lib.mixins.NDArrayOperatorsMixin):
             return lambda *args, **kwargs: _call(value, args, kwargs)
         return _wrap(value)
 
-    def __getitem__(self, key: Any) -> "StrictArray":
-        return StrictArray(self._values[_index(key)])
+    def __getitem__(self, key: Any) -> "CpuArray":
+        return CpuArray(self._values[_index(key)])
 
     def __setitem__(self, key: Any, value: Any) -> None:
         key = _index(key)
         # With an array in the index, CuPy uploads the value by itself.
         scatters = any(isinstance(part, np.ndarray | list) for part in key)
-        if not (scatters or isinstance(value, StrictArray)) and np.size(value) != 1:
+        if not (scatters or isinstance(value, CpuArray)) and np.size(value) != 1:
             raise ValueError(
                 "A host array cannot be assigned to a device array. Use `gpu.upload(host, out=x)`, "
                 "or x.set(host) inside `run`."
             )
-        self._values[key] = value._values if isinstance(value, StrictArray) else value
+        self._values[key] = value._values if isinstance(value, CpuArray) else value
 
-    def __iter__(self) -> Iterator["StrictArray"]:
+    def __iter__(self) -> Iterator["CpuArray"]:
         return map(self.__getitem__, range(len(self)))
 
     def __len__(self) -> int:
@@ -123,7 +129,7 @@ class StrictArray(np.lib.mixins.NDArrayOperatorsMixin):
         return repr(self._values)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StrictArray, (self._values.copy(),)
+        return CpuArray, (self._values.copy(),)
 
 
 def _call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -131,7 +137,7 @@ def _call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> An
     # So that `x += 1` keeps x.
     outputs = kwargs.get("out")
     for out in outputs if isinstance(outputs, tuple) else [outputs]:
-        if isinstance(out, StrictArray) and result is out._values:
+        if isinstance(out, CpuArray) and result is out._values:
             return out
     return _wrap(result)
 
@@ -141,13 +147,13 @@ def _unwrap(value: Any) -> Any:
         raise _mixed("NumPy array")
     if type(value) in (list, tuple):
         return type(value)(map(_unwrap, value))
-    return value._values if isinstance(value, StrictArray) else value
+    return value._values if isinstance(value, CpuArray) else value
 
 
 def _wrap(value: Any) -> Any:
     """Where NumPy gives a scalar, CuPy gives an array with no axes."""
     if isinstance(value, np.ndarray | np.generic):
-        return StrictArray(np.asanyarray(value))
+        return CpuArray(np.asanyarray(value))
     if isinstance(value, list | tuple):
         return getattr(value, "_make", type(value))(map(_wrap, value))
     return value
@@ -156,47 +162,9 @@ def _wrap(value: Any) -> Any:
 def _index(key: Any) -> tuple[Any, ...]:
     """The index for NumPy, with an ellipsis so that one element comes as a view."""
     parts = key if isinstance(key, tuple) else (key,)
-    parts = tuple(part._values if isinstance(part, StrictArray) else part for part in parts)
+    parts = tuple(part._values if isinstance(part, CpuArray) else part for part in parts)
     return parts if any(part is ... for part in parts) else (*parts, ...)
 
 
 def _mixed(what: str) -> TypeError:
     return TypeError(f"A device array cannot be combined with a {what}. Upload that first.")
-
-
-class _StrictMemory(CpuMemory):
-    def allocate(self, shape: Shape, dtype: np.dtype[Any]) -> Any:
-        return StrictArray(super().allocate(shape, dtype).view(np.ndarray))
-
-
-class _StrictArrays(CpuArrays):
-    def wrap(self, values: Host) -> Any:
-        return StrictArray(values)
-
-    def unwrap(self, array: Any) -> Host:
-        return np.asarray(array._values)
-
-    def unreadable(self, array: Any) -> Any:
-        return StrictArray(super().unreadable(array._values))
-
-    def is_array(self, value: object) -> bool:
-        return isinstance(value, StrictArray)
-
-
-class StrictCpuDevice(CpuDevice):
-    def __init__(self) -> None:
-        super().__init__(reversed_threads=False)
-        self.memory = _StrictMemory()
-        self.arrays = self._arrays = _StrictArrays(np.ndarray, self.memory.allocate)
-
-    def describe(self, value: object) -> Array | None:
-        if not isinstance(value, StrictArray):
-            return super().describe(value)
-        array = super().describe(value._values.view(CpuArray))
-        assert array is not None
-        array.owner = value
-        return array
-
-    def hand_over(self, value: Any) -> Any:
-        """A NumPy array that a function makes stays on the host, as it does beside a GPU."""
-        return value
