@@ -18,7 +18,8 @@ from aiogpu._errors import (
 from aiogpu._launch.graph import Copy, Graph
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._pipeline import pipeline
-from aiogpu._pool.local.pool import Pool, WorkerStatus
+from aiogpu._pool.base import WorkerStatus
+from aiogpu._pool.local.pool import Pool
 from aiogpu._program.arguments import Arg, Pointer
 from aiogpu._program.module import BoundKernel, Kernel, Module
 from aiogpu._providers.registry import as_kernel

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from aiogpu._checks import check_seconds
+from aiogpu._checks import check_count, check_seconds
 from aiogpu._errors import ArgumentError, DeviceFault
 
 
@@ -26,11 +26,11 @@ class Options:
     wait: str
 
     def __post_init__(self) -> None:
-        check_int("Runtime: max_streams", self.max_streams, 1, 128)
-        check_int("Runtime: max_pending", self.max_pending, 1, 2**31)
-        check_int("Runtime: trace", self.trace, 0, 2**31)
+        self._check_count("max_streams", 1, 128)
+        self._check_count("max_pending", 1, 2**31)
+        self._check_count("trace", 0, 2**31)
         if self.memory_limit is not None:
-            check_int("Runtime: memory_limit", self.memory_limit, 1, 2**62)
+            self._check_count("memory_limit", 1, 2**62)
         check_seconds("Runtime: watchdog", self.watchdog)
         check_seconds("Runtime: close_timeout", self.close_timeout)
         if self.wait not in ("auto", "spin"):
@@ -43,10 +43,9 @@ class Options:
                 "one, such as one that sets an event."
             )
 
-
-def check_int(where: str, value: object, least: int, most: int) -> None:
-    if type(value) is not int or not least <= value <= most:
-        raise ArgumentError(f"{where} is {value!r}. Pass an int from {least} to {most}.")
+    def _check_count(self, name: str, least: int, most: int) -> None:
+        count = check_count(f"Runtime: {name}", getattr(self, name), least, most)
+        object.__setattr__(self, name, count)
 
 
 def usable_cores() -> int:

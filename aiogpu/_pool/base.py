@@ -3,21 +3,22 @@
 import asyncio
 import concurrent.futures
 import contextvars
-import math
 import os
 import warnings
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 import anyio
 
-from aiogpu._engine.options import check_int
+from aiogpu._checks import check_count, check_seconds
 from aiogpu._errors import AiogpuError, ArgumentError, RuntimeClosed
 from aiogpu._loops import running_identity, threads
-from aiogpu._pool.handle import WorkerHandle
+from aiogpu._pool.context import read_context
+from aiogpu._pool.pickling import Pickled
 from aiogpu._pool.router import Outcome, Router
-from aiogpu._pool.supervisor import Supervisor
+from aiogpu._pool.snapshots import Snapshots
 from aiogpu._pool.transport import Transport
 from aiogpu._pool.worker import Settings
 from aiogpu._runtime.runtime import Runtime
@@ -25,7 +26,24 @@ from aiogpu._runtime.runtime import Runtime
 T = TypeVar("T")
 Setup = Callable[[Runtime], Awaitable[Any] | AbstractAsyncContextManager[Any]]
 
-_MOST = 1_000_000  # well within the 32 bits in which Ray counts calls
+_MOST_PENDING = 1_000_000  # well within the 32 bits in which Ray counts calls
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStatus:
+    """While a worker is not `ready`, `pid` and `node` are those of the process that ended."""
+
+    ready: bool
+    calls: int
+    restarts: int
+    pid: int
+    device: str
+    spares: int
+    """How many spares are ready on its device."""
+    trouble: str | None
+    """Why the latest process on its device ended, or did not start."""
+    node: str = ""
+    """Ray's id of its machine."""
 
 
 class BasePool:
@@ -35,18 +53,19 @@ class BasePool:
         setup: Setup | None,
         grace: float | None,
         max_pending: int,
-        start_timeout: float,
+        start_timeout: float | None,
         runtime_options: Mapping[str, Any] | None,
     ) -> None:
-        check_count("Pool: max_pending", max_pending, 1)
-        _check_seconds("Pool: start_timeout", start_timeout)
-        if grace is not None:
-            _check_seconds("Pool: grace", grace)
+        max_pending = check_count("Pool: max_pending", max_pending, most=_MOST_PENDING)
+        check_seconds("Pool: start_timeout", start_timeout)
+        check_seconds("Pool: grace", grace)
         if setup is not None and not callable(setup):
             raise ArgumentError(f"Pool: setup is {setup!r}. Pass an async function of the runtime.")
         self._settings = Settings(_checked_options(runtime_options), setup, grace)
         self._transport = transport
         self._router = Router(transport, max_pending, start_timeout)
+        self._snapshots = Snapshots()
+        self._has_spans = bool(self._settings.runtime_options.get("spans"))
         self._entered = False
         self._open_in: int | None = None
 
@@ -83,22 +102,26 @@ class BasePool:
             with anyio.CancelScope(shield=True):
                 await threads.wait(self._life)
 
-    async def call(self, fn: Callable[..., Awaitable[T]], /, *args: Any, retries: int = 0) -> T:
+    def call(
+        self, fn: Callable[..., Awaitable[T]], /, *args: Any, retries: int = 0
+    ) -> Coroutine[Any, Any, T]:
         """Await `fn(gpu, *args)` in the least loaded worker; with a setup, `fn(gpu, state, *args)`.
 
-        Arguments and the result are copies, and an error keeps its class. Leave the arguments
-        unchanged until the call ends. A cancel returns at once, and cancels `fn`. If the worker
-        dies or its device faults, the call is run again up to `retries` times: pass that only if
-        running it twice is safe.
+        `fn` gets copies of the arguments as they are now, and runs once the result is awaited. An
+        error keeps its class. A cancel returns at once, and cancels `fn`. If the worker dies or its
+        device faults, the call is run again up to `retries` times: pass that only if running it
+        twice is safe.
         """
+        return self._call(self._pack("call", fn, args), retries)
+
+    async def _call(self, call: Pickled | ArgumentError, retries: int) -> Any:
         if not self._is_open():
             raise RuntimeClosed(
                 "call: the pool is not open in this process. Use `async with Pool() as pool`."
             )
-        if not callable(fn):
-            raise ArgumentError(f"call: fn is {fn!r}. Pass an async function, without calling it.")
-        check_count("call: retries", retries, 0)
-        routed = self._router.call(fn, args, retries)
+        if isinstance(call, ArgumentError):
+            raise call
+        routed = self._router.call(call, check_count("call: retries", retries, 0))
         outcome: Outcome
         if asyncio._get_running_loop() is self._loop:
             outcome = await routed
@@ -109,36 +132,49 @@ class BasePool:
             finally:
                 future.cancel()
         if outcome.cancelled:
-            await threads.raise_cancelled(f"The call was cancelled in its {self._transport.noun}.")
+            await threads.raise_cancelled("The call was cancelled in its worker.")
         if outcome.error is not None:
             raise outcome.error
-        result: T = outcome.value
-        return result
+        return outcome.value
+
+    def _pack(self, operation: str, fn: object, args: tuple[Any, ...]) -> Pickled | ArgumentError:
+        """An error is kept for the `await`, so that `gather` can tell it from the other calls."""
+        if not callable(fn):
+            return ArgumentError(f"{operation}: fn is {fn!r}. Pass a function, without calling it.")
+        try:
+            call = fn, args, read_context(self._has_spans)
+            return self._snapshots.take(self._router.pack(f"{operation}: fn", call))
+        except ArgumentError as error:
+            return error
 
     @property
     def healthy(self) -> bool:
         """Whether the pool is open and at least one worker is ready. Any thread may ask."""
-        return any(worker.end is None for _, worker in self._serving())
+        return any(each.ready for each in self.workers())
 
-    def _serving(self) -> Iterator[tuple[Supervisor, WorkerHandle]]:
-        for supervisor in self._router.supervisors if self._is_open() else ():
-            for worker in tuple(supervisor.serving):
-                yield supervisor, worker
+    def workers(self) -> tuple[WorkerStatus, ...]:
+        """A snapshot of each worker, or nothing unless the pool is open. Any thread may ask."""
+        return tuple(
+            WorkerStatus(
+                ready=worker.end is None,
+                calls=len(worker.calls),
+                restarts=worker.restarts,
+                pid=worker.pid,
+                device=worker.device,
+                spares=len(supervisor.spares),
+                trouble=None if trouble is None else f"{type(trouble).__name__}: {trouble}",
+                node=worker.node,
+            )
+            for supervisor in (self._router.supervisors if self._is_open() else ())
+            for trouble in (supervisor.trouble,)
+            for worker in tuple(supervisor.serving)
+        )
 
     def _is_open(self) -> bool:
         return self._open_in == os.getpid() and not self._loop.is_closed()
 
     def _start(self, coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-
-
-def check_count(where: str, value: object, least: int) -> None:
-    check_int(where, value, least, _MOST)
-
-
-def _check_seconds(where: str, value: object) -> None:
-    if isinstance(value, bool) or not (isinstance(value, int | float) and 0 < value < math.inf):
-        raise ArgumentError(f"{where} is {value!r}. Pass seconds, above 0.")
 
 
 def _checked_options(given: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from aiogpu._loops.loop import resolve
 from aiogpu._pool.pickling import Failure, Pickled
 from aiogpu._pool.transport import GraceOver, Identity, Placement, Reply, Transport, Unfinished
 
-_numbers = itertools.count()
+_numbers = itertools.count(1)  # 0 is for messages that belong to no call
 _log = logging.getLogger("aiogpu")
 
 
@@ -20,7 +20,7 @@ class Recipe(NamedTuple):
 
     transport: Transport
     settings: Pickled
-    start_timeout: float
+    start_timeout: float | None
     grace: float | None
 
 
@@ -50,9 +50,8 @@ class WorkerHandle:
         self._process = recipe.transport.start(placement, self)
 
     def __str__(self) -> str:
-        noun = self._recipe.transport.noun
         of_node = f" of node {self.node[:8]}" if self.node else ""
-        return f"{noun} {self.pid} ({self.device}){of_node}" if self.pid else f"a new {noun}"
+        return f"worker {self.pid} ({self.device}){of_node}" if self.pid else "a new worker"
 
     async def open(self) -> None:
         transport, timeout = self._recipe.transport, self._recipe.start_timeout
@@ -69,7 +68,7 @@ class WorkerHandle:
         if self.end is not None:
             raise type(self.end)(f"Pool: {self} did not start. {self.end}")
         if not opening.done():
-            raise transport.lost(
+            raise WorkerLost(
                 f"Pool: {self} did not start within {timeout:g} s. "
                 + transport.slow_start_advice(self._placement)
             )
@@ -112,10 +111,13 @@ class WorkerHandle:
 
     def on_end(self, reason: DeviceFault | WorkerLost) -> None:
         self.outlasted_grace |= isinstance(reason, GraceOver)
+        # Only the log gets these, since they may quote one caller's data.
+        for details in getattr(reason, "__notes__", ()):
+            _log.error("%s failed:\n%s", str(self).capitalize(), details)
         if isinstance(reason, DeviceFault):
             self._retire(reason)  # its calls can still report their own outcomes
         else:
-            self._retire(self._recipe.transport.lost(f"Lost {self}: {reason}."))
+            self._retire(WorkerLost(f"Lost {self}: {reason}."))
             self.kill()
 
     def _retire(self, reason: AiogpuError) -> None:

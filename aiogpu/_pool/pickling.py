@@ -99,9 +99,9 @@ class Packer:
             for form in (error, _WithoutInit(error)):
                 with contextlib.suppress(Exception):
                     if unpack(pickled := self.pack(form)).args == error.args:
-                        return Failure(pickled, summary, text)
+                        return Failure(pickled.snapshot(), summary, text)
             with contextlib.suppress(Exception):  # arguments need not compare equal to their copies
-                return Failure(self.pack(error), summary, text)
+                return Failure(self.pack(error).snapshot(), summary, text)
         return Failure(None, summary, text)
 
 

@@ -6,7 +6,6 @@ import contextlib
 from typing import Any, NamedTuple
 
 from aiogpu._errors import AiogpuError, ArgumentError, Overloaded, RuntimeClosed, WorkerLost
-from aiogpu._pool.context import read_context
 from aiogpu._pool.handle import Recipe, WorkerHandle
 from aiogpu._pool.pickling import Failure, Pickled, unpack
 from aiogpu._pool.supervisor import Supervisor
@@ -26,7 +25,7 @@ class Outcome(NamedTuple):
 
 
 class Router:
-    def __init__(self, transport: Transport, max_pending: int, start_timeout: float) -> None:
+    def __init__(self, transport: Transport, max_pending: int, start_timeout: float | None) -> None:
         self._transport = transport
         self._max_pending, self._start_timeout = max_pending, start_timeout
         self.supervisors: list[Supervisor] = []
@@ -37,9 +36,8 @@ class Router:
 
     async def live(self, settings: Settings) -> None:
         """Open, and serve until `stop`. A failure to open is told once all is cleaned up."""
-        self._has_spans = bool(settings.runtime_options.get("spans"))
         try:
-            pickled = self._pack("Pool: setup", settings)
+            pickled = self.pack("Pool: setup", settings)
             recipe = Recipe(self._transport, pickled, self._start_timeout, settings.grace)
             async with self._transport.connect() as placements:
                 supervisors = [Supervisor(recipe, each, self._announce) for each in placements]
@@ -89,7 +87,7 @@ class Router:
         self._stopping.set()
         self._announce()
 
-    async def call(self, fn: Any, args: tuple[Any, ...], retries: int) -> Outcome:
+    async def call(self, call: Pickled, retries: int) -> Outcome:
         self._awaited += 1
         try:
             pending = self._waiting + sum(each.count_calls() for each in self.supervisors)
@@ -97,11 +95,11 @@ class Router:
                 raise Overloaded(
                     f"call: {pending} calls are pending. Try again later, or raise max_pending."
                 )
-            call = self._pack("call: fn", (fn, args, read_context(self._has_spans)))
             return await self._deliver(call, retries)
         except Exception as error:
             return Outcome(error=error)
         finally:
+            call.buffers.clear()  # or an error's traceback would keep the copies
             self._awaited -= 1
             if self._draining and not self._awaited:
                 self._announce()
@@ -151,8 +149,8 @@ class Router:
         finally:
             self._waiting -= 1
         trouble = self.supervisors[0].trouble
-        raise self._transport.lost(
-            f"call: no {self._transport.noun} was ready within {self._start_timeout:g} s. The last "
+        raise WorkerLost(
+            f"call: no worker was ready within {self._start_timeout:g} s. The last "
             f"trouble was: {trouble!r}"
         ) from trouble
 
@@ -160,13 +158,14 @@ class Router:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    def _pack(self, where: str, value: object) -> Pickled:
+    def pack(self, where: str, value: object) -> Pickled:
+        """For any thread."""
         try:
             return self._transport.packer.pack(value)
         except Exception as error:
             raise ArgumentError(
                 f"{where}, or a value that goes with it, cannot be pickled: {error}. Make such "
-                f"objects in the {self._transport.noun}, with setup."
+                "objects in the worker, with setup."
             ) from error
 
 

@@ -85,8 +85,7 @@ class Supervisor:
 
     async def _pause(self, count: int, longest: float, what: str) -> None:
         pause = min(_FIRST_PAUSE * 2 ** min(count - 1, 16), longest)
-        noun = self._recipe.transport.noun
-        _log.warning("New %ss %s. Next try in %g s: %r", noun, what, pause, self.trouble)
+        _log.warning("New workers %s. Next try in %g s: %r", what, pause, self.trouble)
         await asyncio.sleep(pause)
 
     async def _remove(self, worker: WorkerHandle) -> None:

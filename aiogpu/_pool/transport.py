@@ -63,9 +63,6 @@ class Process(Protocol):
 
 
 class Transport(Protocol):
-    noun: str
-    """What messages call a worker."""
-    lost: type[WorkerLost]
     packer: Packer
     blocks: bool
     """Whether its methods block, so that the pool needs a loop of its own."""

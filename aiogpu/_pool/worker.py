@@ -13,6 +13,7 @@ from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._loops.loop import listen
 from aiogpu._pool.context import within
 from aiogpu._pool.pickling import Failure, Packer, Pickled, unpack
+from aiogpu._pool.snapshots import check_lent_arrays
 from aiogpu._pool.transport import GraceOver, Reply, Unfinished
 from aiogpu._runtime.runtime import Runtime
 
@@ -64,7 +65,9 @@ class Worker:
         except BaseException as error:
             failure = self._packer.failure(error)
             if opened.done() and not self._leave.is_set():
-                self._end(WorkerLost(f"its setup ended with an error:\n{failure.traceback}"))
+                lost = WorkerLost("its setup ended with an error, which is in the log")
+                lost.add_note(failure.traceback)
+                self._end(lost)
             return failure
         return None
 
@@ -106,6 +109,7 @@ class Worker:
     async def _run(self, call: Pickled) -> Reply:
         reply: Reply
         try:
+            check_lent_arrays(call)
             fn, args, caller = _unpack_or_explain("the call", call)
             with within(caller):
                 result = await _awaitable("call: fn", fn(self._gpu, *self._state, *args))

@@ -7,7 +7,6 @@ if _find_spec("ray") is None:
         'aiogpu.ray needs Ray. Install it with: pip install "aiogpu[ray]"', name="ray"
     )
 
-from aiogpu.ray._actor import ActorLost
-from aiogpu.ray._pool import ActorStatus, Pool
+from aiogpu.ray._pool import Pool
 
-__all__ = ["ActorLost", "ActorStatus", "Pool"]
+__all__ = ["Pool"]

@@ -26,10 +26,6 @@ _FIRST_CANCEL_PAUSE, _LONGEST_CANCEL_PAUSE = 0.002, 0.1
 _End = DeviceFault | WorkerLost | None
 
 
-class ActorLost(WorkerLost):
-    """An actor died with the call, which may have run, or there was no actor to take it."""
-
-
 class Actor:
     def __init__(self, device: str) -> None:
         self._worker = Worker(own_device(device), PACKER, self._on_end)
@@ -97,7 +93,7 @@ class ActorProcess:
         try:
             opened: Identity | Failure = await _result(self._ask("open", settings))
         except RayError as error:
-            raise ActorLost(f"Pool: an actor died while it started: {error}") from error
+            raise WorkerLost(f"Pool: a worker died while it started: {error}") from error
         self._ask("watch").add_done_callback(lambda done: self._on_reply(None, done))
         return opened
 
@@ -111,7 +107,7 @@ class ActorProcess:
         else:
             died = isinstance(error, RayActorError | OutOfMemoryError)
             end = WorkerLost(str(error).rstrip(".")) if died else None
-            reply = ActorLost(f"No reply came from the actor: {error}.")
+            reply = WorkerLost(f"No reply came from the worker: {error}.")
         if end is not None:
             self._listener.on_end(end)
         if number is not None:

@@ -3,37 +3,25 @@
 import contextlib
 import os
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import ray
 
-from aiogpu import AiogpuError, ArgumentError, WorkerLost
-from aiogpu._pool.base import BasePool, Setup, check_count
+from aiogpu import AiogpuError, ArgumentError
+from aiogpu._checks import check_count
+from aiogpu._pool.base import BasePool, Setup
 from aiogpu._pool.transport import Listener, Placement, Process
-from aiogpu.ray._actor import PACKER, ActorLost, ActorProcess
+from aiogpu.ray._actor import PACKER, ActorProcess
 from aiogpu.ray._connection import connected, split_address
 
 _DEVICES = ("auto", "cuda", "cpu", "cpu:reversed")
-
-
-@dataclass(frozen=True, slots=True)
-class ActorStatus:
-    """While an actor is not `ready`, its node, process and device are its predecessor's."""
-
-    ready: bool
-    calls: int
-    restarts: int
-    node: str
-    pid: int
-    device: str
 
 
 class Pool(BasePool):
     """One Ray actor for each GPU, each with a runtime. Use it as `async with Pool() as pool`.
 
     It joins Ray at `address`. Without one it uses this process's connection, else `RAY_ADDRESS`,
-    else a Ray of its own on loopback. `actors` replaces the count of GPUs, or of nodes on the CPU.
+    else a Ray of its own on loopback. `workers` replaces the count of GPUs, or of nodes on the CPU.
     It has no spares, and is otherwise like `aiogpu.Pool`.
     """
 
@@ -42,33 +30,23 @@ class Pool(BasePool):
         address: str | None = None,
         *,
         device: str = "auto",
-        actors: int | None = None,
+        workers: int | None = None,
         setup: Setup | None = None,
         grace: float | None = None,
         max_pending: int = 1000,
-        start_timeout: float = 120.0,
+        start_timeout: float | None = 120.0,
         runtime_options: Mapping[str, Any] | None = None,
     ) -> None:
         if address not in (None, "auto", "local"):
             split_address(str(address))
-        if actors is not None:
-            check_count("Pool: actors", actors, 1)
-        transport = _RayTransport(address, _checked_device(device), actors, max_pending)
+        if workers is not None:
+            workers = check_count("Pool: workers", workers)
+        transport = _RayTransport(address, _checked_device(device), workers, max_pending)
         super().__init__(transport, setup, grace, max_pending, start_timeout, runtime_options)
-
-    def actors(self) -> tuple[ActorStatus, ...]:
-        """A snapshot of each actor, or nothing unless the pool is open. Any thread may ask."""
-        return tuple(
-            ActorStatus(
-                each.end is None, len(each.calls), each.restarts, each.node, each.pid, each.device
-            )
-            for _, each in self._serving()
-        )
 
 
 class _RayTransport:
-    noun, packer, blocks = "actor", PACKER, True
-    lost: type[WorkerLost] = ActorLost
+    packer, blocks = PACKER, True
 
     def __init__(self, address: str | None, device: str, count: int | None, max_calls: int) -> None:
         self._address, self._device, self._count = address, device, count
@@ -95,8 +73,8 @@ class _RayTransport:
             count = count or len(nodes)
         elif not (count or gpus):
             raise AiogpuError(
-                "Pool: Ray counts no GPU in the cluster. Check `ray status`, pass actors=N to wait "
-                'for an autoscaler, or use device="cpu".'
+                "Pool: Ray counts no GPU in the cluster. Check `ray status`, pass workers=N to "
+                'wait for an autoscaler, or use device="cpu".'
             )
         return [
             Placement(device, node=nodes[index % len(nodes)]["NodeID"])

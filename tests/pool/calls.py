@@ -24,12 +24,8 @@ extern "C" __global__ void write_to(long long address) { *(volatile int*)address
 module = aiogpu.Module(SOURCE)
 
 
-def statuses(pool):
-    return pool.workers() if isinstance(pool, aiogpu.Pool) else pool.actors()
-
-
 def is_idle(pool):
-    return all(each.ready and not each.calls for each in statuses(pool))
+    return all(each.ready and not each.calls for each in pool.workers())
 
 
 def alive(pid):

@@ -25,7 +25,7 @@ def make_pool(request):
     address = request.getfixturevalue("cluster").address
     from aiogpu.ray import Pool
 
-    return lambda workers, **more: Pool(address, device="cpu", actors=workers, **more)
+    return lambda workers, **more: Pool(address, device="cpu", workers=workers, **more)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ import pytest
 from support.polling import until
 
 import aiogpu
-from aiogpu._pool import supervisor
+from aiogpu._pool import snapshots, supervisor
 from aiogpu.testing import Latch
 from pool.calls import (
     SOURCE,
@@ -24,7 +24,6 @@ from pool.calls import (
     held,
     is_idle,
     module,
-    statuses,
     throw,
     trap,
     tripled,
@@ -79,18 +78,66 @@ async def test_arrays_of_every_layout_travel_side_by_side(pool):
 
 
 @on_asyncio
-async def test_a_result_is_what_it_was_when_fn_returned(pool):
+@pytest.mark.parametrize("raises", [False, True])
+async def test_a_result_or_an_error_is_what_it_was_when_fn_ended(pool, raises):
     async def reuse_a_buffer(gpu, state, value):
         buffer = state.setdefault("buffer", np.empty(1 << 20, "i4"))
         buffer[:] = value
+        if raises:
+            raise ValueError(buffer)
         return buffer
 
-    results = await asyncio.gather(*(pool.call(reuse_a_buffer, value) for value in range(6)))
+    calls = [pool.call(reuse_a_buffer, value) for value in range(6)]
+    outcomes = await asyncio.gather(*calls, return_exceptions=raises)
+    results = [each.args[0] if raises else each for each in outcomes]
     assert [(each.min(), each.max()) for each in results] == [(value, value) for value in range(6)]
 
 
+async def extremes(gpu, state, x):
+    return int(x.min()), int(x.max())
+
+
+@pytest.mark.parametrize("size", [16, 1 << 16, snapshots.LARGEST_SNAPSHOT])
+@on_asyncio
+async def test_a_call_sees_what_its_buffer_held_when_it_was_made(pool, size):
+    buffer, calls = np.empty(size, "u1"), []
+    read_only = np.broadcast_to(buffer, size)
+    for value in range(4):
+        buffer[:] = value
+        calls.append(pool.call(extremes, read_only if value % 2 else buffer))
+    buffer[:] = 9
+    assert await asyncio.gather(*calls) == [(value, value) for value in range(4)]
+
+
+@on_asyncio
+async def test_refilling_a_lent_array_is_an_error_for_that_call_alone(pool):
+    buffer = np.zeros(snapshots.LARGEST_SNAPSHOT + 1, "u1")
+    for part in (slice(None), slice(1 << 20, (1 << 20) + 40_000), slice(-1, None)):
+        early = pool.call(extremes, buffer, retries=1)
+        buffer[part] += 1
+        late = pool.call(extremes, buffer)
+        with pytest.raises(aiogpu.ArgumentError, match=r"was changed before.*Pass a copy"):
+            await early
+        assert await late == (buffer.min(), buffer.max())
+
+
+@on_asyncio
+async def test_copies_keep_to_their_budget_and_constants_take_none_of_it(pool, monkeypatch):
+    buffer = np.empty(1 << 20, "u1")
+    monkeypatch.setattr(snapshots, "BUDGET", 2 * buffer.nbytes)
+    for _ in range(2):  # the second round needs the first one's memory back
+        await until(lambda: not pool._snapshots._sizes)
+        calls = [pool.call(extremes, np.frombuffer(bytes(buffer.nbytes), "u1"))]
+        for value in (1, 2, 3):
+            buffer[:] = value
+            calls.append(pool.call(extremes, buffer))
+        buffer[:] = 9
+        *copied, lent = await asyncio.gather(*calls, return_exceptions=True)
+        assert (copied, type(lent)) == ([(0, 0), (1, 1), (2, 2)], aiogpu.ArgumentError)
+
+
 async def test_each_worker_keeps_its_own_state(pool):
-    first, second = statuses(pool)
+    first, second = pool.workers()
     assert (first.pid != second.pid, pool.healthy) == (True, True)
     visits = [await pool.call(visit) for _ in range(4)]
     for worker in (first, second):
@@ -106,7 +153,7 @@ async def test_calls_go_to_the_least_loaded_worker(pool, gate):
         for _ in range(5):
             group.start_soon(pool.call, held, gate)
         assert (await gate.reached(count=6)).count(busy) == 3
-        assert [worker.calls for worker in statuses(pool)] == [3, 3]
+        assert [worker.calls for worker in pool.workers()] == [3, 3]
         gate.open()
 
 
@@ -140,7 +187,7 @@ async def test_a_module_that_travels_with_calls_is_loaded_once(pool):
     ],
 )
 async def test_an_error_keeps_its_class_and_its_details(pool, kind, args):
-    before = statuses(pool)
+    before = pool.workers()
     with pytest.raises(kind) as caught:
         await pool.call(throw, kind, *args, retries=1)
     (note,) = vars(caught.value).pop("__notes__")
@@ -148,7 +195,7 @@ async def test_an_error_keeps_its_class_and_its_details(pool, kind, args):
     expected = kind(*args)
     assert type(caught.value) is kind
     assert (str(caught.value), vars(caught.value)) == (str(expected), vars(expected))
-    assert statuses(pool) == before
+    assert pool.workers() == before
 
 
 async def test_a_bad_kernel_argument_is_an_argument_error(pool):
@@ -171,7 +218,7 @@ async def test_what_cannot_travel_is_a_clear_error_and_harms_no_worker(pool):
     async def absent(gpu, state):
         return Absent()
 
-    before = statuses(pool)
+    before = pool.workers()
     for kind, message, call in [
         (aiogpu.ArgumentError, "cannot be pickled", (tripled, threading.Lock())),
         (aiogpu.ArgumentError, "cannot unpickle the call.*not_installed", (tripled, Absent())),
@@ -182,11 +229,12 @@ async def test_what_cannot_travel_is_a_clear_error_and_harms_no_worker(pool):
         (aiogpu.AiogpuError, "ValueError.*holds a lock", (locked_error,)),
         (aiogpu.AiogpuError, "SystemExit: 3", (throw, SystemExit, 3)),
     ]:
+        refused = pool.call(*call)  # which raises only when it is awaited
         with pytest.raises(kind, match=message):
-            await pool.call(*call)
+            await refused
     with pytest.raises(aiogpu.ArgumentError, match="retries is True"):
         await pool.call(visit, retries=True)
-    assert statuses(pool) == before
+    assert pool.workers() == before
 
 
 async def test_a_cancel_returns_at_once_and_drops_the_queued_kernel(pool, gate):
@@ -207,7 +255,7 @@ async def test_a_cancel_returns_at_once_and_drops_the_queued_kernel(pool, gate):
         await gate.reached()
         group.cancel_scope.cancel()
     await gate.reached("dropped")
-    assert sum(worker.calls for worker in statuses(pool)) == 1  # it is still cleaning up
+    assert sum(worker.calls for worker in pool.workers()) == 1  # it is still cleaning up
 
 
 @on_asyncio
@@ -215,9 +263,9 @@ async def test_a_cancel_at_any_moment_leaves_nothing_running(pool, gate):
     for moment in range(40):
         with anyio.move_on_after(moment * 0.0002):
             await pool.call(held, gate, np.zeros(moment % 2 << 15))  # large ones travel apart
-        await until(lambda: not any(worker.calls for worker in statuses(pool)))
+        await until(lambda: not any(worker.calls for worker in pool.workers()))
     await pool.call(visit)
-    await until(lambda: not any(worker.calls for worker in statuses(pool)))
+    await until(lambda: not any(worker.calls for worker in pool.workers()))
     assert len(gate.pids("cancelled")) == len(gate.pids("entered")) > 0
 
 
@@ -265,11 +313,11 @@ async def check_recovery(pool, gate, calls, before, victim, kind):
     assert outcomes[8:] == [3.0 * value for value in range(8, 16)]
     assert len(gate.pids()) == 20
 
-    while not all(worker.ready for worker in statuses(pool)):  # service goes on meanwhile
+    while not all(worker.ready for worker in pool.workers()):  # service goes on meanwhile
         assert (await pool.call(visit))[0] != victim
         await anyio.sleep(0.05)
     await until(lambda: not alive(victim))
-    after = statuses(pool)
+    after = pool.workers()
     for old, new in zip(before, after, strict=True):
         replaced = old.pid == victim
         assert (new.pid != old.pid, new.restarts - old.restarts) == (replaced, replaced)
@@ -279,7 +327,7 @@ async def check_recovery(pool, gate, calls, before, victim, kind):
 
 @on_asyncio
 async def test_a_worker_that_is_killed_under_load_is_replaced(pool, gate, caplog):
-    calls, before = await load(pool, gate), statuses(pool)
+    calls, before = await load(pool, gate), pool.workers()
     os.kill(victim := before[1].pid, signal.SIGKILL)
     await check_recovery(pool, gate, calls, before, victim, aiogpu.WorkerLost)
     assert re.search(rf"Replacing \w+ {victim}", caplog.text)
@@ -287,13 +335,13 @@ async def test_a_worker_that_is_killed_under_load_is_replaced(pool, gate, caplog
 
 @on_asyncio
 async def test_no_thread_can_see_a_successor_with_its_predecessors_count(pool, caplog):
-    old, seen = statuses(pool)[0], set()
+    old, seen = pool.workers()[0], set()
 
     def look(frame, event, arg):
         """Looks between any two lines of the supervisor, as another thread might."""
         if frame.f_code.co_filename != supervisor.__file__:
             return None
-        worker = statuses(pool)[0]
+        worker = pool.workers()[0]
         seen.add((worker.pid == old.pid, worker.restarts - old.restarts))
         return look
 
@@ -303,7 +351,7 @@ async def test_no_thread_can_see_a_successor_with_its_predecessors_count(pool, c
     pool._start(trace(look)).result()
     try:
         os.kill(old.pid, signal.SIGKILL)
-        await until(lambda: statuses(pool)[0].pid != old.pid)
+        await until(lambda: pool.workers()[0].pid != old.pid)
     finally:
         pool._start(trace(None)).result()
     assert seen == {(True, 0), (False, 1)}
@@ -311,7 +359,7 @@ async def test_no_thread_can_see_a_successor_with_its_predecessors_count(pool, c
 
 @on_asyncio
 async def test_a_worker_that_faults_under_load_is_replaced(pool, gate, caplog):
-    calls, before = await load(pool, gate), statuses(pool)
+    calls, before = await load(pool, gate), pool.workers()
     with pytest.raises(aiogpu.DeviceFault, match="trap"):
         await pool.call(trap, gate)
     (victim,) = gate.pids("trapped")
@@ -328,7 +376,7 @@ async def test_retries_end_and_calls_then_wait_for_a_new_worker(pool, gate, capl
     with pytest.raises(ExceptionGroup) as caught:
         await pool.call(trap_in_a_group, retries=1)
     assert caught.group_contains(aiogpu.DeviceFault)
-    assert sorted(gate.pids("trapped")) == sorted(worker.pid for worker in statuses(pool))
+    assert sorted(gate.pids("trapped")) == sorted(worker.pid for worker in pool.workers())
     assert not pool.healthy
     assert (await pool.call(visit))[0] not in gate.pids("trapped")
     assert pool.healthy

@@ -11,7 +11,7 @@ from support.polling import DEADLINE, until
 
 import aiogpu
 from aiogpu.testing import Latch
-from pool.calls import alive, endless, held, is_idle, statuses, visit, warm_up
+from pool.calls import alive, endless, held, is_idle, visit, warm_up
 
 GRACE = 1.5  # a loaded machine must be able to end a cancelled call in this time
 
@@ -79,7 +79,7 @@ async def test_a_failed_task_group_within_fn_stops_its_kernel_too(pool, caplog):
                 tasks.create_task(fail())
         return "answered"
 
-    (before,) = statuses(pool)
+    (before,) = pool.workers()
     with anyio.fail_after(DEADLINE / 4):
         assert await pool.call(survives) == "answered"
         await until(lambda: not alive(before.pid) and "outlasted grace" in caplog.text)
@@ -91,7 +91,7 @@ async def test_a_timeout_within_fn_stops_its_kernel_too(pool, caplog):
         await state["latch"].entered()
         await asyncio.wait_for(future, 0.001)
 
-    (before,) = statuses(pool)
+    (before,) = pool.workers()
     with pytest.raises(TimeoutError):
         await pool.call(gives_up)
     await until(lambda: not alive(before.pid) and "outlasted grace" in caplog.text)
@@ -119,16 +119,16 @@ async def test_work_that_ends_in_time_or_is_anothers_costs_no_worker(pool, gate)
     async def prepare(gpu, state):
         state["brief"] = await Latch(gpu).__aenter__()
 
-    before = await pool.call(prepare) or statuses(pool)
+    before = await pool.call(prepare) or pool.workers()
     bystander = asyncio.create_task(pool.call(long_kernel))
     await gate.reached("spinning")
     cancelled = [asyncio.create_task(pool.call(*call)) for call in ([brief_kernel], [held, gate])]
     await gate.reached(count=2)
     for call in cancelled:
         call.cancel()
-    await until(lambda: statuses(pool)[0].calls == 1)
+    await until(lambda: pool.workers()[0].calls == 1)
     await anyio.sleep(GRACE)  # for a deadline that should have been withdrawn
     gate.open()
     await bystander
-    assert statuses(pool) == before
+    assert pool.workers() == before
     assert (await pool.call(visit))[0] == before[0].pid

@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import os
 import signal
+import traceback
 
 import anyio
+import numpy as np
 import pytest
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
@@ -14,7 +16,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from support.polling import until
 
 import aiogpu
-from pool.calls import alive, held, statuses, visit, warm_up
+from pool.calls import alive, held, throw, visit, warm_up
 
 pytestmark = [
     pytest.mark.anyio,
@@ -28,8 +30,8 @@ pytestmark = [
     [
         ({"workers": 0}, "is 0"),
         ({"max_pending": 1.5}, "max_pending is 1.5"),
-        ({"start_timeout": None}, "start_timeout is None"),
-        ({"grace": 0}, "grace is 0"),
+        ({"start_timeout": "1"}, "start_timeout is '1'"),
+        ({"grace": -1}, "grace is -1"),
         ({"grace": True}, "grace is True"),
         ({"grace": float("nan")}, "grace is nan"),
         ({"setup": "warm"}, "setup is 'warm'"),
@@ -115,7 +117,7 @@ async def test_a_replacement_whose_setup_fails_is_tried_again(make_pool, gate, c
         return await warm_up(gpu)
 
     async with make_pool(1, setup=setup, max_pending=1) as pool:
-        os.kill(statuses(pool)[0].pid, signal.SIGKILL)
+        os.kill(pool.workers()[0].pid, signal.SIGKILL)
         await until(lambda: "weights are missing" in caplog.text)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(pool._router, "_start_timeout", 0.05)  # too short to start a worker in
@@ -127,6 +129,26 @@ async def test_a_replacement_whose_setup_fails_is_tried_again(make_pool, gate, c
         gate.open()
         assert (await waiting)[0] == gate.pids()[-1]
     await until(lambda: not any(map(alive, gate.pids())))
+
+
+async def test_an_error_that_ends_the_setup_is_logged_and_told_to_no_caller(make_pool, caplog):
+    @contextlib.asynccontextmanager
+    async def setup(gpu):
+        async with asyncio.TaskGroup() as group:
+            yield group
+
+    async def fail_in_the_background(gpu, group, text):
+        group.create_task(throw(gpu, group, ValueError, text))
+
+    async with make_pool(np.int64(1), setup=setup, start_timeout=None) as pool:
+        bystander = asyncio.create_task(pool.call(lambda gpu, group: anyio.sleep_forever()))
+        await until(lambda: pool.workers()[0].calls)
+        with contextlib.suppress(aiogpu.WorkerLost):
+            await pool.call(fail_in_the_background, "Private".upper())
+        with pytest.raises(aiogpu.WorkerLost, match="setup ended with an error") as caught:
+            await bystander
+    assert "PRIVATE" not in "".join(traceback.format_exception(caught.value))
+    assert "ValueError: PRIVATE" in caplog.text
 
 
 async def test_a_workers_operations_are_spans_under_the_callers_own(make_pool):

@@ -21,7 +21,7 @@ from pool.calls import Gate, held, tripled, visit, warm_up
 
 ray = pytest.importorskip("ray")
 
-from aiogpu.ray import ActorLost, Pool, _actor  # noqa: E402
+from aiogpu.ray import Pool, _actor  # noqa: E402
 
 pytestmark = [
     pytest.mark.anyio,
@@ -63,7 +63,7 @@ def free_port():
         ({"address": "127.0.0.1"}, "HOST:PORT"),
         ({"address": 6379}, "HOST:PORT"),
         ({"device": "cuda:1"}, "Ray chooses"),
-        ({"actors": 0}, "actors is 0"),
+        ({"workers": 0}, "workers is 0"),
     ],
 )
 async def test_bad_settings_are_refused_before_ray_is_touched(settings, message):
@@ -120,7 +120,7 @@ async def test_joining_never_uses_the_loop_and_each_node_gets_an_actor(cluster, 
     spy(ray.actor.ActorHandle, "_actor_method_call")
 
     async with Pool(cluster.address, device="cpu", setup=warm_up) as pool:
-        first, second = pool.actors()
+        first, second = pool.workers()
         assert (first.node != second.node, first.device, second.device) == (True, "cpu", "cpu")
         assert (await pool.call(visit))[0] in (first.pid, second.pid)
     assert not ray.is_initialized()
@@ -147,13 +147,13 @@ async def test_each_gpu_gets_one_actor_and_a_successor_gets_the_same_gpu(connect
         for index in range(int(node["Resources"]["GPU"]))
     }
     async with Pool() as pool:
-        assert len(pool.actors()) == len(gpus) == 3
+        assert len(pool.workers()) == len(gpus) == 3
         assert {await pool.call(where) for _ in gpus} == gpus
-        with pytest.raises(ActorLost, match="a GPU is free"):
-            await Pool(actors=1, start_timeout=0.5).__aenter__()
+        with pytest.raises(aiogpu.WorkerLost, match="a GPU is free"):
+            await Pool(workers=1, start_timeout=0.5).__aenter__()
         with pytest.raises(aiogpu.DeviceFault):
             await pool.call(trap)
-        await until(lambda: all(actor.ready for actor in pool.actors()))
+        await until(lambda: all(actor.ready for actor in pool.workers()))
         assert {await pool.call(where) for _ in gpus} == gpus
     assert ray.is_initialized()
     await until(lambda: ray.available_resources().get("GPU") == 3)
@@ -215,6 +215,6 @@ async def test_a_pool_outlives_a_node(cluster, connection, tmp_path, caplog):
         await gate.reached(count=6)
         gate.open()
         assert await asyncio.gather(*calls) == [3.0] * 4
-        await until(lambda: all(actor.ready for actor in pool.actors()))
-        assert {actor.node for actor in pool.actors()} == {cluster.head_node.node_id}
+        await until(lambda: all(actor.ready for actor in pool.workers()))
+        assert {actor.node for actor in pool.workers()} == {cluster.head_node.node_id}
         assert await pool.call(tripled, np.ones(1, "f4")) == 3

@@ -5,34 +5,18 @@ import contextlib
 import os
 import subprocess
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
+from aiogpu._checks import check_count
 from aiogpu._devices.choice import check_name
 from aiogpu._devices.cuda.discovery import gpu_present
-from aiogpu._engine.options import check_int
-from aiogpu._errors import ArgumentError, WorkerLost
+from aiogpu._errors import ArgumentError
 from aiogpu._pool.base import BasePool, Setup
 from aiogpu._pool.local.child import PACKER
 from aiogpu._pool.local.process import LocalProcess, command
 from aiogpu._pool.transport import Listener, Placement, Process
 
 _MOST_PROCESSES = 256  # more is a mistake, and would exhaust the machine
-
-
-@dataclass(frozen=True, slots=True)
-class WorkerStatus:
-    """While a worker is not `ready`, `pid` is that of the process that ended."""
-
-    ready: bool
-    calls: int
-    restarts: int
-    pid: int
-    device: str
-    spares: int
-    """How many spares are ready on its device."""
-    trouble: str | None
-    """Why the latest process on its device ended, or did not start."""
 
 
 class Pool(BasePool):
@@ -59,34 +43,18 @@ class Pool(BasePool):
         spares: int = 1,
         grace: float | None = None,
         max_pending: int = 1000,
-        start_timeout: float = 120.0,
+        start_timeout: float | None = 120.0,
         runtime_options: Mapping[str, Any] | None = None,
     ) -> None:
         if workers is not None:
-            check_int("Pool: workers", workers, 1, _MOST_PROCESSES)
-        check_int("Pool: spares", spares, 0, _MOST_PROCESSES)
+            workers = check_count("Pool: workers", workers, 1, _MOST_PROCESSES)
+        spares = check_count("Pool: spares", spares, 0, _MOST_PROCESSES)
         transport = _LocalTransport(check_name(device, "Pool: device"), workers, spares)
         super().__init__(transport, setup, grace, max_pending, start_timeout, runtime_options)
 
-    def workers(self) -> tuple[WorkerStatus, ...]:
-        """A snapshot of each worker, or nothing unless the pool is open. Any thread may ask."""
-        return tuple(
-            WorkerStatus(
-                ready=worker.end is None,
-                calls=len(worker.calls),
-                restarts=worker.restarts,
-                pid=worker.pid,
-                device=worker.device,
-                spares=len(supervisor.spares),
-                trouble=None if trouble is None else f"{type(trouble).__name__}: {trouble}",
-            )
-            for supervisor, worker in self._serving()
-            for trouble in (supervisor.trouble,)
-        )
-
 
 class _LocalTransport:
-    noun, lost, packer, blocks = "worker", WorkerLost, PACKER, False
+    packer, blocks = PACKER, False
 
     def __init__(self, device: str, workers: int | None, spares: int) -> None:
         self._device, self._workers, self._spares = device, workers, spares
