@@ -17,11 +17,12 @@ def check_count(where: str, value: object, least: int = 1, most: int | None = No
     raise ArgumentError(f"{where} is {value!r}. Pass an integer {bounds}.")
 
 
-def check_seconds(where: str, value: object) -> None:
-    """A time limit, where None means no limit."""
-    is_time = isinstance(value, int | float) and not isinstance(value, bool) and value >= 0
-    if value is not None and not is_time:
-        raise ArgumentError(f"{where} is {value!r}. Pass seconds, from 0 up, or None.")
+def check_seconds(where: str, value: object, *, optional: bool = True) -> None:
+    """A time limit. If it is optional, None means no limit."""
+    is_time = isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) >= 0
+    if not (is_time or (optional and value is None)):
+        or_none = ", or None" if optional else ""
+        raise ArgumentError(f"{where} is {value!r}. Pass seconds, from 0 up{or_none}.")
 
 
 def warn_caller(message: str) -> None:

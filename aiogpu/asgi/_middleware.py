@@ -19,6 +19,7 @@ from aiogpu import (
     WorkerLost,
     tag,
 )
+from aiogpu._checks import check_count, check_seconds
 from aiogpu.asgi._lifespan import Lifespan
 from aiogpu.asgi._request import CLIENT_LEFT, TIMED_OUT, Request
 from aiogpu.asgi._types import App, Receive, Scope, Send
@@ -45,6 +46,13 @@ def status_for(error: BaseException) -> int | None:
     if isinstance(error, TimeoutError):
         return TIMED_OUT
     return 503 if isinstance(error, Overloaded | DeviceFault | RuntimeClosed | WorkerLost) else None
+
+
+def _route_path(scope: Scope) -> str:
+    """The path as Starlette routes it: `root_path` is taken off only as whole segments."""
+    path: str = scope["path"]
+    rest = path.removeprefix(scope.get("root_path", ""))
+    return rest if rest[:1] in ("", "/") else path
 
 
 async def _call_tagged(
@@ -83,10 +91,10 @@ class GpuMiddleware:
             )
         if isinstance(modules, Module):
             raise ArgumentError("GpuMiddleware: modules is one Module. Pass a list of them.")
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
-            raise ArgumentError(f"GpuMiddleware: timeout is {timeout!r}. Pass seconds, or None.")
-        if type(retry_after) is not int or retry_after < 0:
-            raise ArgumentError(f"GpuMiddleware: retry_after is {retry_after!r}. Pass an int >= 0.")
+        check_seconds("GpuMiddleware: timeout", timeout)
+        if timeout == 0:  # which some servers take for no limit
+            raise ArgumentError("GpuMiddleware: timeout is 0. For no limit, pass None.")
+        retry_after = check_count("GpuMiddleware: retry_after", retry_after, least=0)
         if tag is not None and not callable(tag):
             raise ArgumentError(f"GpuMiddleware: tag is {tag!r}. Pass a function of the scope.")
         self._app = app if tag is None else functools.partial(_call_tagged, app, tag)
@@ -102,8 +110,7 @@ class GpuMiddleware:
         if scope["type"] != "http":
             app = self._lifespan if scope["type"] == "lifespan" else self._app
             return await app(scope, receive, send)
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
-        if path == self._health_path:
+        if _route_path(scope) == self._health_path:
             if self._gpu is not None and self._gpu.healthy:
                 return await self._respond(send, 200, "The runtime is healthy.")
             return await self._respond(send, 503, "The runtime is faulted or not open.")

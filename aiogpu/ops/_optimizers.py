@@ -1,13 +1,13 @@
 """Optimizer steps that update parameters and their moments in place."""
 
 import math
-import numbers
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from aiogpu import Arg, ArgumentError, LaunchFuture, Module, Runtime, Stream
+from aiogpu._checks import check_count
 from aiogpu.ops._checks import Operand, check_output, check_runtime, number, operands
 
 _MODULE = Module.from_file(Path(__file__).with_name("optimizers.cu"))
@@ -126,8 +126,7 @@ def _moments(
     operation: str, dtype: np.dtype[Any], step: object, betas: object, eps: object
 ) -> tuple[float, ...]:
     """The fields of the kernels' `Moments`."""
-    if isinstance(step, bool) or not isinstance(step, numbers.Integral) or int(step) < 1:
-        raise ArgumentError(f"{operation}: step is {step!r}. Count steps in integers from 1.")
+    step = check_count(f"{operation}: step", step)
     if not isinstance(betas, tuple | list) or len(betas) != 2:
         raise ArgumentError(f"{operation}: betas is {betas!r}. Pass a pair, such as (0.9, 0.999).")
     beta1 = number(operation, "betas[0]", betas[0], dtype, least=0, below=1)

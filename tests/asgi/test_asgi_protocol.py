@@ -82,7 +82,8 @@ async def test_the_runtime_is_open_for_the_lifespan_and_drains_at_its_end(app):
     service, lifespan = start(app)
     assert await Call(service, path="/health").heard("status") == 503
     assert await lifespan.heard() == "lifespan.startup.complete"
-    assert await Call(service, path="/v1/health", root_path="/v1").heard("status") == 200
+    for path, root in [("/v1/health", "/v1"), ("/health", "/"), ("/health", "/he")]:
+        assert await Call(service, path=path, root_path=root).heard("status") == 200
     async with Latch(lifespan.scope["state"]["gpu"]) as latch:
         held = latch.hold()
         lifespan.inbox.put_nowait({"type": "lifespan.shutdown"})
