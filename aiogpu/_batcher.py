@@ -2,31 +2,46 @@
 
 import asyncio
 import itertools
-import math
-import numbers
-from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Set
+from collections import OrderedDict, deque
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Set
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 import anyio
 
-from aiogpu._checks import check_count
+from aiogpu._checks import check_count, check_seconds
 from aiogpu._errors import AiogpuError, ArgumentError, Overloaded, RuntimeClosed
 from aiogpu._loops import running_loop
 from aiogpu._loops.loop import Waiter, resolve
 from aiogpu._loops.tasks import Failure, Signal
+from aiogpu._snapshots import IMMUTABLE, Snapshot, fingerprint, with_copied_arrays
 from aiogpu._stats import BatchCounters, BatcherStats
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+class _Kept(Snapshot):
+    """An item that could change while it waits."""
+
+    def __init__(self, item: object) -> None:
+        super().__init__([item])
+        self._fingerprint = self.lent and fingerprint(self.lent)
+
+    def checked_value(self) -> Any:
+        if self.lent and fingerprint(self.lent) != self._fingerprint:
+            raise ArgumentError(
+                "Batcher: an array in the item changed after the call, and was too large to copy. "
+                "Pass a new array each time, or await each call before you refill the array."
+            )
+        return self.value
+
+
 class Batcher(Generic[Item, Result]):
     """Inside `async with`, `await batcher(item)` gives that item's share of `await fn(items)`.
 
     `fn` returns one result for each item, in order. An exception among them is raised to that
-    item's caller alone. If `fn` raises or miscounts, its batch fails and later ones do not.
+    item's caller alone. If `fn` raises or miscounts, it is called again for each item alone.
 
     A batch starts once `max_size` items wait or the oldest has waited `max_wait` seconds, and
     fewer than `max_in_flight` batches are running. With `max_queued` items waiting, a further call
@@ -43,20 +58,20 @@ class Batcher(Generic[Item, Result]):
         max_size: int,
         max_wait: float,
         max_queued: int = 10_000,
-        max_in_flight: int = 2,
+        max_in_flight: int = 1,
     ) -> None:
         if not callable(fn):
             raise ArgumentError(f"Batcher: fn is {fn!r}. Pass an async function of a list.")
-        if not _is_duration(max_wait):
-            raise ArgumentError(f"Batcher: max_wait is {max_wait!r}. Pass seconds, 0 or more.")
+        check_seconds("Batcher: max_wait", max_wait, optional=False)
         self._fn = fn
         self._max_wait = float(max_wait)
         self._max_queued = check_count("Batcher: max_queued", max_queued)
         self._max_in_flight = check_count("Batcher: max_in_flight", max_in_flight)
         # A batch cannot outgrow the queue, so a full queue has nothing to wait for.
         self._max_size = min(check_count("Batcher: max_size", max_size), self._max_queued)
-        self._queue: OrderedDict[Waiter, tuple[Item, float]] = OrderedDict()
-        self._in_flight: dict[int, dict[Waiter, Item]] = {}
+        self._queue: OrderedDict[Waiter, tuple[Any, float]] = OrderedDict()
+        self._in_flight: dict[int, dict[Waiter, Any]] = {}
+        self._recent_writes: deque[int] = deque(maxlen=self._max_size * self._max_in_flight)
         self._entered = self._open = False
         self._counters = BatchCounters()
 
@@ -85,8 +100,14 @@ class Batcher(Generic[Item, Result]):
             self._abandon()
             await self._tasks.stop()
 
-    async def __call__(self, item: Item) -> Result:
-        """A cancel returns at once. It withdraws the item, unless `fn` already has it."""
+    def __call__(self, item: Item) -> Coroutine[Any, Any, Result]:
+        """`fn` gets the item as it is now, even if a task awaits the call only later.
+
+        A cancel returns at once. It withdraws the item, unless `fn` already has it.
+        """
+        return self._submit(item if type(item) in IMMUTABLE else _Kept(item))
+
+    async def _submit(self, item: Any) -> Result:
         if not self._open:
             await anyio.lowlevel.checkpoint_if_cancelled()  # if that is what closed it
             raise RuntimeClosed("Batcher: it is not open. Call it inside `async with batcher`.")
@@ -107,6 +128,9 @@ class Batcher(Generic[Item, Result]):
             raise
         if isinstance(outcome, Failure):
             raise outcome.exception()
+        if type(item) is _Kept:
+            for each in item.copies:
+                each.write_back("Batcher", self._recent_writes)
         return outcome
 
     def stats(self) -> BatcherStats:
@@ -138,8 +162,8 @@ class Batcher(Generic[Item, Result]):
         _, arrival = next(iter(self._queue.values()))
         return arrival + self._max_wait - self._tasks.time()
 
-    def _take(self) -> dict[Waiter, Item]:
-        batch: dict[Waiter, Item] = {}
+    def _take(self) -> dict[Waiter, Any]:
+        batch: dict[Waiter, Any] = {}
         now, waits = self._tasks.time(), []
         while self._queue and len(batch) < self._max_size:
             waiter, (item, arrival) = self._queue.popitem(last=False)
@@ -150,24 +174,40 @@ class Batcher(Generic[Item, Result]):
             self._counters.add([len(batch)], waits)
         return batch
 
-    async def _serve(self, batch: dict[Waiter, Item]) -> None:
-        # A caller may have been cancelled while this task was waiting for its first turn.
-        waiters = [waiter for waiter in batch if not waiter.done()]
+    async def _serve(self, batch: dict[Waiter, Any]) -> None:
         try:
-            if waiters:
-                results = await self._call([batch[waiter] for waiter in waiters])
-                for waiter, result in zip(waiters, results, strict=True):
-                    if not waiter.done():
-                        failed = isinstance(result, BaseException)
-                        waiter.set_result(Failure("Batcher", result) if failed else result)
+            if not await self._try(batch):
+                for waiter, item in batch.items():
+                    if type(item) is _Kept:
+                        for each in item.copies:
+                            each.undo_changes()
+                    await self._try({waiter: item})
         except (Exception, asyncio.CancelledError) as error:
-            _fail(waiters, error)
+            _fail(batch, error)
         except BaseException:
-            _fail(waiters, _closed())
+            _fail(batch, _closed())
             raise
         finally:
             self._in_flight.pop(id(batch), None)
             self._changed.notify()
+
+    async def _try(self, batch: dict[Waiter, Any]) -> bool:
+        """False if several items failed together. That error may quote any, so nobody gets it."""
+        # A caller may have been cancelled since the batch was taken.
+        waiting = {waiter: item for waiter, item in batch.items() if not waiter.done()}
+        try:
+            items = [i.checked_value() if type(i) is _Kept else i for i in waiting.values()]
+            results = await self._call(items) if items else []
+        except Exception as error:
+            if len(waiting) > 1:
+                return False
+            results = [error]
+        for waiter, result in zip(waiting, results, strict=True):
+            if isinstance(result, BaseException):
+                resolve(waiter, Failure("Batcher", result))
+            else:  # fn may fill the same buffer for the next batch
+                resolve(waiter, result if type(result) in IMMUTABLE else with_copied_arrays(result))
+        return True
 
     async def _call(self, items: list[Item]) -> list[Any]:
         count = len(items)  # fn may change the list
@@ -196,10 +236,6 @@ class Batcher(Generic[Item, Result]):
         _fail(itertools.chain(self._queue, *self._in_flight.values()), _closed())
         self._queue.clear()
         self._in_flight.clear()
-
-
-def _is_duration(value: object) -> bool:
-    return isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
 
 
 def _closed() -> RuntimeClosed:

@@ -7,6 +7,7 @@ import weakref
 import anyio
 import numpy as np
 import pytest
+from support.polling import until
 
 import aiogpu
 from aiogpu import Batcher
@@ -174,14 +175,13 @@ async def test_an_exception_among_the_results_fails_that_item_alone():
     ("bad", "kind", "words"),
     [
         (KeyError("boom"), KeyError, "boom"),
-        (asyncio.CancelledError(), aiogpu.DependencyError, "CancelledError"),
-        ([1], aiogpu.ArgumentError, "1 results for 2 items"),
-        ([1, 2, 3], aiogpu.ArgumentError, "more than 2 results"),
+        ([], aiogpu.ArgumentError, "0 results for 1 items"),
+        ([1, 2, 3], aiogpu.ArgumentError, "more than 1 results"),
         (None, aiogpu.ArgumentError, "NoneType"),
         ({0: 1, 1: 2}, aiogpu.ArgumentError, "dict"),
     ],
 )
-async def test_a_bad_call_fails_that_batch_alone(bad, kind, words):
+async def test_a_bad_call_fails_the_item_that_causes_it(bad, kind, words):
     async def fn(items):
         if 0 not in items:
             return items
@@ -189,11 +189,60 @@ async def test_a_bad_call_fails_that_batch_alone(bad, kind, words):
             raise bad
         return bad
 
-    async with Batcher(fn, max_size=2, max_wait=NEVER, max_in_flight=1) as batcher:
-        for outcome in await call_all(batcher, [0, 1]):
-            assert isinstance(outcome, kind)
-            assert words in str(outcome)
+    async with Batcher(fn, max_size=2, max_wait=NEVER) as batcher:
+        failed, other = await call_all(batcher, [0, 1])
+        assert (type(failed), other) == (kind, 1)
+        assert words in str(failed)
         assert await call_all(batcher, [2, 3]) == [2, 3]
+
+
+async def test_a_cancel_inside_fn_fails_that_batch_alone():
+    async def fn(items):
+        if 0 in items:
+            raise asyncio.CancelledError
+        return items
+
+    async with Batcher(fn, max_size=2, max_wait=NEVER) as batcher:
+        assert {*map(type, await call_all(batcher, [0, 1]))} == {aiogpu.DependencyError}
+        assert await call_all(batcher, [2, 3]) == [2, 3]
+
+
+async def test_no_error_leads_to_another_callers_text():
+    async def fn(items):
+        return [float(item) for item in items]
+
+    async with Batcher(fn, max_size=4, max_wait=NEVER) as batcher:
+        one, mine, yours, four = await call_all(batcher, ["1", "mine", "yours", "4"])
+    assert (one, four) == (1, 4)
+    for error, text in [(mine, "'mine'"), (yours, "'yours'")]:
+        assert str(error).endswith(text)
+        assert error.__context__ is error.__cause__ is None
+
+
+async def test_an_item_that_is_cancelled_is_not_tried_again():
+    seen = []
+
+    async def fn(items):
+        seen.append(items)
+        if len(items) > 1:
+            callers.scopes[1].cancel()
+            await until(lambda: callers.scopes[1].cancelled_caught)
+            raise KeyError
+        return items
+
+    batcher = Batcher(fn, max_size=3, max_wait=NEVER)
+    async with batcher, anyio.create_task_group() as group:
+        callers = Callers(group, batcher)
+        await callers.start(range(3))
+    assert sorted(seen[1:]) == [[0], [2]]
+
+
+async def test_one_batch_is_in_flight_by_default():
+    fn = Negate(held=True)
+    async with Batcher(fn, max_size=1, max_wait=0) as batcher, anyio.create_task_group() as group:
+        await Callers(group, batcher).start(range(3))
+        assert len(fn.batches) == 1
+        fn.gate.set()
 
 
 async def test_a_plain_function_is_refused():

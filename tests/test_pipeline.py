@@ -78,6 +78,30 @@ async def test_order(ordered, expected):
         assert [each async for each in results] == expected
 
 
+@pytest.mark.parametrize(("ordered", "expected"), [(True, [0, 1, 2]), (False, [2, 0, 1])])
+@pytest.mark.parametrize("kind", ["plain", "async"])
+async def test_the_order_in_which_items_enter_a_stage(ordered, expected, kind):
+    stage, entered = Gates(3), []
+
+    async def append(item):
+        entered.append(item)
+
+    last = entered.append if kind == "plain" else append
+    async with pipeline(range(3), stage, last, ordered=ordered):
+        await stage.open(2, 0, 1)
+    assert entered == expected
+
+
+async def test_no_item_overtakes_one_that_failed():
+    stage, entered = Gates(3), []
+    async with pipeline(range(3), stage, lambda x: 1 // (1 - x), entered.append) as results:
+        await stage.open(2, 1, 0)
+        await anext(results)
+        with pytest.raises(ZeroDivisionError):
+            await anext(results)
+    assert entered == [1]
+
+
 async def test_different_items_are_in_different_stages_at_once():
     stages = [Gates(3) for _ in range(3)]
     async with pipeline(range(3), *stages):
