@@ -1,14 +1,11 @@
 """Runs users' CuPy and PyTorch functions, on the one stream that all calls share."""
 
-import contextlib
 import contextvars
 import functools
 import inspect
 from collections.abc import Callable
 from types import CodeType, CoroutineType
 from typing import Any, Literal
-
-import numpy as np
 
 from aiogpu._devices.device import CAPTURE_POLL, Device
 from aiogpu._engine.admission import Admission
@@ -17,10 +14,10 @@ from aiogpu._engine.engine import Engine
 from aiogpu._engine.held import Held, interrupted
 from aiogpu._errors import ArgumentError
 from aiogpu._loops.asyncio_loop import LaunchFuture
-from aiogpu._program.arguments import Pointer
 from aiogpu._pump import Mode, Work, WorkKind
-from aiogpu._work.arrays import BUFFERS, External, HostMismatch
+from aiogpu._work.arrays import External
 from aiogpu._work.binding import Uses
+from aiogpu._work.call_arguments import CallArguments
 from aiogpu._work.containers import SCALARS, map_leaves
 from aiogpu._work.values import Mismatch
 
@@ -30,6 +27,7 @@ Thread = Literal["run", "capture", "loop"]
 _Invoke = Callable[[Any], Any]
 """Makes a call from what its ticket keeps."""
 
+_NO_ORIGINALS: dict[int, Any] = {}
 # The body of such a function would run later, with no stream and in no order.
 _DEFERS_ITS_BODY = inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
@@ -44,17 +42,17 @@ def run(
 ) -> LaunchFuture[Any]:
     device, label = engine.device, f"run({check_function('run', function)})"
     work = Work(label)
-    given: set[int] = set()
+    work.code = id(getattr(function, "__code__", None))
     external: External = ()
     try:
         # The collector sees into this, and needs a thread only for a last reference to memory.
-        keep: list[Any] = [function, args]
+        keep: list[Any] = [function, args, _NO_ORIGINALS]
         if kwargs or not _record_plain(device, work, args):
-            record = functools.partial(_record, uses := Uses(device), given)
-            args, kwargs = map_leaves((args, kwargs), record)
-            keep = [functools.partial(function, *args, **kwargs), (), uses.keep]
-            uses.flush(work)
-            external = uses.external
+            given = CallArguments(device, args, kwargs)
+            given.add_to(work)
+            external = given.uses.external
+            call = functools.partial(function, *given.args, **given.kwargs)
+            keep = [call, (), given.originals, given.uses.keep]
     except Mismatch as mismatch:
         raise ArgumentError(f"{label}: an argument {mismatch}") from None
     context = contextvars.copy_context()
@@ -69,8 +67,9 @@ def run(
             )
         if type(result) in SCALARS:
             return result
+        given = keep[2]
         return map_leaves(
-            result, lambda each: each if id(each) in given else device.hand_over(each)
+            result, lambda each: given[id(each)] if id(each) in given else device.hand_over(each)
         )
 
     return _submit(engine, admission, work, keep, external, invoke, thread)
@@ -153,21 +152,3 @@ def _record_plain(device: Device, work: Work, args: tuple[Any, ...]) -> bool:
         if (array := device.describe(each)) is not None:
             array.record_access(work, Mode.UPDATE)
     return True
-
-
-def _record(uses: Uses, given: set[int], argument: Any, mode: Mode | None = Mode.UPDATE) -> Any:
-    value, mode = uses.unwrap(argument, mode)
-    if value is not argument:
-        return map_leaves(value, functools.partial(_record, uses, given, mode=mode))
-    if _is_shared_memory(value):
-        with contextlib.suppress(HostMismatch):  # no other operation would take it
-            uses.add_any(value, mode)
-    given.add(id(value))
-    return value
-
-
-def _is_shared_memory(value: object) -> bool:
-    # Only looks: a property may compute, as a picture's `__array_interface__` decodes it.
-    if isinstance(value, (np.ndarray, Pointer, *BUFFERS)) or hasattr(type(value), "__dlpack__"):
-        return True
-    return inspect.getattr_static(value, "__cuda_array_interface__", None) is not None

@@ -26,6 +26,7 @@ from aiogpu._pump import (
     CapturedFunction,
     Direction,
     Mode,
+    Sharing,
     Work,
     register_captured,
     set_rows,
@@ -316,7 +317,15 @@ def _add_array(work: Work, direction: Direction, array: Array | None, shape: Cal
     if not shape.rows:
         return
     if array.nbytes and not array.on_device:
-        array.record_transfer(work, direction, 0, True)
+        array._transfer(
+            work,
+            direction,
+            0,
+            True,
+            Sharing.COPIED if direction is Direction.TO_DEVICE else Sharing.EXCLUSIVE,
+        )
     else:
         address = array.address if array.on_device else 0
-        work.transfer(direction, 0, array.nbytes, array.nbytes, [], 0, address, True)
+        work.transfer(
+            direction, 0, array.nbytes, array.nbytes, [], 0, address, True, Sharing.EXCLUSIVE
+        )

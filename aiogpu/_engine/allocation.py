@@ -35,6 +35,8 @@ def produce(
     if source is not None:
         uses.add(source, None)
         source.record_access(placeholder, Mode.READ)
+        if not source.on_device:
+            source.record_use(placeholder, writes=False)
 
     def build(arrays: list[Any]) -> tuple[Work, object]:
         work = Work(label)

@@ -74,6 +74,7 @@ class Engine:
         self.expect_launches, self.tickets = frontend.expect_launches, self._pending.tickets
         self.batch_counters = self._reports.batch_counters
         self.collect, self.reorder = frontend.collector.collect, frontend.reorder
+        self.free_snapshots = frontend.free_snapshots
         self.waiters = Waiters(self._pending, loop, options.max_pending)
         self._delivery = Delivery(
             frontend, loop, error_for=self._error_for, on_overdue=self._warn_overdue

@@ -4,8 +4,8 @@ import collections
 import copy
 
 from aiogpu._devices.device import Device
-from aiogpu._errors import DependencyError, DeviceFault, LaunchError, RuntimeClosed
-from aiogpu._pump import Cause, Ticket
+from aiogpu._errors import ArgumentError, DependencyError, DeviceFault, LaunchError, RuntimeClosed
+from aiogpu._pump import LARGEST_SNAPSHOT, SNAPSHOT_BUDGET, Cause, Ticket
 
 _MOST_NAMES = 8
 
@@ -45,6 +45,19 @@ def error_for(ticket: Ticket, device: Device, fault: str) -> BaseException:
             return DependencyError(
                 f"{name} did not run, because it was to come after {culprit}, which was "
                 "cancelled. Submit both again, or leave it out of after=."
+            )
+        case Cause.UNWRITTEN:
+            return DependencyError(
+                f"{name} did not run, because it may read a new array that nothing has written: "
+                f"{culprit} was to write it, but failed or was cancelled. Submit that again, or "
+                'fill the array. If this work only writes it, pass aiogpu.Arg(x, access="write").'
+            )
+        case Cause.HOST_ARRAY_CHANGED:
+            return ArgumentError(
+                f"{name}: a host array was changed before the work was done with it. An array is "
+                "not safe to refill if the work writes it, if it is pinned or larger than "
+                f"{LARGEST_SNAPSHOT >> 20} MiB, or if {SNAPSHOT_BUDGET >> 20} MiB of arrays are "
+                "waiting already. Await the future first, or pass x.copy()."
             )
         case Cause.CLOSED:
             return RuntimeClosed(

@@ -9,6 +9,8 @@ MAX_SKIPS: int
 BATCHES_PER_COPY: int
 CALL_STREAM: int
 STAGING_BYTES: int
+LARGEST_SNAPSHOT: int
+SNAPSHOT_BUDGET: int
 current_tag: ContextVar[Tag | None]
 
 _Triple = tuple[int, int, int]
@@ -38,6 +40,11 @@ class Batching(enum.Enum):
     PARALLEL = 2
     SPREAD = 3
 
+class Sharing(enum.Enum):
+    COPIED = 0
+    LENT = 1
+    EXCLUSIVE = 2
+
 class Direction(enum.Enum):
     TO_DEVICE = 0
     TO_HOST = 1
@@ -56,8 +63,10 @@ class Cause(enum.Enum):
     CLIENT = 2
     DEPENDENCY_FAILED = 3
     DEPENDENCY_DROPPED = 4
-    FAULT = 5
-    CLOSED = 6
+    UNWRITTEN = 5
+    HOST_ARRAY_CHANGED = 6
+    FAULT = 7
+    CLOSED = 8
 
 class Verdict(enum.Enum):
     PROCEED = 0
@@ -129,6 +138,7 @@ class Plan:
 class Work:
     kind: WorkKind
     batching: Batching
+    code: int
     def __init__(self, label: str, /) -> None: ...
     @property
     def scratch_to_allocate(self) -> int: ...
@@ -149,6 +159,7 @@ class Work:
         swap: int,
         device: int,
         pinned: bool,
+        sharing: Sharing,
         /,
     ) -> None: ...
     def reserve_scratch(self, nbytes: int, /) -> int: ...
@@ -166,6 +177,8 @@ class Work:
     def fill(self, target: int, value: int, width: int, count: int, /) -> None: ...
     def prefetch(self, address: int, nbytes: int, to_host: bool, /) -> None: ...
     def signal(self, stream: int, /) -> None: ...
+    def allocates(self, address: int, nbytes: int, /) -> Callable[[], None]:
+        """Returns what to call when the new array is freed."""
     def extend(self, other: Work, /) -> None: ...
     def drop_repeated_accesses(self) -> None: ...
     def run_side_by_side(self) -> None: ...
@@ -310,6 +323,7 @@ class Frontend:
     def pause(self) -> None: ...
     def unpause(self) -> None: ...
     def has_paused(self) -> bool: ...
+    def free_snapshots(self) -> None: ...
     def check_health(self) -> bool: ...
     def stop(self) -> None: ...
     def join(self, timeout: int, /) -> bool: ...

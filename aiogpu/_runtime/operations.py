@@ -1,6 +1,7 @@
 """The operations that a runtime and a leased stream both offer."""
 
 import abc
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, ParamSpec, TypeVar, overload
 
@@ -29,7 +30,7 @@ T = TypeVar("T")
 class Operations(abc.ABC):
     """Each method checks its arguments, queues the work and returns at once.
 
-    A host array is read or written when the work runs, so leave it alone until the future is done.
+    The work sees what a host array held at the call, unless earlier work is still to write it.
     """
 
     _engine: Engine
@@ -130,16 +131,20 @@ class Operations(abc.ABC):
         """Copy a device array into `out` or a new NumPy array, and resolve to that."""
         admission = self._admit("download", priority, after)
         source = self._array("download: device", device, True, strided=True)
-        if out is None:
-            out = np.empty(source.shape, source.dtype)
-        target = self._array("download: out", out, False, writes=True)
-        return self._copy("download", admission, source, target, out)
+        result = np.empty(source.shape, source.dtype) if out is None else out
+        target = self._array("download: out", result, False, writes=True)
+        return self._copy("download", admission, source, target, result, fresh=out is None)
 
     def empty(
         self, shape: Any, dtype: DTypeLike = "float32", *, priority: Priority = "normal"
     ) -> LaunchFuture[DeviceArray]:
         """Allocate a device array. Running out of memory is a `LaunchError`."""
-        return self._allocate("empty", shape, dtype, priority, lambda work, target: None)
+
+        def note_unwritten(work: Work, new: Array) -> None:
+            if new.nbytes:
+                weakref.finalize(new.owner, work.allocates(new.address, new.nbytes)).atexit = False
+
+        return self._allocate("empty", shape, dtype, priority, note_unwritten)
 
     def zeros(
         self, shape: Any, dtype: DTypeLike = "float32", *, priority: Priority = "normal"
@@ -247,10 +252,17 @@ class Operations(abc.ABC):
         return produce(self._engine, admission, label, source.shape, dtype, source, write)
 
     def _copy(
-        self, label: str, admission: Admission, source: Array, target: Array, result: Any
+        self,
+        label: str,
+        admission: Admission,
+        source: Array,
+        target: Array,
+        result: Any,
+        *,
+        fresh: bool = False,
     ) -> LaunchFuture[Any]:
         work = Work(label)
-        transfers.add_copy(work, label, source, target)
+        transfers.add_copy(work, label, source, target, fresh=fresh)
         keep = [source.owner, target.owner]
         external = source.external + target.external
         scratch = work.scratch_to_allocate

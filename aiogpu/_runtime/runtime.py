@@ -234,9 +234,9 @@ class Runtime(Operations, ModuleMethods):
         return await capture(self._engine, fn, examples, settings, reads, writes)
 
     async def empty_pinned(self, shape: Any, dtype: DTypeLike = "float32") -> np.ndarray[Any, Any]:
-        """A NumPy array in pinned memory, which is copied without staging.
+        """A NumPy array in pinned memory, which the device reads and writes without staging.
 
-        After a cancel it may still be written, until `settled()`.
+        So a large one is lent to an operation, and changing it before that ends is an error.
         """
         engine = self._engine
         engine.check_usable("empty_pinned")
@@ -253,6 +253,7 @@ class Runtime(Operations, ModuleMethods):
     async def trim(self) -> None:
         """Give cached memory back to the driver, which makes launches wait for running kernels."""
         self._engine.check_usable("trim")
+        self._engine.free_snapshots()
         await self._engine.allocators.call(self._engine.device.memory.trim)
 
     async def drain(self) -> None:

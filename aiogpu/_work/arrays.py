@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from aiogpu._pump import Direction, Mode, Work
+from aiogpu._pump import STAGING_BYTES, Direction, Mode, Sharing, Work
 from aiogpu._work.values import Mismatch, is_native
 
 ExternalEntry = tuple[int, bool, object]
@@ -45,6 +45,8 @@ class Array:
     """The name of a number format that NumPy lacks, for which `dtype` has only the size."""
     typed: bool = True
     """False for bare memory, which fits any pointer."""
+    immutable: bool = False
+    """Whether nothing in the process can change this host array."""
 
     def forbid_writes(self, text: str) -> None:
         self.read_only, self.read_only_text = True, text
@@ -80,8 +82,29 @@ class Array:
     def record_access(self, work: Work, mode: Mode) -> None:
         work.access(*self.extent, mode)
 
-    def record_transfer(self, work: Work, direction: Direction, device: int, pinned: bool) -> None:
-        """Copy this host array to or from packed memory at `device`."""
+    def record_transfer(
+        self, work: Work, direction: Direction, device: int, *, fresh: bool = False
+    ) -> None:
+        """Copy this host array to or from packed memory at `device`. Nobody has a `fresh` one."""
+        # A small array is quicker to stage, pinned or not.
+        direct = self.pinned and self.is_plain and self.nbytes > STAGING_BYTES
+        sharing = Sharing.LENT if direct else Sharing.COPIED
+        self._transfer(work, direction, device, direct, Sharing.EXCLUSIVE if fresh else sharing)
+
+    def record_use(
+        self, work: Work, *, writes: bool, sharing: Sharing = Sharing.COPIED, copy: int = 0
+    ) -> None:
+        """Have this host array copied or lent, for work that does not itself transfer it.
+
+        That is a placeholder, or a call, whose function may get a `copy` at that address.
+        """
+        self._transfer(work, Direction.TO_DEVICE, copy, True, sharing)
+        if writes:
+            self._transfer(work, Direction.TO_HOST, copy, True, sharing)
+
+    def _transfer(
+        self, work: Work, direction: Direction, device: int, direct: bool, sharing: Sharing
+    ) -> None:
         nbytes = run = self.nbytes
         if not nbytes:
             return
@@ -94,8 +117,9 @@ class Array:
                 elif count > 1:
                     axes.append((count, step))
         swap = 0 if self.dtype.isnative else self.dtype.itemsize // (1 + (self.dtype.kind == "c"))
-        direct = pinned and self.is_plain
-        work.transfer(direction, self.address, nbytes, run, axes, swap, device, direct)
+        if self.immutable:
+            sharing = Sharing.EXCLUSIVE
+        work.transfer(direction, self.address, nbytes, run, axes, swap, device, direct, sharing)
 
 
 class Space(Protocol):
@@ -147,6 +171,7 @@ def describe_host(value: object, *, on_device: bool = False) -> Array | None:
     address = host.__array_interface__["data"][0]
     found = Array(host, address, host.shape, strides, host.dtype, on_device, not flags.writeable)
     found.dtype_name = dtype_name
+    found.immutable = read_only_text == IMMUTABLE or (found.read_only and _is_constant(host))
     if read_only_text:
         found.forbid_writes(read_only_text)
     return found
@@ -168,6 +193,12 @@ def buffer_owner(host: np.ndarray[Any, Any]) -> object:
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
     return owner
+
+
+def _is_constant(host: np.ndarray[Any, Any]) -> bool:
+    """A file that is mapped for reading counts, since copying it could wait for a disk."""
+    owner = buffer_owner(host)
+    return isinstance(owner, bytes) or (isinstance(owner, mmap.mmap) and memoryview(owner).readonly)
 
 
 def _as_numpy(value: Any) -> tuple[np.ndarray[Any, Any] | None, str, str]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from aiogpu._errors import ArgumentError
-from aiogpu._pump import STAGING_BYTES, Direction, Work
+from aiogpu._pump import Direction, Work
 from aiogpu._work.aliasing import suspects
 from aiogpu._work.arrays import Array, gaps
 from aiogpu._work.values import Mismatch
@@ -64,9 +64,7 @@ def stage(work: Work, arguments: list[Staged]) -> None:
         widest = max(region.members, key=lambda member: member.alignment)
         padding = (whole.address - widest.array.address) % widest.alignment
         device = work.reserve_scratch(padding + whole.nbytes) + padding
-        # Small arrays travel together in one staging block, pinned or not.
-        pinned = whole.pinned and whole.nbytes > STAGING_BYTES
-        whole.record_transfer(work, Direction.TO_DEVICE, device, pinned)
+        whole.record_transfer(work, Direction.TO_DEVICE, device)
         for member in region.members:
             member.address = device + member.array.address - whole.address
             if member.address % member.alignment:
@@ -76,7 +74,7 @@ def stage(work: Work, arguments: list[Staged]) -> None:
                 )
         for part in _written_parts(region):
             address = device + part.array.address - whole.address
-            part.array.record_transfer(work, Direction.TO_HOST, address, pinned)
+            part.array.record_transfer(work, Direction.TO_HOST, address)
 
 
 def _written_parts(region: _Region) -> list[_Region]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from aiogpu._errors import ArgumentError
-from aiogpu._pump import STAGING_BYTES, Direction, Mode, Work
+from aiogpu._pump import Direction, Mode, Work
 from aiogpu._work.aliasing import suspects
 from aiogpu._work.arrays import Array, Space
 from aiogpu._work.rows import copy_rows
@@ -104,11 +104,11 @@ def add_copy(work: Work, where: str, source: Array, target: Array, *, fresh: boo
     if not source.nbytes:
         return
     if not source.on_device:
-        packed = _transfer(work, Direction.TO_DEVICE, source, target)
+        packed = _transfer(work, Direction.TO_DEVICE, source, target, fresh=False)
         if packed is not target:
             copy_rows(work, where, packed, target)
     elif not target.on_device:
-        packed = _transfer(work, Direction.TO_HOST, target, source)
+        packed = _transfer(work, Direction.TO_HOST, target, source, fresh)
         if packed is not source:
             copy_rows(work, where, source, packed)
     elif (source.address, source.strides) != (target.address, target.strides):
@@ -120,16 +120,14 @@ def add_copy(work: Work, where: str, source: Array, target: Array, *, fresh: boo
             copy_rows(work, where, source, target)
 
 
-def _transfer(work: Work, direction: Direction, host: Array, device: Array) -> Array:
+def _transfer(work: Work, direction: Direction, host: Array, device: Array, fresh: bool) -> Array:
     """Returns the device side, which for a view is a packed stand-in in scratch memory.
 
     The bus is slow with short rows, and the device is not.
     """
-    pinned = host.pinned
     if device.strides is not None:
         device = replace(device, address=work.reserve_scratch(device.nbytes), strides=None)
-        pinned = pinned and host.nbytes > STAGING_BYTES
-    host.record_transfer(work, direction, device.address, pinned)
+    host.record_transfer(work, direction, device.address, fresh=fresh)
     return device
 
 

@@ -1,6 +1,7 @@
 #include "host_view.hpp"
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 
 namespace aiogpu {
@@ -44,6 +45,22 @@ void swap_bytes(std::byte* packed, std::size_t count, std::size_t width) {
 }
 
 }  // namespace
+
+bool HostView::operator==(const HostView& other) const {
+  const auto alike = [](Axis a, Axis b) { return a.extent == b.extent && a.stride == b.stride; };
+  return data == other.data && bytes == other.bytes && run == other.run && swap == other.swap &&
+         std::equal(axes.begin(), axes.end(), other.axes.begin(), other.axes.end(), alike);
+}
+
+std::pair<std::byte*, std::size_t> HostView::extent() const {
+  std::pair found{data, run};
+  for (const auto [extent, stride] : axes) {
+    const std::ptrdiff_t reach = static_cast<std::ptrdiff_t>(extent - 1) * stride;
+    if (reach < 0) found.first += reach;
+    found.second += std::abs(reach);
+  }
+  return found;
+}
 
 void HostView::gather(std::size_t offset, std::size_t count, std::byte* packed) const {
   for_each_run(*this, offset, count, [=](std::byte* host, std::size_t at, std::size_t length) {

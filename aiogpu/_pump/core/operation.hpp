@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/issuing/resources.hpp"
+#include "core/lending/host_arguments.hpp"
 #include "work.hpp"
 
 namespace aiogpu {
@@ -35,6 +36,8 @@ enum class Cause : std::uint8_t {
   kClient,             // the client knows why
   kDependencyFailed,   //
   kDependencyDropped,  // somebody's cancel: fails explicit dependents, but no one else
+  kUnwritten,          // see unwritten_memory.hpp
+  kHostArrayChanged,   // see host_arguments.hpp
   kFault,
   kClosed,
 };
@@ -183,12 +186,14 @@ struct Operation : OperationFields {
     while (host_writers > 0) std::this_thread::yield();
   }
 
-  void write_host(const HostView& view, std::size_t offset, std::size_t count, std::byte* packed) {
+  void write_host(const Transfer& download, std::size_t offset, std::size_t count,
+                  std::byte* packed) {
     // Small, since a cancel waits for a piece and its page faults, which may read a disk.
     constexpr std::size_t kPiece = 16 * 1024;
     for (std::size_t done = 0; done < count && !cancelled; done += kPiece) {
       ++host_writers;
-      if (!cancelled) view.scatter(offset + done, std::min(kPiece, count - done), packed + done);
+      if (!cancelled)
+        write_to(download, offset + done, std::min(kPiece, count - done), packed + done);
       --host_writers;
     }
   }

@@ -58,7 +58,7 @@ struct Counters {
   void add(const Work& work, const ClientRecord& record) {
     rows[work.label].add(record.outcome);
     if (Row* row = row_of_tag(work.label, record.tag)) row->add(record.outcome);
-    if (record.outcome.state != State::kFinished) return;
+    if (record.outcome.state != State::kFinished || work.is_call()) return;
 
     const auto total = [&](const Transfer& each, std::uint64_t& usual) -> std::uint64_t& {
       return work.kind == WorkKind::kRows && each.device ? copied : usual;

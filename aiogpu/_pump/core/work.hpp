@@ -109,11 +109,29 @@ inline constexpr Address kScratch = Address{1} << 63;
 // resources.hpp.
 inline constexpr std::size_t kStagingBytes = 64 * 1024;
 
+// How a host array is kept from changing under an operation; see host_arguments.hpp.
+enum class Sharing : std::uint8_t {
+  kCopied,  // at the call, or else lent, if it is large or the budget is used up
+  kLent,
+  kExclusive,  // nothing else can change it
+};
+
+struct HostArgument;
+struct HostArguments;
+
 struct Transfer {
   HostView host;
   Address device;
   std::size_t staging_offset;
   bool pinned;  // the device can copy it without staging
+  Sharing sharing = Sharing::kCopied;
+  HostArgument* argument = nullptr;
+};
+
+// See unwritten_memory.hpp.
+struct NewArray {
+  Address begin, end;
+  std::atomic<bool> is_freed{false};
 };
 
 enum class WorkKind : std::uint8_t {
@@ -154,6 +172,9 @@ struct Work {
   std::vector<std::size_t> scratch_pointers;  // offsets in `parameters`
   std::vector<std::size_t> tokens;            // likewise
   std::size_t staged_bytes = 0;
+  HostArguments* host_arguments = nullptr;  // the client owns them
+  std::shared_ptr<NewArray> new_array;      // that it hands out unwritten
+  Address code = 0;                         // tells apart functions or graphs that share a label
 
   WorkKind kind = WorkKind::kCommands;
   Batching batching = Batching::kSliced;
@@ -237,7 +258,9 @@ struct Work {
     parameters.clear();
     scratch_pointers.clear();
     tokens.clear();
-    staged_bytes = 0;
+    staged_bytes = code = 0;
+    host_arguments = nullptr;
+    new_array.reset();
     prints = false;
     kind = WorkKind::kCommands;
     batching = Batching::kSliced;

@@ -160,7 +160,9 @@ void Collector::deliver(Ticket& ticket, bool take_callbacks) {
     ticket.keep.release();
     ticket.plan.release();
     ticket.result.release();
+    ticket.host_arguments.release();
   }
+  if (ticket.host_arguments) shared_.lender.take_back(std::move(ticket.host_arguments));
   const nb::object keep = std::move(ticket.keep);
   find_last_references(keep.ptr(), last_references_);
   ticket.plan.reset();

@@ -123,6 +123,7 @@ void define_frontend(nb::module_& module) {
              return self.pump().with_scheduler(std::mem_fn(&Scheduler::has_paused));
            })
       .def("resume", &Frontend::resume)
+      .def("free_snapshots", [](Frontend& self) { self.shared->lender.trim(); })
       .def("check_health", [](Frontend& self) { return self.pump().check_health(); })
       .def("stop", [](Frontend& self) { self.pump().stop(); })
       .def(

@@ -135,7 +135,7 @@ nb::object FastPaths::bind(const Path& path, const nb::tuple& arrays, Work& work
     const Layout& layout = path.outputs[i];
     const nb::handle array = new_array(layout.shape, layout.dtype).release();
     PyTuple_SET_ITEM(outputs.ptr(), i, array.ptr());
-    work.downloads.push_back(host_rows(array, layout.bytes));
+    work.downloads.emplace_back(host_rows(array, layout.bytes)).sharing = Sharing::kExclusive;
   }
   return outputs;
 }

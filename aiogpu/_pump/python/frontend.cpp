@@ -115,12 +115,14 @@ nb::object Frontend::post(Inbox::Entry& entry, nb::handle keep, nb::handle plan,
   entry.tag = tag.get();
   const bool held = entry.held, is_call = entry.work.kind == WorkKind::kCall;
   const auto spin_time = held ? std::nullopt : spinner.time_for(entry.work);
+  auto host_arguments = shared->lender.lend(entry.work, held);
 
   const nb::object handle = nb::inst_alloc(nb::type<Ticket>());
   Ticket& ticket = *new (nb::inst_ptr<Ticket>(handle)) Ticket;
   nb::inst_mark_ready(handle);
   ticket.tag = std::move(tag);
   ticket.shared = shared;
+  ticket.host_arguments = std::move(host_arguments);
   ticket.label = entry.work.label;
   ticket.keep = nb::borrow(keep);
   ticket.plan = nb::borrow(plan);
@@ -143,6 +145,7 @@ nb::object Frontend::post(Inbox::Entry& entry, nb::handle keep, nb::handle plan,
 
 void Frontend::amend(Ticket& ticket, Work& work) {
   if (ticket.reaped) return;
+  if (ticket.host_arguments) Lender::transfer_to(work, *ticket.host_arguments);
   pump().with_scheduler([&](Scheduler& scheduler) { scheduler.amend(ticket.ref, work); });
 }
 
@@ -159,6 +162,7 @@ void Frontend::detach() {
   fast_path = false;
   new_future_ = running_loop_ = loop_ = caller_streams_ = nb::none();
   spinner.disable();
+  shared->lender.trim();
   collector.detach();
 }
 

@@ -46,6 +46,8 @@ void define_ticket(nb::module_& module) {
       .value("CLIENT", Cause::kClient)
       .value("DEPENDENCY_FAILED", Cause::kDependencyFailed)
       .value("DEPENDENCY_DROPPED", Cause::kDependencyDropped)
+      .value("UNWRITTEN", Cause::kUnwritten)
+      .value("HOST_ARRAY_CHANGED", Cause::kHostArrayChanged)
       .value("FAULT", Cause::kFault)
       .value("CLOSED", Cause::kClosed);
 

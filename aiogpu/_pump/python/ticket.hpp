@@ -5,6 +5,7 @@
 #include <memory>
 #include <utility>
 
+#include "core/lending/lender.hpp"
 #include "core/threads/pump.hpp"
 #include "pending.hpp"
 
@@ -18,6 +19,7 @@ struct SharedState {
   std::shared_ptr<Pump> pump;
   int generation = fork_generation;
   PendingWork pending{};
+  Lender lender{};
 
   bool inherited() const { return generation != fork_generation; }
 };
@@ -37,6 +39,7 @@ struct Ticket : ClientRecord {
   nb::object error;
   nb::object on_grant;
   nb::object listeners;
+  std::unique_ptr<HostArguments> host_arguments;
 
   bool granted = false;  // as it was submitted, so no message will say so
   bool counted = false;

@@ -5,8 +5,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <set>
+
 #include "core/issuing/graph_cache.hpp"
 #include "core/issuing/pacing.hpp"
+#include "core/lending/lender.hpp"
 #include "core/ordering/hazards.hpp"
 #include "plan.hpp"
 
@@ -66,14 +69,14 @@ nb::object bind_all(Work& work, nb::handle device_key, const nb::tuple& launches
 
 void add_transfer(Work& work, Direction direction, Address data, std::size_t bytes, std::size_t run,
                   const std::vector<std::pair<std::size_t, std::ptrdiff_t>>& axes, std::size_t swap,
-                  Address device, bool pinned) {
+                  Address device, bool pinned, Sharing sharing) {
   HostView view{reinterpret_cast<std::byte*>(data), bytes, run, {}, swap};
   for (auto [extent, stride] : axes) view.axes.push_back({extent, stride});
   const std::size_t offset = device & kScratch ? device & ~kScratch
                              : pinned          ? 0
                                                : work.reserve(bytes);
   auto& transfers = direction == Direction::kToDevice ? work.uploads : work.downloads;
-  transfers.push_back({std::move(view), device, offset, pinned});
+  transfers.push_back({std::move(view), device, offset, pinned, sharing});
 }
 
 // Short, independent launches that keep coming back are fastest as a graph's branches. Any others
@@ -96,11 +99,18 @@ void extend(Work& work, const Work& other) {
 
 // A recorded graph tends to touch the same few buffers again and again.
 void drop_repeated_accesses(Work& work) {
-  const auto key = [](const Access& a) { return std::tie(a.begin, a.end, a.mode); };
+  std::set<std::tuple<Address, Address, Mode>> seen;
+  const auto repeats = [&](const Access& a) {
+    return !seen.emplace(a.begin, a.end, a.mode).second;
+  };
   auto& all = work.accesses;
-  std::sort(all.begin(), all.end(), [&](auto& a, auto& b) { return key(a) < key(b); });
-  all.erase(std::unique(all.begin(), all.end(), [&](auto& a, auto& b) { return key(a) == key(b); }),
-            all.end());
+  all.erase(std::remove_if(all.begin(), all.end(), repeats), all.end());
+}
+
+// Returns what to call when the array is freed. Any thread may.
+nb::object allocates(Work& work, Address begin, std::size_t bytes) {
+  work.new_array.reset(new NewArray{begin, begin + bytes});
+  return nb::cpp_function([array = work.new_array] { array->is_freed = true; });
 }
 
 }  // namespace
@@ -114,6 +124,13 @@ void define_work(nb::module_& module) {
       .value("OVERWRITE", Mode::kOverwrite)
       .value("ATOMIC", Mode::kAtomic)
       .value("STORE", Mode::kStore);
+
+  module.attr("LARGEST_SNAPSHOT") = kLargestSnapshot;
+  module.attr("SNAPSHOT_BUDGET") = kSnapshotBudget;
+  nb::enum_<Sharing>(module, "Sharing")
+      .value("COPIED", Sharing::kCopied)
+      .value("LENT", Sharing::kLent)
+      .value("EXCLUSIVE", Sharing::kExclusive);
 
   nb::enum_<Direction>(module, "Direction")
       .value("TO_DEVICE", Direction::kToDevice)
@@ -172,6 +189,8 @@ void define_work(nb::module_& module) {
              work.signalled = reinterpret_cast<Stream>(stream);
            })
       .def("extend", extend)
+      .def("allocates", allocates)
+      .def_rw("code", &Work::code)
       .def("drop_repeated_accesses", drop_repeated_accesses)
       .def("run_side_by_side", run_side_by_side)
       .def_prop_ro("scratch_to_allocate",

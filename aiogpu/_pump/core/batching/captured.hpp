@@ -59,6 +59,7 @@ struct Batch {
     Operation* call;
     std::size_t first_row;  // of the call
     std::size_t rows;
+    Failure failure;  // of this call alone
   };
 
   enum class Stage : std::uint8_t { kUnused, kQueued, kRunning, kUnpacking };

@@ -177,7 +177,7 @@ void Scheduler::fill_batch(Operation& operation) {
     Run& run = call->run;
     const std::size_t rows =
         std::min(call->work.rows - run.rows_taken, set.max_rows() - batch->rows);
-    batch->parts.push_back({call, run.rows_taken, rows});
+    batch->parts.push_back({call, run.rows_taken, rows, {}});
     batch->rows += rows;
     counters.used += rows * call->work.length;
     run.rows_taken += rows;
@@ -204,6 +204,7 @@ void Scheduler::start_beside(Operation& call, const Operation& batch) {
   call.run.lane_index = batch.run.lane_index;
   call.state = State::kRunning;
   call.started_at = batch.started_at;
+  if (HostArguments* arguments = call.work.host_arguments) arguments->choose_sources(call.work);
 }
 
 void Scheduler::conclude_batch(Operation& operation) {
@@ -232,7 +233,7 @@ void Scheduler::release_batch(const BatchRef& ref) {
   for (const Batch::Part& part : batch.parts) {
     Operation& call = *part.call;
     Run& run = call.run;
-    if (!run.failure) run.failure = batch.failure;
+    if (!run.failure) run.failure = batch.failure ? batch.failure : part.failure;
     run.untracked |= batch.untracked;
     if (batch.device_time >= 0) {
       run.device_time = std::max<Nanoseconds>(run.device_time, 0) + batch.device_time;

@@ -82,7 +82,7 @@ std::size_t output_offset(const Batch& batch, std::size_t index) {
 }
 
 Transfer pinned_transfer(std::byte* host, Address device, std::size_t bytes) {
-  return {{host, bytes, bytes, {}, 0}, device, 0, true};
+  return {HostView::packed(host, bytes), device, 0, true, Sharing::kExclusive};
 }
 
 void describe_inputs(const Batch& batch, Work& work) {
@@ -161,7 +161,7 @@ std::size_t output_bytes(const Batch& batch) {
 
 void pack_inputs(const Batch& batch, ByteRange range) {
   const Batch::Part& last = batch.parts.back();
-  const Batch::Part last_row{last.call, last.first_row + last.rows - 1, 1};
+  const Batch::Part last_row{last.call, last.first_row + last.rows - 1, 1, {}};
   for (std::size_t i = 0; i < batch.graph->inputs.size(); ++i) {
     const RowLayout layout = batch.set->inputs[i];
     const std::size_t offset = input_offset(batch, i);
@@ -179,7 +179,7 @@ void unpack_outputs(const Batch& batch, ByteRange range) {
     const auto unpack = [&](Operation& call, const Span& span) {
       if (!span.on_host()) return;
       for_each_run(span, range, [&](std::size_t to, std::size_t from, std::size_t count) {
-        call.write_host(span.array.host, to, count, batch.pinned + from);
+        call.write_host(span.array, to, count, batch.pinned + from);
       });
     };
     const RowLayout layout = batch.set->outputs[i];

@@ -33,6 +33,50 @@ bool needs_copier(const Work& work, const std::vector<Transfer>& transfers) {
          std::any_of(transfers.begin(), transfers.end(), [](auto& each) { return !each.pinned; });
 }
 
+// The device itself reads or writes the caller's memory, whenever it gets there.
+bool uses_callers_memory(const std::vector<Transfer>& transfers) {
+  return std::any_of(transfers.begin(), transfers.end(),
+                     [](auto& each) { return each.pinned && each.sharing != Sharing::kExclusive; });
+}
+
+// Ends the operation if the caller has changed an array that it was to read.
+bool refuse_changed_sources(Operation& operation) {
+  const HostArguments* arguments = operation.work.host_arguments;
+  if (!arguments || arguments->sources_are_intact()) return false;
+  operation.run.failure = {Cause::kHostArrayChanged};
+  operation.run.step = Step::kEnd;
+  return true;
+}
+
+// A call's function gets copies of its host arrays, and each transfer has the address of one. It
+// gets those without an address as they are.
+bool copy_for_call(Operation& call) {
+  for (const Transfer& each : call.work.uploads) {
+    if (each.device)
+      each.host.gather(0, each.host.bytes, reinterpret_cast<std::byte*>(each.device));
+  }
+  if (refuse_changed_sources(call)) return false;
+  for (const Transfer& each : call.work.downloads) {
+    if (!each.device) each.argument->has_new_values = true;
+  }
+  return true;
+}
+
+void copy_back_from_call(Operation& call) {
+  call.work.host_arguments->check_targets();
+  for (const Transfer& each : call.work.downloads) {
+    if (each.device)
+      call.write_host(each, 0, each.host.bytes, reinterpret_cast<std::byte*>(each.device));
+  }
+  const auto is_lent = [](const Transfer& each) {
+    return !each.device && each.argument && !each.argument->is_written;
+  };
+  for (const Transfer& each : call.work.uploads) {
+    if (!call.run.failure && is_lent(each) && !each.argument->is_intact())
+      call.run.failure = {Cause::kHostArrayChanged};
+  }
+}
+
 }  // namespace
 
 Issued Issuer::advance(Operation& operation, Status& fatal) {
@@ -82,6 +126,10 @@ Status Issuer::take_steps(Operation& operation, Issued& outcome) {
   if (run.step == Step::kStart) {
     if (Status status = begin(operation)) return status;
     run.step = Step::kGranted;
+    if (work.host_arguments) {
+      work.host_arguments->choose_sources(operation.work);
+      if (work.is_call() && !copy_for_call(operation)) return kOk;
+    }
     if (work.needs_grant()) {
       outcome = Issued::kGranted;
       return kOk;
@@ -121,14 +169,15 @@ Status Issuer::take_steps(Operation& operation, Issued& outcome) {
   // The copier's few threads must never wait behind a kernel, so the stream drains first.
   if (run.step == Step::kUploads) {
     const bool chunked = needs_copier(work, work.uploads);
-    if (chunked && !run.drained) return kOk;
+    if ((chunked && !run.drained) || refuse_changed_sources(operation)) return kOk;
     run.step = Step::kCommands;
     if (Status status = transfer(operation, Direction::kToDevice)) return status;
-    if (chunked) {
-      outcome = Issued::kCopying;
-      return kOk;
-    }
+    if (chunked) outcome = Issued::kCopying;
+    // A lent array is checked again once it has been read.
+    if (chunked || uses_callers_memory(work.uploads)) return kOk;
   }
+  if (run.step == Step::kCommands && run.cursor == 0 && refuse_changed_sources(operation))
+    return kOk;
   if (run.step == Step::kCommands) {
     if (Status status = issue_slice(operation)) return status;
     if (run.cursor < work.commands.size()) return kOk;
@@ -138,7 +187,10 @@ Status Issuer::take_steps(Operation& operation, Issued& outcome) {
   }
   if (run.step == Step::kDownloads && !operation.cancelled) {
     const bool chunked = needs_copier(work, work.downloads);
-    if (chunked && !run.drained) return kOk;
+    // On the stream, a copy into the caller's memory would be past cancelling.
+    const bool leaves_staging = chunked || uses_callers_memory(work.downloads);
+    if (leaves_staging && !run.drained) return kOk;
+    if (leaves_staging && work.host_arguments) work.host_arguments->check_targets();
     if (Status status = transfer(operation, Direction::kToHost)) return status;
     if (chunked) outcome = Issued::kCopying;
   }
@@ -168,6 +220,7 @@ Status Issuer::begin(Operation& operation) {
 Status Issuer::end_call(Operation& call) {
   Run& run = call.run;
   run.step = Step::kEnd;
+  if (call.work.host_arguments) copy_back_from_call(call);
   const Status status = device_.end_capture(run.stream);
   // Some libraries launch on the default stream, whatever is current.
   const Status followed = call.leased_lane ? device_.follow_default_stream(run.stream) : kOk;
@@ -212,6 +265,10 @@ Status Issuer::transfer(Operation& operation, Direction direction) {
   for (const Transfer& each : up ? work.uploads : work.downloads) {
     const std::size_t bytes = each.host.bytes;
     if (each.pinned) {
+      if (!up && each.argument) {
+        each.argument->has_new_values = true;
+        if (each.argument->was_changed) continue;
+      }
       if (Status status = copy(each.host.data, run.resolve(each.device), bytes)) return status;
     } else if (work.fits_staging()) {
       std::byte* staged = run.staging.host + each.staging_offset;
@@ -302,17 +359,32 @@ void Issuer::finish_step(Operation& operation) {
   for (CachedGraph* entry : operation.graphs) graphs_->release(*entry);
   operation.graphs.clear();
   if (operation.work.prints && run.event) device_.flush_output(run.event);
-  if (run.step != Step::kEnd || run.failure || run.cut_short) return;
-  if (run.start_event) run.device_time = device_.elapsed(run.start_event, run.event);
-  if (const Batch* batch = operation.work.batch.batch) {
-    const auto& downloads = operation.work.downloads;
-    if (!downloads.empty() && !is_slow_to_copy(downloads)) unpack_outputs(*batch);
+  if (run.step != Step::kEnd) return;
+  const bool ran = !run.failure && !run.cut_short;
+  if (ran && run.start_event) run.device_time = device_.elapsed(run.start_event, run.event);
+  if (ran) write_results(operation);
+  HostArguments* arguments = operation.work.host_arguments;
+  if (arguments && !arguments->finish_writing() && ran && !operation.cancelled) {
+    run.failure = {Cause::kHostArrayChanged};
+  }
+}
+
+void Issuer::write_results(Operation& operation) {
+  const Work& work = operation.work;
+  if (Batch* batch = work.batch.batch) {
+    for (Batch::Part& part : batch->parts) {
+      const HostArguments* arguments = part.call->work.host_arguments;
+      if (arguments && !arguments->sources_are_intact()) part.failure = {Cause::kHostArrayChanged};
+    }
+    if (!work.downloads.empty() && !is_slow_to_copy(work.downloads)) unpack_outputs(*batch);
     return;
   }
-  if (!operation.work.fits_staging()) return;
-  for (const Transfer& each : operation.work.downloads) {
-    if (each.pinned) continue;
-    operation.write_host(each.host, 0, each.host.bytes, run.staging.host + each.staging_offset);
+  if (work.is_call() || work.downloads.empty() || !work.fits_staging() || operation.cancelled)
+    return;
+  if (work.host_arguments) work.host_arguments->check_targets();
+  std::byte* const staged = operation.run.staging.host;
+  for (const Transfer& each : work.downloads) {
+    if (!each.pinned) operation.write_host(each, 0, each.host.bytes, staged + each.staging_offset);
   }
 }
 

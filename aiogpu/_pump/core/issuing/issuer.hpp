@@ -29,6 +29,7 @@ class Issuer {
   Status take_steps(Operation& operation, Issued& outcome);
   Status begin(Operation& operation);
   Status end_call(Operation& call);
+  void write_results(Operation& operation);
   Status bind_memory(Operation& operation);
   Status transfer(Operation& operation, Direction direction);
   Status issue_slice(Operation& operation);

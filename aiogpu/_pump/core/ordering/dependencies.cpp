@@ -74,6 +74,7 @@ Ref Dependencies::join(const std::vector<Ref>& operations) {
 void Dependencies::open(Operation& operation) {
   operation.open = true;
   spoiled_.succeeded(operation);
+  unwritten_.succeeded(operation);
   for (const Edge& edge : operation.successors) {
     Operation* after = edge.to.get();
     if (after && --after->unissued == 0) review(*after);
@@ -91,6 +92,12 @@ void Dependencies::settle(Operation& operation, State state) {
     operation.settled_at = now();
     if (operation.sound() && !operation.open) spoiled_.succeeded(operation);
     spoiled_.settled(operation);
+    // Only a cancel token stops a kernel halfway.
+    if (state != State::kFinished || (operation.incomplete && !operation.work.tokens.empty())) {
+      unwritten_.lost(operation);
+    } else if (!operation.open) {
+      unwritten_.succeeded(operation);
+    }
   }
   if (!operation.sound()) {
     for (const Edge& edge : operation.successors) {
@@ -124,6 +131,11 @@ void Dependencies::report_to_group(const Operation& member, Operation& group) {
   if (--group.members_left == 0) review(group);
 }
 
+Failure Dependencies::check_inputs(const Operation& operation) {
+  const Failure spoiled = spoiled_.check(operation);
+  return spoiled ? spoiled : unwritten_.check(operation);
+}
+
 void Dependencies::examine(Operation& operation) {
   if (operation.settled()) {
     if (operation.ordered && operation.waiting == 0 && !operation.retired) retire(operation);
@@ -142,7 +154,7 @@ void Dependencies::examine(Operation& operation) {
                    : operation.waiting > 0 || operation.members_left > 0 || operation.spreading()) {
     return;
   }
-  if (const Failure failure = operation.lane ? Failure{} : spoiled_.check(operation)) {
+  if (const Failure failure = operation.lane ? Failure{} : check_inputs(operation)) {
     fail(operation, failure);
   } else if (needs_stream) {
     runnable.push_back(operation.ref());

@@ -13,6 +13,7 @@
 #include "hazards.hpp"
 #include "operation_list.hpp"
 #include "spoiled_memory.hpp"
+#include "unwritten_memory.hpp"
 
 namespace aiogpu {
 
@@ -84,6 +85,7 @@ class Dependencies {
   Ref join(const std::vector<Ref>& operations);
   void pass_on_failure(const Operation& before, Operation& after);
   void report_to_group(const Operation& member, Operation& group);
+  Failure check_inputs(const Operation& operation);
   void examine(Operation& operation);
   void retire(Operation& operation);
   void recycle(Operation& operation);
@@ -97,6 +99,7 @@ class Dependencies {
 
   OperationList operations_;
   SpoiledMemory spoiled_;
+  UnwrittenMemory unwritten_;
   const Hazards::Join join_ = [this](const std::vector<Ref>& each) { return join(each); };
   Pass submitted_{Hazards(join_)};
   Pass rebuilt_{Hazards(join_)};

@@ -28,6 +28,12 @@ class RangeMap : public std::map<Address, Value> {
     return upper;
   }
 
+  // Returns the first range after them.
+  Iterator erase_between(Address begin, Address end) {
+    const Iterator first = split_at(begin);
+    return this->erase(first, split_at(end));
+  }
+
   // Erases the dead among the next few ranges, going round the map. Doing so at every insertion
   // keeps the map in proportion to what is alive, and never takes long.
   template <class Dead>

@@ -3,12 +3,6 @@
 namespace aiogpu {
 namespace {
 
-template <class Ranges>
-auto erase_range(Ranges& ranges, const Access& access) {
-  const auto first = ranges.split_at(access.begin);
-  return ranges.erase(first, ranges.split_at(access.end));
-}
-
 // A graph's replay, for one, fills its inputs before it reads them.
 bool overwrites_first(const Work& work, const Access& read, Address begin, Address end) {
   return std::any_of(work.accesses.data(), &read, [=](const Access& each) {
@@ -48,8 +42,8 @@ void SpoiledMemory::succeeded(const Operation& operation) {
   if (!concerns(operation)) return;
   for (const Access& access : operation.work.accesses) {
     if (access.mode != Mode::kOverwrite) continue;
-    erase_range(by_writes_, access);
-    erase_range(by_atomics_, access);
+    by_writes_.erase_between(access.begin, access.end);
+    by_atomics_.erase_between(access.begin, access.end);
   }
 }
 
@@ -72,7 +66,7 @@ void SpoiledMemory::retired(const Operation& operation) {
     if (access.mode == Mode::kRead) continue;
     RangeMap<Range>& ranges = access.mode == Mode::kAtomic ? by_atomics_ : by_writes_;
     ranges.sweep([this](const Range& range) { return !has_readers(*range.output); });
-    ranges.emplace_hint(erase_range(ranges, access), access.begin,
+    ranges.emplace_hint(ranges.erase_between(access.begin, access.end), access.begin,
                         Range{access.end, operation.spoiled_output});
   }
 }

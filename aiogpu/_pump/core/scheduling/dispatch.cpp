@@ -216,8 +216,9 @@ void Scheduler::issued(Operation& operation, Issued outcome) {
       --lane.holds;
       const bool sound = !operation.run.failure && !operation.run.cut_short;
       // Nothing but calls may be queued on their stream.
-      if (sound && !operation.work.interruptible() && !lane.for_calls)
-        dependencies_.open(operation);
+      const bool host_has_part = operation.work.interruptible() ||
+                                 (operation.work.is_call() && operation.work.host_arguments);
+      if (sound && !host_has_part && !lane.for_calls) dependencies_.open(operation);
     }
   }
   absorb();

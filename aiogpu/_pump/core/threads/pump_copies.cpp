@@ -31,7 +31,7 @@ Status move_chunk(Operation& operation, const Transfer& transfer, Direction dire
   if (up) transfer.host.gather(offset, bytes, tools.chunk);
   Status status = device.copy(run.stream, up ? far : near, up ? near : far, bytes, direction);
   if (status == kOk) status = wait_for(run.stream, tools.event, device);
-  if (status == kOk && !up) operation.write_host(transfer.host, offset, bytes, tools.chunk);
+  if (status == kOk && !up) operation.write_host(transfer, offset, bytes, tools.chunk);
   return status;
 }
 
