@@ -16,9 +16,10 @@ from aiogpu._devices.device import Device
 from aiogpu._engine import debugging, outcomes
 from aiogpu._engine.admission import Admission, Lease, OwnStream, Priority
 from aiogpu._engine.call_queue import CallQueue
+from aiogpu._engine.cores import usable_cores
 from aiogpu._engine.delivery import Delivery
 from aiogpu._engine.held import Held
-from aiogpu._engine.options import Options, usable_cores
+from aiogpu._engine.options import Options
 from aiogpu._engine.waiters import Waiters
 from aiogpu._engine.workers import GilYield, Workers
 from aiogpu._errors import ArgumentError, DeviceFault, Overloaded, RuntimeClosed

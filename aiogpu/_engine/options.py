@@ -1,11 +1,8 @@
 """A runtime's settings, checked."""
 
 import inspect
-import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from aiogpu._checks import check_count, check_seconds
 from aiogpu._errors import ArgumentError, DeviceFault
@@ -46,13 +43,3 @@ class Options:
     def _check_count(self, name: str, least: int, most: int) -> None:
         count = check_count(f"Runtime: {name}", getattr(self, name), least, most)
         object.__setattr__(self, name, count)
-
-
-def usable_cores() -> int:
-    """How many threads can spin without taking time from each other."""
-    cores = len(os.sched_getaffinity(0))
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):
-        return cores

@@ -13,7 +13,7 @@ from support.polling import until
 
 import aiogpu
 from aiogpu._devices.cpu.device import CpuDevice
-from aiogpu._engine.options import usable_cores
+from aiogpu._engine.cores import usable_cores
 
 module = aiogpu.Module('extern "C" __global__ void count(int* total) { ++*total; }')
 ENOUGH = 200_000
