@@ -6,6 +6,13 @@ BIN := $(VENV)/bin
 DRIVER_MAJOR := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
 CUDA ?= $(if $(DRIVER_MAJOR),$(if $(filter 11 12,$(DRIVER_MAJOR)),cu12,cu13))
 
+# `make test-cupy` installs CuPy without a GPU, and aiogpu then uses the CPU only if told to.
+ifeq ($(CUDA),)
+ifneq ($(wildcard $(VENV)/.installed-*-cu*),)
+export AIOGPU_DEVICE ?= cpu
+endif
+endif
+
 comma := ,
 NATIVE := $(shell find aiogpu/_pump -name '*.[ch]pp')
 FORMATTED := $(shell find aiogpu tests/pump/native -name '*.[ch]pp' -o -name '*.h' -o -name '*.cuh')

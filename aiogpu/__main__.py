@@ -113,7 +113,7 @@ def _survey_compiler(report: Report) -> None:
 
 
 def _survey_gpus(report: Report) -> None:
-    if not discovery.gpu_present():
+    if not discovery.auto_means_gpu():
         raise AiogpuError("No NVIDIA GPU is visible, so kernels run on the CPU device.")
     count = discovery.start_driver()
     report["driver"] = "CUDA {}.{}".format(*driver.version())

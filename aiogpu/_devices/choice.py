@@ -7,7 +7,7 @@ import re
 from aiogpu._checks import warn_caller
 from aiogpu._devices.cpu.device import CpuDevice
 from aiogpu._devices.cuda.device import cuda_device
-from aiogpu._devices.cuda.discovery import gpu_present
+from aiogpu._devices.cuda.discovery import auto_means_gpu
 from aiogpu._devices.device import Device
 from aiogpu._errors import ArgumentError
 
@@ -26,7 +26,7 @@ def choose_device(name: str) -> Device:
     if name == "auto":
         name = check_name(os.environ.get("AIOGPU_DEVICE", "").strip() or "auto", "AIOGPU_DEVICE")
     if name == "auto":
-        name = "cuda" if gpu_present() else _fall_back()
+        name = "cuda" if auto_means_gpu() else _fall_back()
     if name.startswith("cpu"):
         return CpuDevice(reversed_threads=name == "cpu:reversed")
     return cuda_device(int(name.partition(":")[2] or 0))

@@ -1,6 +1,7 @@
 """`Pool`: one Ray actor for each GPU of a cluster."""
 
 import contextlib
+import importlib.util
 import os
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
@@ -63,7 +64,8 @@ class _RayTransport:
         device, count = self._device, self._count
         nodes = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
         gpus = sum(int(node["Resources"].get("GPU", 0)) for node in nodes)
-        if device == "auto" and not gpus:
+        # Whoever installed CuPy expects a GPU.
+        if device == "auto" and not gpus and importlib.util.find_spec("cupy") is None:
             device = "cpu"
             self.warning = (
                 "Ray counts no GPU, so the pool runs kernels on the CPU, which is for developing "
@@ -74,7 +76,7 @@ class _RayTransport:
         elif not (count or gpus):
             raise AiogpuError(
                 "Pool: Ray counts no GPU in the cluster. Check `ray status`, pass workers=N to "
-                'wait for an autoscaler, or use device="cpu".'
+                'wait for an autoscaler, or use device="cpu" or AIOGPU_DEVICE=cpu.'
             )
         return [
             Placement(device, node=nodes[index % len(nodes)]["NodeID"])

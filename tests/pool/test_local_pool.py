@@ -253,6 +253,10 @@ async def test_workers_are_spread_over_the_gpus_and_each_sees_its_own(monkeypatc
 @on_asyncio
 async def test_without_a_gpu_it_warns_or_says_what_is_missing(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setitem(sys.modules, "cupy", np)  # as if it were installed
+    with pytest.raises(aiogpu.AiogpuError, match="AIOGPU_DEVICE=cpu"):
+        await aiogpu.Pool(spares=0).__aenter__()
+    monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.warns(RuntimeWarning, match="No NVIDIA GPU"):
         async with aiogpu.Pool(spares=0) as pool:
             assert [each.device for each in pool.workers()] == ["cpu"]

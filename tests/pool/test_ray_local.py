@@ -18,6 +18,9 @@ import asyncio, json, os, signal, warnings
 import numpy as np, ray, aiogpu, aiogpu.ray
 import psutil  # Ray brings it
 
+import sys
+sys.modules["cupy"] = None  # as if it were not installed
+
 def probe(*args):
     raise SystemExit("Ray looked for this machine's outward address.")
 
@@ -50,10 +53,12 @@ async def main():
             async with aiogpu.ray.Pool(device="cpu") as second:
                 x = await second.call(twice, np.full(1, 5, "i4"))
             x = await pool.call(twice, x)
-            try:
-                await aiogpu.ray.Pool(device="cuda").__aenter__()
-            except aiogpu.AiogpuError as error:
-                report["cuda"] = str(error)
+            sys.modules["cupy"] = np  # as if it were
+            for device in ("cuda", "auto"):
+                try:
+                    await aiogpu.ray.Pool(device=device).__aenter__()
+                except aiogpu.AiogpuError as error:
+                    report[device] = str(error)
     report["result"] = int(x[0])
     report["warnings"] = [str(each.message) for each in caught]
     report["connected"] = ray.is_initialized()
@@ -99,3 +104,4 @@ async def test_a_local_ray_keeps_to_loopback_and_ends_with_the_last_pool(ray_env
     assert sum("Ray counts no GPU" in each for each in report["warnings"]) == 1
     assert report["seconds until an abort"] == 0
     assert "no GPU in the cluster" in report["cuda"]
+    assert "AIOGPU_DEVICE=cpu" in report["auto"]

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import gc
 import inspect
+import sys
 import warnings
 import weakref
 
@@ -232,7 +233,8 @@ async def launch_on_the_default():
 
 @pytest.mark.parametrize("use", [open_a_runtime, launch_on_the_default])
 async def test_auto_warns_once_when_it_falls_back(use, monkeypatch):
-    monkeypatch.setattr(choice, "gpu_present", lambda: False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setitem(sys.modules, "cupy", None)  # as if it were not installed
     choice._fall_back.cache_clear()
     for _ in range(2):  # whoever makes the warning an error must never get the CPU
         with pytest.raises(RuntimeWarning):
@@ -243,6 +245,18 @@ async def test_auto_warns_once_when_it_falls_back(use, monkeypatch):
     assert [(each.filename, "AIOGPU_DEVICE=cpu" in str(each.message)) for each in caught] == [
         (__file__, True)
     ]
+
+
+@pytest.mark.parametrize("use", [open_a_runtime, launch_on_the_default])
+async def test_auto_does_not_fall_back_if_cupy_is_installed(use, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setitem(sys.modules, "cupy", inspect)  # any module will do
+    with pytest.raises(aiogpu.AiogpuError, match=r"No NVIDIA GPU.*AIOGPU_DEVICE=cpu"):
+        await use()
+    monkeypatch.undo()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("AIOGPU_DEVICE", "cpu")
+    await use()
 
 
 async def test_a_bad_device_in_the_environment_is_named(monkeypatch):

@@ -2,6 +2,7 @@
 
 import functools
 import glob
+import importlib.util
 import os
 from pathlib import Path
 
@@ -56,6 +57,15 @@ def gpu_present(root: Path = Path("/")) -> bool:
     if any(name in os.environ for name in _CONTAINER_VARIABLES):
         return False
     return any(map(_is_nvidia_gpu, root.glob("sys/bus/pci/devices/*")))
+
+
+def auto_means_gpu() -> bool:
+    """Raises if CuPy is installed and no GPU is visible, since whoever installed it expects one."""
+    if gpu_present():
+        return True
+    if importlib.util.find_spec("cupy") is not None:
+        raise AiogpuError(_NO_GPU)
+    return False
 
 
 def require_cuda(ordinal: int) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from aiogpu._checks import check_count
 from aiogpu._devices.choice import check_name
-from aiogpu._devices.cuda.discovery import gpu_present
+from aiogpu._devices.cuda.discovery import auto_means_gpu
 from aiogpu._errors import ArgumentError
 from aiogpu._pool.base import BasePool, Setup
 from aiogpu._pool.local.child import PACKER
@@ -75,7 +75,7 @@ class _LocalTransport:
         if name == "auto":
             chosen = os.environ.get("AIOGPU_DEVICE", "").strip()
             name = check_name(chosen or "auto", "AIOGPU_DEVICE")
-        if name == "auto" and not gpu_present():
+        if name == "auto" and not auto_means_gpu():
             self.warning = (
                 "No NVIDIA GPU was found, so the pool runs kernels on the CPU, which is for "
                 'developing and testing. Pass device="cpu" to choose that with no warning.'
