@@ -1,18 +1,20 @@
-"""What it costs to submit a launch, for each kind of argument."""
+"""What it costs to submit a launch or a captured call, for each kind of argument."""
 
 import asyncio
 import statistics
 
 import cupy
+import numpy as np
 import torch
 
 import aiogpu
 from benchmarks import harness, kernels
 
 WIDTH, LAUNCHES, ROUNDS = 32, 200, 60
+MAX_BATCH, LENGTHS, LENGTH = 64, (16, 32), 24
 
 
-async def compare():
+async def launches():
     async with aiogpu.Runtime("cuda") as gpu:
         await gpu.load(kernels.module)
         launch, kernel, arg = gpu.launch, kernels.accumulate, aiogpu.Arg
@@ -49,8 +51,45 @@ async def compare():
         }
 
 
+def masked_sum(x, mask):
+    return (x * mask).sum(1)
+
+
+async def captured_calls():
+    rows = np.arange(LAUNCHES * LENGTH, dtype="f4").reshape(LAUNCHES, 1, LENGTH)
+    mask, sums = np.ones((1, LENGTH), "f4"), rows.sum(2).tolist()
+    kinds = {
+        "packed": np.array,
+        "strided": lambda x: x.repeat(2, 1)[:, ::2],
+        "cupy": cupy.asarray,
+        "torch": lambda x: torch.from_numpy(x).cuda(),
+    }
+    requests = {name: [(to(x), to(mask)) for x in rows] for name, to in kinds.items()}
+    cupy.cuda.Device().synchronize()
+    async with aiogpu.Runtime("cuda") as gpu:
+        options = {"max_batch": MAX_BATCH, "lengths": LENGTHS}
+        of_arrays = await gpu.capture(masked_sum, *requests["packed"][1], **options)
+        of_tensors = await gpu.capture(masked_sum, *requests["torch"][1], **options)
+        harness.settle_collector()
+        samples = {name: [] for name in kinds}
+        for turn in range(ROUNDS):
+            for name, arguments in requests.items():
+                call = of_tensors if name == "torch" else of_arrays
+                start = harness.clock()
+                futures = [call(x, mask) for x, mask in arguments]
+                samples[name].append(harness.clock() - start)
+                results = [await future for future in futures]
+                if turn in (0, ROUNDS - 1):
+                    assert [each.tolist() for each in results] == sums
+                del futures, results  # so that freeing them is not timed as the next submission
+    return {
+        f"captured_{name}.submit_us": statistics.median(samples[name]) / LAUNCHES * 1e6
+        for name in kinds
+    }
+
+
 def measure():
-    return asyncio.run(compare())
+    return asyncio.run(launches()) | asyncio.run(captured_calls())
 
 
 if __name__ == "__main__":

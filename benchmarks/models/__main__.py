@@ -61,6 +61,15 @@ async def lengths(gpu):
     return await compare(contenders, texts, CROWD)
 
 
+async def eager(gpu):
+    texts = workloads.texts(embed := minilm())
+    contenders = {
+        "aiogpu": await capture(gpu, embed, texts, max_batch=MAX_BATCH, eager=True),
+        "batched": by_hand.Batched(embed),
+    }
+    return await compare(contenders, texts, CROWD)
+
+
 async def resnet(gpu):
     pictures = workloads.pictures(classify := workloads.resnet50())
     contenders = {"aiogpu": await capture(gpu, classify, pictures, max_batch=MAX_BATCH)}
@@ -98,7 +107,7 @@ async def run(scenes):
 
 
 def measure() -> dict[str, float]:
-    return asyncio.run(run([alone, few, crowd, lengths, resnet, copies, chain]))
+    return asyncio.run(run([alone, few, crowd, lengths, eager, resnet, copies, chain]))
 
 
 if __name__ == "__main__":
