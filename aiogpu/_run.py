@@ -13,6 +13,7 @@ from aiogpu._engine.blocking import call_users_function
 from aiogpu._engine.engine import Engine
 from aiogpu._engine.held import Held, interrupted
 from aiogpu._errors import ArgumentError
+from aiogpu._libraries import wait_for
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._pump import Mode, Work, WorkKind
 from aiogpu._work.arrays import External
@@ -69,7 +70,7 @@ def run(
             return result
         given = keep[2]
         return map_leaves(
-            result, lambda each: given[id(each)] if id(each) in given else device.hand_over(each)
+            result, lambda each: given[id(each)] if id(each) in given else wait_for(each)
         )
 
     return _submit(engine, admission, work, keep, external, invoke, thread)

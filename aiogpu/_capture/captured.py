@@ -245,7 +245,7 @@ class Captured:
         for family in families.values():
             family.release()
         if not self._settings.eager:
-            self._function.arrays.empty_torch_cache()
+            self._function.arrays.empty_caches()
             self._engine.device.memory.trim()
 
 

@@ -182,7 +182,7 @@ class _Builder:
         # Work that escapes the capture runs at once, and may write the declared state.
         with function.restoring_state():
             handle, arrays = recorder.capture(lambda inputs: function.call(inputs).arrays, given)
-        for each in reachable_memory(function.fn, function.device.target.array_type):
+        for each in reachable_memory(function.fn):
             self.reached[id(each)] = each
         return handle, Outputs(None, arrays, self.checker.results.elements)
 

@@ -1,7 +1,6 @@
 """A user's function, as one from a list of the device's arrays to another. Calls may block."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,8 @@ import numpy as np
 from aiogpu._capture.generator import Draws
 from aiogpu._devices.device import Device
 from aiogpu._errors import ArgumentError, CaptureError
-from aiogpu._work.arrays import Array, loaded
+from aiogpu._libraries import ArrayLibrary, describe_result, library_of
+from aiogpu._work.arrays import Array
 from aiogpu._work.containers import map_leaves
 from aiogpu._work.values import Mismatch
 
@@ -20,12 +20,12 @@ Host = np.ndarray[Any, Any]
 
 @dataclass(frozen=True, slots=True)
 class Element:
-    """What an argument or a result holds, and whether the function sees it as a tensor."""
+    """What an argument or a result holds, and in which library the function has it."""
 
     dtype: np.dtype[Any]
     """Integers of the same size for a number format that NumPy lacks."""
     name: str
-    is_tensor: bool
+    library: ArrayLibrary
 
     @classmethod
     def of(cls, array: Array, value: object) -> "Element":
@@ -33,7 +33,7 @@ class Element:
         name = array.dtype_name or (dtype.name if dtype.fields is None else str(dtype))
         if dtype.kind == "V" and dtype.fields is None:
             dtype = np.dtype(f"i{dtype.itemsize}")
-        return cls(dtype, name, isinstance(value, loaded("torch", "Tensor")))
+        return cls(dtype, name, library_of(value))
 
     def on_host(self, where: str, stored: Host) -> Host:
         if self.dtype.fields is not None or self.name == self.dtype.name:
@@ -80,13 +80,11 @@ class Function:
         self.device, self.label, self.fn, self.elements = device, label, fn, elements
         self.arrays = device.arrays
         self._state = state
-        self.draws = Draws(None)
+        self.draws = Draws(device.target.ordinal)
 
     def as_given(self, array: Any, element: Element) -> Any:
         """One of the device's arrays, as the function's own library has it."""
-        if not element.is_tensor:
-            return array
-        return self.arrays.as_tensor(array).view(getattr(sys.modules["torch"], element.name))
+        return element.library.wrap(array, element.name)
 
     def view(self, array: Array, element: Element) -> Any:
         """A packed array of any library as one of the device's, or a host array as NumPy's."""
@@ -132,7 +130,7 @@ class Function:
     @contextlib.contextmanager
     def restoring_generator(self) -> Iterator[None]:
         """If the block fails."""
-        self.draws = Draws(self.arrays.torch_generator())
+        self.draws = Draws(self.device.target.ordinal)
         try:
             yield
         except BaseException:
@@ -155,7 +153,7 @@ class Function:
 
     def _describe(self, value: Any) -> Array:
         try:
-            array = self.arrays.describe_result(value)
+            array = describe_result(value, self.device.target.ordinal)
         except Mismatch as mismatch:
             raise CaptureError(f"{self.label}: a result {mismatch}") from None
         if array is None:

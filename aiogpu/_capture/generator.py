@@ -1,8 +1,9 @@
-"""Takes back the random numbers that a function drew from PyTorch before it was refused."""
+"""Takes back the random numbers that a function drew before it was refused."""
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+
+from aiogpu._libraries import LIBRARIES, ArrayLibrary
 
 
 class Draws:
@@ -11,26 +12,25 @@ class Draws:
     So it is put back only if it moved in several calls of the function, and never in between.
     """
 
-    def __init__(self, generator: Any) -> None:
-        self._generator = generator
+    def __init__(self, ordinal: int) -> None:
+        self._ordinal = ordinal
         self._first = self._last = self._state()
         self._calls_that_drew = 0
         self._is_shared = False
 
     @contextlib.contextmanager
     def during_call(self) -> Iterator[None]:
-        self._is_shared |= not self._is_at(self._last)
+        self._is_shared |= self._state() != self._last
         before = self._state()
         yield
-        self._calls_that_drew += not self._is_at(before)
         self._last = self._state()
+        self._calls_that_drew += self._last != before
 
     def take_back(self) -> None:
-        if self._calls_that_drew > 1 and not self._is_shared and self._is_at(self._last):
-            self._generator.set_state(self._first)
+        if self._calls_that_drew > 1 and not self._is_shared and self._state() == self._last:
+            for library, state in self._first.items():
+                library.set_random_state(state, self._ordinal)
 
-    def _state(self) -> Any:
-        return None if self._generator is None else self._generator.get_state()
-
-    def _is_at(self, state: Any) -> bool:
-        return state is None or bool(state.equal(self._state()))
+    def _state(self) -> dict[ArrayLibrary, bytes]:
+        states = {each: each.random_state(self._ordinal) for each in LIBRARIES}
+        return {library: state for library, state in states.items() if state is not None}

@@ -6,30 +6,25 @@ reading the old one, rather than whatever is put in its place.
 
 import builtins
 import collections
-import contextlib
 import gc
 from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from aiogpu._work.arrays import loaded
+from aiogpu._libraries import library_of
 
 # A model is a few thousand objects, but a bound method may lead to the whole application.
 _MOST_OBJECTS = 200_000
 _LEAD_NOWHERE = (bytes, float, int, str, type, CodeType, FrameType, ModuleType)
 
 
-def reachable_memory(function: object, array_type: type) -> list[object]:
+def reachable_memory(function: object) -> list[object]:
     found: list[object] = []
     seen, left = {id(function): function}, collections.deque([function])
-    tensor_type = loaded("torch", "Tensor")
     while left and len(seen) < _MOST_OBJECTS:
         value: Any = left.popleft()
-        if issubclass(type(value), array_type):
-            found.append(value)
-        elif issubclass(type(value), tensor_type):
-            with contextlib.suppress(RuntimeError):  # a sparse tensor has no single storage
-                found.append(value.untyped_storage())
+        if (memory := library_of(value).memory_of(value)) is not None:
+            found.append(memory)
         else:
             for each in _referents(value):
                 if id(each) not in seen and not issubclass(type(each), _LEAD_NOWHERE):

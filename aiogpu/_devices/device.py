@@ -110,9 +110,6 @@ class Device(Protocol):
         `using_stream` waits for that to end, if it may block.
         """
 
-    def hand_over(self, value: Any) -> Any:
-        """One of a call's results, as its caller should get it. May block."""
-
     def wait_for_driver(self) -> None:
         """Blocks for as long as something, such as a module load, holds up every thread."""
 

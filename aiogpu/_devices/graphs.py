@@ -62,16 +62,9 @@ class Arrays(Protocol):
     def write(self, array: Any, host: np.ndarray[Any, Any]) -> None: ...
     def download(self, array: Any) -> np.ndarray[Any, Any]: ...
 
-    def as_tensor(self, array: Any) -> Any:
-        """Never blocks."""
+    def empty_caches(self) -> None:
+        """Those of other libraries."""
 
-    def describe_result(self, value: Any) -> Array | None:
-        """A packed copy if it has gaps, or None if it is no device array."""
-
-    def torch_generator(self) -> Any:
-        """PyTorch's default one for this device, or None if PyTorch has not started."""
-
-    def empty_torch_cache(self) -> None: ...
     def capture_streams(self, count: int) -> list[CaptureStream]: ...
     def private_plans(self) -> AbstractContextManager[Plans]: ...
 

@@ -51,11 +51,6 @@ class CpuArray(np.lib.mixins.NDArrayOperatorsMixin):
         """`data.ptr` is the address."""
         return SimpleNamespace(ptr=self._values.__array_interface__["data"][0])
 
-    @property
-    def __cpu_array_interface__(self) -> dict[str, Any]:
-        """Stands for `__cuda_array_interface__`, under a name that no GPU library will follow."""
-        return self._values.__array_interface__
-
     def __array__(self, *_: object, **__: object) -> np.ndarray[Any, Any]:
         raise TypeError(
             "A device array does not convert to NumPy by itself. Use `await gpu.download(x)`, or "

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import io
 import pickle
-import sys
 import traceback
 import uuid
 import weakref
@@ -17,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aiogpu._errors import AiogpuError
-from aiogpu._libraries.cpu_array import CpuArray
+from aiogpu._libraries import library_of
 from aiogpu._program.module import Module
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
@@ -25,7 +24,6 @@ Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 # A smaller array costs less to copy into the pickle than to carry beside it.
 _LEAST_BUFFER_BYTES = 32 << 10
 _KEPT_MODULES = 256
-_DLPACK_DEVICES = (2, 13)  # CUDA, and CUDA managed memory
 
 _identities: weakref.WeakKeyDictionary[Module, str] = weakref.WeakKeyDictionary()
 _arrived: weakref.WeakValueDictionary[str, Module] = weakref.WeakValueDictionary()
@@ -73,9 +71,10 @@ class Packer:
             def reducer_override(self, value: Any) -> Any:
                 if isinstance(value, Module):
                     return _reduce_module(value)
-                if not device_arrays and _is_on_a_gpu(value):
+                library = library_of(value)
+                if not device_arrays and library.is_on_device(value):
                     raise TypeError(f"it holds a device array ({type(value).__name__})")
-                return _reduce_tensor(value) or super().reducer_override(value)
+                return library.reduce(value) or super().reducer_override(value)
 
         self._pickler = Pickler
 
@@ -117,26 +116,6 @@ class _WithoutInit:
 
 def _new_error(kind: type[Exception], args: tuple[object, ...]) -> Exception:
     return kind.__new__(kind, *args)
-
-
-def _is_on_a_gpu(value: Any) -> bool:
-    if isinstance(value, CpuArray):  # which stands in for such an array
-        return True
-    locate = getattr(type(value), "__dlpack_device__", None)
-    return locate is not None and locate(value)[0] in _DLPACK_DEVICES
-
-
-def _reduce_tensor(value: Any) -> tuple[Any, ...] | None:
-    """PyTorch's own pickling copies a tensor's whole storage into the pickle."""
-    torch = sys.modules.get("torch")
-    if torch is not None and type(value) is getattr(torch, "Tensor", None):
-        with contextlib.suppress(TypeError, RuntimeError):  # NumPy has no view of this one
-            return _tensor_of, (value.numpy(),)
-    return None
-
-
-def _tensor_of(array: Any) -> Any:
-    return __import__("torch").from_numpy(array)
 
 
 def _reduce_module(module: Module) -> tuple[Any, ...]:

@@ -66,6 +66,11 @@ class Stream(Operations, OwnStream):
         self._lifecycle, self._priority = lifecycle, priority
         self._lease: _Lease | None = None
 
+    @property
+    def device(self) -> str:
+        """As for its runtime."""
+        return self._engine.device.key
+
     async def __aenter__(self) -> Self:
         engine = self._engine
         if self._lease is not None:

@@ -1,7 +1,6 @@
 """One description for every kind of array, on the host or on a device."""
 
 import array
-import functools
 import math
 import mmap
 import sys
@@ -12,15 +11,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from aiogpu._pump import STAGING_BYTES, Direction, Mode, Sharing, Work
-from aiogpu._work.values import Mismatch, is_native
+from aiogpu._work.values import Mismatch
 
 ExternalEntry = tuple[int, bool, object]
 """Another library's stream or event to wait for: a handle, whether it is an event, its owner."""
 External = tuple[ExternalEntry, ...]
 
 BUFFERS = (bytes, bytearray, memoryview, array.array, mmap.mmap)
-COPIED = "is exported through DLPack as a copy, where writes would be lost"
-IMMUTABLE = "is a JAX array, which is read-only"
 
 
 class HostMismatch(Mismatch):
@@ -47,6 +44,8 @@ class Array:
     """False for bare memory, which fits any pointer."""
     immutable: bool = False
     """Whether nothing in the process can change this host array."""
+    tensor: Any = None
+    """The PyTorch tensor that this describes, if any."""
 
     def forbid_writes(self, text: str) -> None:
         self.read_only, self.read_only_text = True, text
@@ -142,86 +141,3 @@ def gaps(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[i
             return None if 0 in shape else tuple(strides)
         expected *= count
     return None
-
-
-def describe_host(value: object, *, on_device: bool = False) -> Array | None:
-    """Describe anything that is held in host memory."""
-    host, read_only_text, dtype_name = value, "", ""
-    if isinstance(value, np.ndarray):
-        if isinstance(value, loaded("numpy.ma", "MaskedArray")):
-            raise HostMismatch("is a masked array, whose mask would be lost. Pass x.filled(value).")
-    else:
-        try:
-            host, read_only_text, dtype_name = _as_numpy(value)
-        except (BufferError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
-            raise HostMismatch(
-                f"cannot be viewed as a NumPy array ({error}). Convert it to one."
-            ) from None
-    if not isinstance(host, np.ndarray):
-        return None
-    if host.dtype.hasobject:
-        raise HostMismatch("is an array of Python objects. Convert it to a numeric dtype.")
-    if not is_native(host.dtype) and (on_device or host.dtype.kind not in "iufc"):
-        raise HostMismatch(
-            "is not in the machine's byte order. Convert it with "
-            'x.astype(x.dtype.newbyteorder("=")).'
-        )
-    flags = host.flags
-    strides = None if flags.c_contiguous else host.strides
-    address = host.__array_interface__["data"][0]
-    found = Array(host, address, host.shape, strides, host.dtype, on_device, not flags.writeable)
-    found.dtype_name = dtype_name
-    found.immutable = read_only_text == IMMUTABLE or (found.read_only and _is_constant(host))
-    if read_only_text:
-        found.forbid_writes(read_only_text)
-    return found
-
-
-@functools.cache
-def tensor_dtype(dtype: Any) -> tuple[np.dtype[Any], str]:
-    """A PyTorch dtype as an `Array`'s `dtype` and `dtype_name`."""
-    name = str(dtype).removeprefix("torch.")
-    try:
-        return np.dtype(name), ""
-    except TypeError:
-        return np.dtype(f"V{dtype.itemsize}"), name
-
-
-def buffer_owner(host: np.ndarray[Any, Any]) -> object:
-    """The object whose memory a NumPy array is finally a view of."""
-    owner: object = host
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    return owner
-
-
-def _is_constant(host: np.ndarray[Any, Any]) -> bool:
-    """A file that is mapped for reading counts, since copying it could wait for a disk."""
-    owner = buffer_owner(host)
-    return isinstance(owner, bytes) or (isinstance(owner, mmap.mmap) and memoryview(owner).readonly)
-
-
-def _as_numpy(value: Any) -> tuple[np.ndarray[Any, Any] | None, str, str]:
-    """A view of the value if it is an array, why it may not be written, and its `dtype_name`."""
-    if isinstance(value, BUFFERS):
-        return np.asarray(memoryview(value)), "", ""
-    if isinstance(value, type | np.generic):  # a class has the attributes of its instances
-        return None, "", ""
-    if isinstance(value, loaded("torch", "Tensor")):
-        # Through integers, since PyTorch gives NumPy neither bfloat16 nor the 8-bit floats.
-        dtype, dtype_name = tensor_dtype(value.dtype)
-        tensor = value.detach()
-        if dtype.isbuiltin != 1:
-            tensor = tensor.view(loaded("torch", f"int{8 * dtype.itemsize}"))
-        return tensor.numpy().view(dtype), "", dtype_name
-    if hasattr(value, "__dlpack__"):
-        immutable = IMMUTABLE if isinstance(value, loaded("jax", "Array")) else ""
-        try:
-            return np.from_dlpack(value, copy=False), immutable, ""
-        except TypeError:  # a producer or a NumPy from before DLPack had copies
-            return np.from_dlpack(value), immutable, ""
-        except (BufferError, RuntimeError, ValueError):
-            return np.from_dlpack(value), COPIED, ""
-    if hasattr(value, "__array_interface__"):
-        return np.asarray(value), "", ""
-    return None, "", ""

@@ -5,15 +5,8 @@ from typing import Any
 import numpy as np
 
 from aiogpu import AiogpuError, Arg, ArgumentError, LaunchFuture, Runtime, Stream
-from aiogpu.ops._checks import (
-    Operand,
-    check_output,
-    check_runtime,
-    is_in_host_memory,
-    is_tensor,
-    number,
-    operands,
-)
+from aiogpu._libraries import TORCH, library_of
+from aiogpu.ops._checks import Operand, check_output, number, operands
 
 _MAX_AXIS = 2**31 - 1  # cuBLAS takes each dimension as an int
 
@@ -34,8 +27,7 @@ def gemm(
     Without `out` the result is a new array, which is a tensor if `a` is one. With `beta=0` the
     old contents of `out` are ignored, NaNs too. A cancel does not stop a product that has begun.
     """
-    check_runtime("gemm", gpu)
-    everything = operands("gemm", a=a, b=b, **({} if out is None else {"out": out}))
+    everything = operands("gemm", gpu, a=a, b=b, **({} if out is None else {"out": out}))
     for each in everything:
         _check_matrix(each)
     left, right, *given = everything
@@ -56,14 +48,11 @@ def gemm(
         check_output("gemm", given[0], everything)
     elif beta:
         raise ArgumentError(f"gemm: beta is {beta}, but there is no out to scale. Pass out.")
-    if len({is_in_host_memory(each) for each in (a, b, out) if each is not None}) > 1:
-        raise ArgumentError("gemm: the arrays are on different devices. Upload them all to one.")
-    multiply = _with_numpy if is_in_host_memory(a) else _with_cublas
+    multiply = _with_numpy if gpu.device == "cpu" else _with_cublas
 
     def gemm(a: Any, b: Any, out: Any) -> Any:
-        a, b = (each.detach() if is_tensor(each) else each for each in (a, b))
         if out is None:
-            out = _new_like(a, (rows, columns), left.dtype)
+            out = _new_like(a, (rows, columns), left.dtype, gpu.device)
         if rows and columns:
             multiply(a, b, out, alpha if inner else 0.0, beta, transpose_a, transpose_b)
         return out
@@ -83,11 +72,11 @@ def _check_matrix(matrix: Operand) -> None:
         )
 
 
-def _new_like(array: Any, shape: tuple[int, int], dtype: np.dtype[Any]) -> Any:
-    if is_in_host_memory(array):
+def _new_like(array: Any, shape: tuple[int, int], dtype: np.dtype[Any], device: str) -> Any:
+    if device == "cpu":
         return np.empty_like(array, order="C", shape=shape)
-    if is_tensor(array):
-        return array.new_empty(shape)
+    if library_of(array) is TORCH:
+        return array.detach().new_empty(shape)
     import cupy
 
     return cupy.empty(shape, dtype)
@@ -114,12 +103,12 @@ def _with_cublas(
         raise AiogpuError(
             f"gemm: cuBLAS cannot be loaded. Run `pip install 'cuda-toolkit[cublas]=={major}.*'`."
         ) from error
-    target = cupy.asarray(out.detach() if is_tensor(out) else out)
+    a, b, target = (cupy.asarray(x.detach() if library_of(x) is TORCH else x) for x in (a, b, out))
     if not alpha:  # which covers an empty inner axis, whose leading dimension cuBLAS refuses
         _scale(target, beta)
         return
     modes = ("T" if transposed else "N" for transposed in (transpose_a, transpose_b))
-    gemm(*modes, cupy.asarray(a), cupy.asarray(b), target, alpha, beta)
+    gemm(*modes, a, b, target, alpha, beta)
 
 
 def _scale(out: Any, beta: float) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from aiogpu import Arg, ArgumentError, LaunchFuture, Module, Runtime, Stream
 from aiogpu._checks import check_count
-from aiogpu.ops._checks import Operand, check_output, check_runtime, number, operands
+from aiogpu.ops._checks import Operand, check_output, number, operands
 
 _MODULE = Module.from_file(Path(__file__).with_name("optimizers.cu"))
 # Naming every instance now makes the first use compile them all together.
@@ -105,8 +105,7 @@ def _blocks(layout: Operand, *, spare_packs: int) -> int:
 
 
 def _check_arrays(operation: str, gpu: object, **arrays: object) -> Operand:
-    check_runtime(operation, gpu)
-    param, _, m, v = everything = operands(operation, **arrays)
+    param, _, m, v = everything = operands(operation, gpu, **arrays)
     for each in everything:
         if each.shape != param.shape:
             raise ArgumentError(

@@ -5,12 +5,12 @@ import itertools
 import numpy as np
 import pytest
 
+from aiogpu._libraries.host import describe_numpy
 from aiogpu._work.aliasing import suspects
-from aiogpu._work.arrays import describe_host
 
 
 def pairs(views):
-    found = suspects([(describe_host(view), writes) for view, writes in views])
+    found = suspects([(describe_numpy(view), writes) for view, writes in views])
     return [tuple(sorted(pair)) for pair in found]
 
 

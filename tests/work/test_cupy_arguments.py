@@ -12,7 +12,7 @@ from support.kernels import ONE_THREAD, affine
 
 import aiogpu
 from aiogpu import Arg, ArgumentError
-from aiogpu._devices.cuda import dlpack
+from aiogpu._libraries import dlpack
 
 pytestmark = pytest.mark.anyio
 gpu_only = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])

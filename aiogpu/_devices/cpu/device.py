@@ -18,11 +18,12 @@ from aiogpu._devices.cpu.recorder import CpuArrays
 from aiogpu._devices.device import Limits, Memory, Shape
 from aiogpu._devices.graphs import Arrays
 from aiogpu._devices.library import Library
+from aiogpu._libraries import CPU, describe
 from aiogpu._libraries.cpu_array import CpuArray
+from aiogpu._libraries.host import buffer_owner
 from aiogpu._stats import MemoryStats
-from aiogpu._work.arrays import Array, External, buffer_owner, describe_host
+from aiogpu._work.arrays import Array, External
 from aiogpu._work.plan import Target
-from aiogpu._work.values import Mismatch
 
 _ALIGNMENT = 256
 # Larger allocations go to a worker thread, as a GPU's would, so that both ways get exercised.
@@ -115,19 +116,13 @@ class CpuDevice:
         self.arrays: Arrays = self._arrays
         self.library = _library()
         properties = self.library.loader.properties
-        self.target = Target(CpuArray, -1, properties.max_block, properties.max_grid)
+        self.target = Target(CpuArray, CPU, properties.max_block, properties.max_grid)
 
     def open(self) -> None:
         """There is nothing slow to start."""
 
     def describe(self, value: object) -> Array | None:
-        if not isinstance(value, np.ndarray | type) and hasattr(value, "__cuda_array_interface__"):
-            raise Mismatch('is on a GPU, but this runtime is on "cpu". Use a CUDA runtime.')
-        if isinstance(value, CpuArray):
-            array = describe_host(value._values, on_device=True)
-            assert array is not None
-            array.owner = value
-        elif (array := describe_host(value)) is not None:
+        if (array := describe(value, CPU)) is not None and not array.on_device:
             array.pinned = isinstance(buffer_owner(array.owner), _PinnedBlock)
         return array
 
@@ -150,9 +145,6 @@ class CpuDevice:
 
     def is_capturing(self, stream: int) -> bool:
         return False
-
-    def hand_over(self, value: Any) -> Any:
-        return value
 
     def wait_for_driver(self) -> None:
         """There is no driver."""

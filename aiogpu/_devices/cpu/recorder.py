@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from aiogpu._devices.graphs import CaptureStream, Recorded, Shape, is_users_frame
+from aiogpu._libraries import library_of
 from aiogpu._libraries.cpu_array import CpuArray
-from aiogpu._work.arrays import Array, describe_host, loaded
+from aiogpu._work.arrays import Array
 
 Host = np.ndarray[Any, Any]
 
@@ -51,16 +52,6 @@ _Unreadable = type("ndarray", (np.ndarray,), {name: _refusing(name) for name in 
 """Refuses to be read on the host, as does whatever is made from it."""
 
 
-def _refusing_tensor_reads() -> contextlib.AbstractContextManager[object]:
-    class Mode(sys.modules["torch"].overrides.TorchFunctionMode):  # type: ignore[misc]
-        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if (name := getattr(func, "__name__", "")) in (*_HOST_READS, "cpu", "numpy", "nonzero"):
-                _refuse_users_read(name)
-            return func(*args, **kwargs or {})
-
-    return Mode()
-
-
 class CpuArrays:
     def __init__(self, allocate: Callable[[Shape, np.dtype[Any]], Any]) -> None:
         self.allocate = allocate
@@ -86,23 +77,8 @@ class CpuArrays:
     def download(self, array: Any) -> Host:
         return np.array(array._values, order="C")
 
-    def as_tensor(self, array: Any) -> Any:
-        return sys.modules["torch"].from_numpy(np.asarray(array._values))
-
-    def describe_result(self, value: Any) -> Array | None:
-        if isinstance(value, loaded("torch", "Tensor")):
-            value = value.detach().resolve_conj().resolve_neg().contiguous()
-        elif isinstance(value, CpuArray):
-            value = np.asarray(value._values, order="C")
-        else:
-            return None
-        return describe_host(value, on_device=True)
-
-    def torch_generator(self) -> Any:
-        return getattr(sys.modules.get("torch"), "default_generator", None)
-
-    def empty_torch_cache(self) -> None:
-        """It has none on the host."""
+    def empty_caches(self) -> None:
+        """No library has one on the host."""
 
     def capture_streams(self, count: int) -> list[CaptureStream]:
         return [self] * count
@@ -146,8 +122,9 @@ class CpuRecorder:
             CpuArray(each._values.view(_Unreadable)) if isinstance(each, CpuArray) else each
             for each in inputs
         ]
-        has_tensors = not all(isinstance(each, CpuArray) for each in inputs)
-        with _refusing_tensor_reads() if has_tensors else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            for library in set(map(library_of, inputs)):
+                stack.enter_context(library.reporting_host_reads(_refuse_users_read))
             outputs = [
                 dataclasses.replace(each, owner=None, address=self.allocate(each.nbytes))
                 for each in call(unreadable)

@@ -2,21 +2,17 @@
 
 import contextlib
 import math
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import cupy
 import numpy as np
 
-from aiogpu._devices.cuda import interop
 from aiogpu._devices.cuda.recorder import CaptureStreams
-from aiogpu._devices.cuda.streams import started_torch
 from aiogpu._devices.graphs import CaptureStream, Shape
 from aiogpu._devices.pausing import paused
-from aiogpu._work.arrays import Array, loaded
+from aiogpu._libraries import LIBRARIES
 
-_NO_SYNCHRONIZATION = -1
 # Clearing or dropping one runs the whole garbage collector, which would stall the loop.
 _plan_caches: set[object] = set()
 
@@ -58,27 +54,10 @@ class CudaArrays:
         host: np.ndarray[Any, Any] = array.get()
         return host
 
-    def as_tensor(self, array: Any) -> Any:
-        return sys.modules["torch"].from_dlpack(array.__dlpack__(stream=_NO_SYNCHRONIZATION))
-
-    def describe_result(self, value: Any) -> Array | None:
-        if isinstance(value, loaded("torch", "Tensor")):
-            value = value.detach().resolve_conj().resolve_neg().contiguous()
-        elif isinstance(value, cupy.ndarray):
-            value = cupy.asarray(value, order="C")
-        else:
-            return None
-        array = interop.describe(value, self._ordinal)
-        return array if array is not None and array.on_device else None
-
-    def torch_generator(self) -> Any:
-        torch = started_torch()
-        return None if torch is None else torch.cuda.default_generators[self._ordinal]
-
-    def empty_torch_cache(self) -> None:
-        if (torch := started_torch()) is not None:
-            with paused(f"cuda:{self._ordinal}"):
-                torch.cuda.empty_cache()
+    def empty_caches(self) -> None:
+        with paused(f"cuda:{self._ordinal}"):
+            for library in LIBRARIES:
+                library.empty_cache(self._ordinal)
 
     def capture_streams(self, count: int) -> list[CaptureStream]:
         return [self._streams.take() for _ in range(count)]

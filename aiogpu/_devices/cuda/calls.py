@@ -2,27 +2,16 @@
 
 import collections
 import contextlib
-import functools
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
 
 import cupy
 
 from aiogpu import _pump
 from aiogpu._devices.cuda.selection import Selector
-from aiogpu._devices.cuda.streams import started_torch
 from aiogpu._devices.device import CAPTURE_POLL
-from aiogpu._third_party.torch_internals import raw_stream_getter
-
-
-@dataclass(frozen=True, slots=True)
-class _RawStream:
-    handle: int
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.handle
+from aiogpu._libraries.cupy import CUPY, cupy_stream
+from aiogpu._libraries.torch import TORCH
 
 
 class _OrderFrees(cupy.cuda.MemoryHook):  # type: ignore[misc]
@@ -49,15 +38,12 @@ class CurrentStreams:
     def __init__(self, ordinal: int, selector: Selector, native: _pump.Device) -> None:
         self._ordinal, self._selector = ordinal, selector
         self._precede_default_stream = native.precede_default_stream
-        # Our streams last as long as the process, and there are few.
-        self._in_cupy = functools.cache(self._wrap_for_cupy)
-        self._in_torch: dict[int, Any] = {}
         # Each list is a count that any thread can change.
         self._users: dict[int, list[None]] = collections.defaultdict(list)
 
     def is_capturing(self, stream: int) -> bool:
         # Asking gives up the GIL, so ask only if another call could have begun a capture.
-        return bool(self._users[stream] and self._in_cupy(stream).is_capturing())
+        return bool(self._users[stream] and cupy_stream(stream).is_capturing())
 
     @contextlib.contextmanager
     def using(self, stream: int, *, may_block: bool = True, restore: bool = True) -> Iterator[None]:
@@ -65,28 +51,13 @@ class CurrentStreams:
             self._selector.prepare_thread()
             while may_block and self.is_capturing(stream):
                 time.sleep(CAPTURE_POLL)
-            cupy_before, torch_before = cupy.cuda.get_current_stream(), None
             self._users[stream].append(None)
             try:
-                if (torch := started_torch(may_start=may_block)) is not None:
-                    torch_before = torch.cuda.current_stream(self._ordinal) if restore else None
-                    self._set_in_torch(torch, stream)
-                with self._in_cupy(stream), _OrderFrees(stream, self._precede_default_stream):
+                with (
+                    TORCH.using_stream(stream, self._ordinal, may_block=may_block, restore=restore),
+                    CUPY.using_stream(stream, self._ordinal, may_block=may_block, restore=restore),
+                    _OrderFrees(stream, self._precede_default_stream),
+                ):
                     yield
             finally:
                 self._users[stream].pop()
-                # Leaving a `with` block forgets a stream that was made current by `use()`.
-                cupy_before.use()
-                if torch_before is not None:
-                    torch.cuda.set_stream(torch_before)
-
-    def _set_in_torch(self, torch: Any, stream: int) -> None:
-        if stream not in self._in_torch:
-            torch.cuda.init()
-            self._in_torch[stream] = torch.cuda.ExternalStream(stream, self._ordinal)
-        if raw_stream_getter(torch)(self._ordinal) != stream:
-            torch.cuda.set_stream(self._in_torch[stream])
-
-    @staticmethod
-    def _wrap_for_cupy(stream: int) -> Any:
-        return cupy.cuda.Stream.from_external(_RawStream(stream))

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from aiogpu import _pump
-from aiogpu._devices.cuda import driver, interop, streams
+from aiogpu._devices.cuda import driver, interop
 from aiogpu._devices.cuda.discovery import require_cuda
 from aiogpu._devices.cuda.loader import CudaLoader
 from aiogpu._devices.device import Memory
 from aiogpu._devices.graphs import Arrays
 from aiogpu._devices.library import Library
 from aiogpu._errors import AiogpuError, ArgumentError
+from aiogpu._libraries import LIBRARIES, streams
 from aiogpu._program.module import Kernel
 from aiogpu._work.arrays import Array, External, loaded
 from aiogpu._work.plan import Target
@@ -96,7 +97,8 @@ class CudaDevice:
             )
 
     def external(self, value: object) -> External | None:
-        return interop.external(value, self._ordinal)
+        found = (library.external(value, self._ordinal) for library in LIBRARIES)
+        return next((each for each in found if each is not None), None)
 
     def drops_freely(self, value: Any) -> bool:
         if isinstance(value, loaded("cupy", "ndarray")):
@@ -112,11 +114,6 @@ class CudaDevice:
 
     def is_capturing(self, stream: int) -> bool:
         return self._current.is_capturing(stream)
-
-    def hand_over(self, value: Any) -> Any:
-        # JAX has streams of its own. It also knows the arrays inside its own kinds of container.
-        jax = streams.imported("jax")
-        return value if jax is None else jax.block_until_ready(value)
 
     def wait_for_driver(self) -> None:
         driver.api().cuMemGetInfo()

@@ -8,16 +8,16 @@ the captured function raises, and the generator is never touched.
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import cupy
 
 from aiogpu._devices.cuda import driver
-from aiogpu._devices.cuda.streams import started_torch
 from aiogpu._devices.graphs import Recorded
-from aiogpu._third_party.torch_internals import PrivatePool
+from aiogpu._libraries import LIBRARIES
+from aiogpu._libraries.private_memory import PrivateMemory
 from aiogpu._work.arrays import Array
 
 
@@ -27,15 +27,13 @@ class _Stream:
     def __init__(self, ordinal: int) -> None:
         self.raw = cupy.cuda.Stream(non_blocking=True)
         self._ordinal = ordinal
-        self._workspaces: PrivatePool | None = None
+        self._workspaces = PrivateMemory(ordinal)
 
     def prepare_workspaces(self) -> None:
         """In a pool that is never released, since `torch.compile` may drop them at any time."""
-        if (torch := started_torch()) is not None:
-            self._workspaces = self._workspaces or PrivatePool(self._ordinal)
-            with self._workspaces.receiving():
-                square = torch.empty(16, 16, dtype=torch.float16, device=self._ordinal)
-                torch.addmm(square[0], square, square) @ square
+        with self._workspaces.receiving():
+            for library in LIBRARIES:
+                library.make_workspaces(self._ordinal)
 
 
 class CaptureStreams:
@@ -69,13 +67,12 @@ class CudaRecorder:
         self._kept: list[object] = [in_use]
         self._graphs: list[Any] = []
         self._inputs: list[Any] = []
-        self._temporaries: list[Any] = []
-        self._torch_pool: PrivatePool | None = None
-        self._cupy_pool: Any = None
+        self._temporaries = PrivateMemory(self._streams.ordinal)
 
     @property
     def nbytes(self) -> int:
-        return sum(size for _, size in self._segments()) + sum(b.mem.size for b in self._inputs)
+        temporaries = sum(size for _, size in self._temporaries.segments())
+        return temporaries + sum(block.mem.size for block in self._inputs)
 
     def allocate(self, nbytes: int) -> int:
         with self._stream.raw:
@@ -89,7 +86,7 @@ class CudaRecorder:
         api, stream = driver.api(), self._stream.raw.ptr
         with self._streams.using(stream):
             self._stream.prepare_workspaces()
-            with self._allocating():
+            with self._temporaries.receiving():
                 # In relaxed mode a capture forbids nothing to other threads, nor to allocators.
                 mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
                 driver.call("cuStreamBeginCapture", stream, mode)
@@ -111,7 +108,7 @@ class CudaRecorder:
 
     def replay(self, handle: int) -> None:
         stream = cupy.cuda.get_current_stream().ptr
-        for address, size in self._segments():
+        for address, size in self._temporaries.segments():
             driver.call("cuMemsetD8Async", address, 0, size, stream)
         driver.call("cuGraphLaunch", handle, stream)
 
@@ -124,31 +121,6 @@ class CudaRecorder:
         with contextlib.suppress(driver.DriverError), driver.current(self._streams.context):
             while self._graphs:
                 driver.call("cuGraphExecDestroy", self._graphs.pop())
-            if self._cupy_pool is not None:
-                self._cupy_pool.free_all_blocks()  # a pool that is merely dropped leaks them
-        pool, self._torch_pool, self._cupy_pool = self._torch_pool, None, None
-        if pool is not None:
-            pool.release()
-        for held in (self._inputs, self._temporaries, self._kept):
-            held.clear()
-
-    @contextlib.contextmanager
-    def _allocating(self) -> Iterator[None]:
-        """Has both libraries take this thread's memory from pools that only these graphs use."""
-        outer, temporaries = cupy.cuda.get_allocator(), self._temporaries
-
-        def grow(nbytes: int) -> Any:
-            temporaries.append(block := outer(nbytes))  # a pool that runs short frees its blocks
-            return block
-
-        self._cupy_pool = self._cupy_pool or cupy.cuda.MemoryPool(grow)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(cupy.cuda.using_allocator(self._cupy_pool.malloc))
-            if started_torch() is not None:
-                self._torch_pool = self._torch_pool or PrivatePool(self._streams.ordinal)
-                stack.enter_context(self._torch_pool.receiving())
-            yield
-
-    def _segments(self) -> list[tuple[int, int]]:
-        segments = [(block.ptr, block.mem.size) for block in self._temporaries]
-        return segments + (self._torch_pool.segments() if self._torch_pool else [])
+            self._temporaries.release()
+        self._inputs.clear()
+        self._kept.clear()

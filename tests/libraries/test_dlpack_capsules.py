@@ -5,7 +5,7 @@ import ctypes
 import numpy as np
 import pytest
 
-from aiogpu._devices.cuda import dlpack, interop
+from aiogpu._libraries import describe, dlpack, exported
 from aiogpu._work.values import Mismatch
 
 pytestmark = pytest.mark.skipif(
@@ -54,8 +54,8 @@ def test_work_waits_for_the_stream_that_the_producer_was_given(handle, asked):
 
 @pytest.mark.parametrize("read_only", [False, True])
 def test_an_old_capsule_takes_its_flag_from_the_array_interface(monkeypatch, read_only):
-    monkeypatch.setattr(interop, "current_streams", lambda ordinal: tuple)
+    monkeypatch.setattr(exported, "current_streams", lambda ordinal: tuple)
     x = np.zeros(4)
     producer = Producer(x, max_version=None)
     producer.__cuda_array_interface__ = x.__array_interface__ | {"data": (x.ctypes.data, read_only)}
-    assert interop.describe(producer, 0).read_only == read_only
+    assert describe(producer, 0).read_only == read_only

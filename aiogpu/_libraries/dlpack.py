@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from aiogpu._devices.cuda.streams import LEGACY_STREAM
-from aiogpu._work.arrays import COPIED, Array, ExternalEntry, gaps
+from aiogpu._libraries.streams import LEGACY_STREAM
+from aiogpu._work.arrays import Array, ExternalEntry, gaps
 from aiogpu._work.values import DLPACK_FORMATS, Mismatch
 
-CUDA, CUDA_MANAGED = 2, 13
+CUDA = 2
+GPU_KINDS = (CUDA, 13)  # the second is managed memory
+COPIED = "is exported through DLPack as a copy, where writes would be lost"
 _VERSION = (1, 1)
 _READ_ONLY, _IS_COPIED = 1, 2
 _KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}

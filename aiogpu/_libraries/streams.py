@@ -6,24 +6,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from aiogpu._libraries.library import imported
 from aiogpu._third_party import torch_internals
 from aiogpu._work.arrays import External, ExternalEntry
 
 LEGACY_STREAM = 1
-
-
-def imported(name: str) -> Any:
-    """A module, unless it is not imported, or another thread is still importing it."""
-    module = sys.modules.get(name)
-    return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module
-
-
-def started_torch(*, may_start: bool = False) -> Any:
-    """PyTorch, if it has started CUDA. With `may_start`, also if it could."""
-    torch = imported("torch")
-    if torch is None or torch.cuda.is_initialized():
-        return torch
-    return torch if may_start and torch.cuda.is_available() else None
 
 
 def stream_entry(handle: int, owner: object) -> ExternalEntry:

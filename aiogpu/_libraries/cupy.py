@@ -1,0 +1,103 @@
+"""CuPy, whose arrays are a GPU's own."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from aiogpu._libraries.library import CPU, ArrayLibrary, check_gpu
+from aiogpu._work.arrays import Array, External, loaded
+
+_BYTE = np.dtype(np.uint8)
+
+
+class _Cupy(ArrayLibrary):
+    def owns(self, kind: type) -> bool:
+        return issubclass(kind, (loaded("cupy", "ndarray"), _memory_pointer()))
+
+    def describe(self, value: Any, ordinal: int) -> Array:
+        if isinstance(value, _memory_pointer()):
+            check_gpu(value.device_id if value.ptr else ordinal, ordinal)
+            nbytes = max(value.mem.ptr + value.mem.size - value.ptr, 0)  # the rest of its block
+            return Array(value, value.ptr, (nbytes,), None, _BYTE, True, typed=False)
+        check_gpu(value.data.device_id if value.size else ordinal, ordinal)
+        strides = None if value.flags.c_contiguous else value.strides
+        return Array(value, value.data.ptr, value.shape, strides, value.dtype, True)
+
+    def is_on_device(self, value: Any) -> bool:
+        return True
+
+    def memory_of(self, value: Any) -> object:
+        return value
+
+    def external(self, value: Any, ordinal: int) -> External | None:
+        """Its streams have `__cuda_stream__`."""
+        is_event = isinstance(value, loaded("cupy.cuda.stream", "Event"))
+        return ((value.ptr, True, value),) if is_event else None
+
+    @contextlib.contextmanager
+    def using_stream(
+        self, stream: int, ordinal: int, *, may_block: bool, restore: bool
+    ) -> Iterator[None]:
+        before = sys.modules["cupy"].cuda.get_current_stream()
+        try:
+            with cupy_stream(stream):
+                yield
+        finally:
+            before.use()  # leaving a `with` block forgets a stream that `use()` made current
+
+    def packed(self, value: Any) -> Any | None:
+        if isinstance(value, _memory_pointer()):
+            return None
+        return sys.modules["cupy"].asarray(value, order="C")
+
+    def new_pool(self, ordinal: int) -> "_Pool | None":
+        return None if ordinal == CPU else _Pool()
+
+
+CUPY = _Cupy()
+
+
+def _memory_pointer() -> Any:
+    return loaded("cupy.cuda.memory", "MemoryPointer")
+
+
+@dataclass(frozen=True, slots=True)
+class _RawStream:
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+@functools.cache  # our streams last as long as the process, and there are few
+def cupy_stream(handle: int) -> Any:
+    return sys.modules["cupy"].cuda.Stream.from_external(_RawStream(handle))
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self._cuda = sys.modules["cupy"].cuda
+        outer, blocks = self._cuda.get_allocator(), list[Any]()
+
+        def grow(nbytes: int) -> Any:
+            blocks.append(block := outer(nbytes))  # a pool that runs short frees its blocks
+            return block
+
+        self._blocks, self._pool = blocks, self._cuda.MemoryPool(grow)
+
+    def receiving(self) -> AbstractContextManager[None]:
+        context: AbstractContextManager[None] = self._cuda.using_allocator(self._pool.malloc)
+        return context
+
+    def segments(self) -> list[tuple[int, int]]:
+        return [(block.ptr, block.mem.size) for block in self._blocks]
+
+    def release(self) -> None:
+        self._pool.free_all_blocks()  # a pool that is merely dropped leaks them
+        self._blocks.clear()
