@@ -14,15 +14,20 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from aiogpu._devices.loader import Loader, Program
-from aiogpu._errors import ArgumentError, CompileError
+from aiogpu._errors import AiogpuError, ArgumentError, CompileError
 from aiogpu._program import names
 from aiogpu._program.compiling.probe import blamed
 from aiogpu._program.function import Function
 from aiogpu._program.module import Kernel, Module
+from aiogpu._program.signature import Parameter
 from aiogpu._program.source import Source
+from aiogpu._program.usage import with_usage
+
+_TYPE_KERNEL = "aiogpu_type_of"
 
 
 @dataclass(slots=True)
@@ -31,6 +36,46 @@ class _Loaded:
     functions: dict[str, Function]
     used: set[str] = field(default_factory=set)
     globals_exposed: bool = False
+    written: set[str] = field(default_factory=set)
+    """The globals that the host has set."""
+    types: dict[str, Parameter | None] = field(default_factory=dict)
+    """A pointer to each global that has been asked about."""
+
+
+class Global(NamedTuple):
+    address: int
+    nbytes: int
+    owner: object
+    """Keeps the address valid."""
+    pointer: Parameter | None
+    """The type of a pointer to it, if there is source to tell."""
+    source: Source
+    written: set[str]
+    """Whoever writes the global adds its name here, so that a reload keeps the value."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reload:
+    """New code that is loaded, and that nothing leads to yet."""
+
+    module: Module
+    source: Source
+    fresh: _Loaded
+    copies: list[tuple[int, int, int]]
+    """The target, the source and the size of each global that is to keep its value."""
+    old_source: Source
+    old: _Loaded | None
+    written: set[str]
+    """What `old.written` was."""
+
+    def swap(self) -> bool:
+        """Never blocks. False if the module has changed meanwhile, and must be prepared again."""
+        old, module = self.old, self.module
+        if module._source is not self.old_source or (old and old.written != self.written):
+            return False
+        module._replace_source(self.source)
+        module._note_compiled(self.source, self.source.kernel_names, self.fresh.functions)
+        return True
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,8 +134,7 @@ class Library:
                     loaded = self._add(module, source, loaded, name)
             return [module._kernel(name) for name in loaded.functions]
 
-    def symbol(self, module: Module, name: str) -> tuple[int, int, object]:
-        """A global's address and size, and an object that keeps them valid."""
+    def symbol(self, module: Module, name: str) -> Global:
         source = module._source
         with self._holding(module, source) as loaded:
             is_name = isinstance(name, str) and name.replace("::", "_").isidentifier()
@@ -103,7 +147,8 @@ class Library:
                     + (hint or "It must be __device__ or __constant__, and not static or const.")
                 )
             loaded.globals_exposed = True
-            return *found, loaded.program
+            pointer = self._type_of(source, loaded, name)
+            return Global(*found, loaded.program, pointer, source, loaded.written)
 
     def unload(self, module: Module | None) -> None:
         """Forget a module, or all. The code goes once no work in flight needs it."""
@@ -114,12 +159,12 @@ class Library:
                 state.loaded.clear()
                 each._drop_plans()
 
-    def reload(self, module: Module, content: str | bytes | None) -> None:
-        """Swap in `content`, or what is now on disk. After any error the old code still serves."""
+    def prepare_reload(self, module: Module, content: str | bytes | None) -> Reload:
+        """Load `content`, or what is now on disk. The old code serves until the swap."""
         state = self._state(module)
         with state.lock:
-            source = module._read_again(content)
-            old, fresh = state.loaded.get(module._source), self._build(module, source)
+            old_source, source = module._source, module._read_again(content)
+            old, fresh = state.loaded.get(old_source), self._build(module, source)
             fresh.used = set() if old is None else set(old.used)
             for name in sorted(fresh.used - fresh.functions.keys()):
                 # Half-saved files compile too, so losing a kernel that is in use is a bad edit.
@@ -128,9 +173,50 @@ class Library:
                     "code lacks it. Restore it, or unload the module first.",
                     self._reason_for_lack(source, name),
                 )
+            for other in list(_libraries):
+                there = other._state(module).loaded.get(old_source)
+                if other is not self and there and _lasting(old_source, there, source):
+                    raise CompileError(
+                        f"Cannot reload {source.name}: its globals are in use on another device, "
+                        "and would be reset there. Unload the module on that device first."
+                    )
+            written = set() if old is None else set(old.written)
+            copies = [] if old is None else self._carry_over(old_source, old, source, fresh)
             state.loaded[source] = fresh
-            module._replace_source(source)
-            module._note_compiled(source, source.kernel_names, fresh.functions)
+            return Reload(module, source, fresh, copies, old_source, old, written)
+
+    def _carry_over(
+        self, old_source: Source, old: _Loaded, source: Source, fresh: _Loaded
+    ) -> list[tuple[int, int, int]]:
+        copies = []
+        for name in _lasting(old_source, old, source):
+            before, after = old.program.symbol(name), fresh.program.symbol(name)
+            if before is None or after is None:
+                continue
+            is_alike = before[1] == after[1]
+            if name in old.written:
+                types = self._type_of(old_source, old, name), self._type_of(source, fresh, name)
+                if not is_alike or (all(types) and types[0] != types[1]):
+                    raise CompileError(
+                        f"Cannot reload {source.name}: the global {name!r} has been written, but "
+                        "the new code changes its type. Restore it, or unload the module first."
+                    )
+                fresh.written.add(name)
+            if is_alike:
+                copies.append((after[0], *before))
+        fresh.globals_exposed = bool(copies)
+        return copies
+
+    def _type_of(self, source: Source, loaded: _Loaded, name: str) -> Parameter | None:
+        """The compiler tells it as the parameter of a kernel that is made for the purpose."""
+        if name not in loaded.types:
+            loaded.types[name] = None
+            if source.text is not None:
+                text = f"{source.text}\n\n__global__ void {_TYPE_KERNEL}(decltype(&{name})) {{}}"
+                with contextlib.suppress(AiogpuError):  # no NVRTC, or source that only nvcc takes
+                    if found := self.loader.signature(replace(source, text=text), _TYPE_KERNEL):
+                        loaded.types[name] = with_usage(found, source.outline).parameters[0]
+        return loaded.types[name]
 
     def _state(self, module: Module) -> _ModuleState:
         with self._lock:
@@ -208,6 +294,22 @@ class Library:
             except CompileError as error:
                 return error.log
         return ""
+
+
+def _lasting(old_source: Source, old: _Loaded, source: Source) -> list[str]:
+    """The globals whose values a reload keeps: what the host set, and what kernels may have.
+
+    An edit of an initial value must take effect. So must an edit of a macro that it names.
+    """
+    unedited = [
+        name
+        for name, words in old_source.outline.definitions.items()
+        if old.used
+        and words == source.outline.definitions.get(name)
+        and "__constant__" not in words
+        and not ("=" in words and any(map(str.isidentifier, words[words.index("=") :])))
+    ]
+    return sorted(old.written.union(unedited))
 
 
 _libraries: weakref.WeakSet[Library] = weakref.WeakSet()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from aiogpu._program.function import Function
+from aiogpu._program.signature import Signature
 from aiogpu._program.source import Source
 
 
@@ -49,3 +50,6 @@ class Loader(Protocol):
         `probe.epilogue(names)`, because that is how a bad name is told from a bad source.
         Several threads may be in this call at once.
         """
+
+    def signature(self, source: Source, name: str) -> Signature | None:
+        """Compile the kernel `name` for its signature, and load nothing. Raises `CompileError`."""

@@ -8,14 +8,15 @@ import numpy as np
 
 from aiogpu._engine.admission import NOTHING, After, Priority
 from aiogpu._engine.engine import Engine
-from aiogpu._errors import ArgumentError
+from aiogpu._errors import AiogpuError, ArgumentError
 from aiogpu._launch.launcher import detached, normalized
 from aiogpu._launch.loading import PlanRequest
 from aiogpu._loops.asyncio_loop import LaunchFuture
-from aiogpu._program.module import BoundKernel
+from aiogpu._program.module import BoundKernel, Kernel
+from aiogpu._program.plans import PlanCache
 from aiogpu._pump import Batching, Work
 from aiogpu._work.arrays import Array
-from aiogpu._work.binding import Uses, bind_launches
+from aiogpu._work.binding import Uses, bind_launches, take_snapshots
 from aiogpu._work.transfers import add_copy, require_array
 
 
@@ -30,14 +31,20 @@ class Copy:
 class Graph:
     """Recorded steps. Get one with `await gpu.record(...)`.
 
-    It keeps its arrays, and the code that its kernels had when it was recorded.
+    It keeps its arrays and its code. After a reload of that code, `replay` raises.
     """
 
     def __init__(
-        self, engine: Engine, steps: Work, uses: Uses, inputs: list[Array], outputs: list[Array]
+        self,
+        engine: Engine,
+        steps: Work,
+        uses: Uses,
+        inputs: list[Array],
+        outputs: list[Array],
+        code: list[tuple[Kernel, PlanCache]],
     ) -> None:
         self._engine, self._steps, self._inputs, self._outputs = engine, steps, inputs, outputs
-        self._keep, self._external = uses.keep, uses.external
+        self._keep, self._external, self._code = uses.keep, uses.external, code
         self._is_bare = not (inputs or outputs or uses.external)
 
     def replay(
@@ -53,6 +60,9 @@ class Graph:
         the host or the device. A replay is one operation, so those of several tasks never mix.
         """
         engine = self._engine
+        for kernel, recorded_code in self._code:
+            if kernel._plans is not recorded_code:
+                _refuse_stale(kernel, recorded_code)
         if self._is_bare and not inputs and out is None and after is NOTHING:
             queued = engine.fast_replay(self._steps, self._keep, (), priority)
             if queued is not None:
@@ -85,6 +95,16 @@ class Graph:
         return engine.submit(admission, work, uses.keep, uses.external, result=tuple(out))
 
 
+def _refuse_stale(kernel: Kernel, recorded: PlanCache) -> None:
+    """A second load of the same source differs from the first only in having other globals."""
+    source = recorded.source
+    if source is not kernel.module._source or source.text is None or source.outline.variables:
+        raise AiogpuError(
+            f"replay: the module of {kernel.name} was reloaded or unloaded after this graph was "
+            "recorded. Record the graph again."
+        )
+
+
 def _refuse_overlap(where: str, array: Array, index: int, kind: str, recorded: list[Array]) -> None:
     """The copies of a replay are in no set order, so none may write what another uses."""
     if array.on_device:
@@ -109,7 +129,8 @@ async def record(
         )
         for index, step in enumerate(steps)
     }
-    work, uses = Work("replay"), Uses(device)
+    launches = [step for step in named.values() if isinstance(step, BoundKernel)]
+    work, uses = Work("replay"), Uses(device, snapshots=take_snapshots(launches))
 
     def device_array(where: str, value: Any, *, writes: bool) -> Array:
         array = require_array(device, value, where, on_device=True, writes=writes)
@@ -128,8 +149,8 @@ async def record(
     for index, array in enumerate(recorded_inputs):
         _refuse_overlap(f"record: input {index}", array, index, "input", recorded_inputs[:index])
     recorded_outputs = device_arrays("output", outputs, writes=False)
-    kernels = (step.kernel for step in named.values() if isinstance(step, BoundKernel))
-    plans = await PlanRequest(kernels).wait(engine)
+    code = {each.kernel.module: (each.kernel, each.kernel._plans) for each in launches}
+    plans = await PlanRequest(each.kernel for each in launches).wait(engine)
     for prefix, step in named.items():
         if isinstance(step, Copy):
             source = device_array(f"{prefix}source", step.source, writes=False)
@@ -140,4 +161,4 @@ async def record(
             uses.keep.append(step.kernel)
     work.drop_repeated_accesses()
     work.batching = Batching.WHOLE
-    return Graph(engine, work, uses, recorded_inputs, recorded_outputs)
+    return Graph(engine, work, uses, recorded_inputs, recorded_outputs, [*code.values()])

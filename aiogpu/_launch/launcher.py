@@ -6,7 +6,7 @@ its turn. When its code arrives it is bound, and the order is worked out again.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -25,7 +25,7 @@ from aiogpu._program.module import BoundKernel, Dimensions, Kernel
 from aiogpu._providers.provider import Untuned
 from aiogpu._providers.registry import translate
 from aiogpu._pump import Mode, Plan, Ticket, Work
-from aiogpu._work.binding import Uses, bind_launches, guess_uses
+from aiogpu._work.binding import Uses, bind_launches, guess_uses, take_snapshots
 from aiogpu._work.values import Mismatch
 
 BATCH = "launch_batch"
@@ -34,12 +34,24 @@ _BINDINGS_PER_TURN = 100
 
 
 @dataclass(slots=True)
+class _Request:
+    """How to bind some launches. They are kept apart, so that a cancel releases their arrays."""
+
+    label: str
+    is_batch: bool = False
+    ordered: bool = True
+    plans: dict[Kernel, Plan] = field(default_factory=dict)
+    snapshots: dict[int, object] = field(default_factory=dict)
+
+    def prefix(self, index: int) -> str:
+        return f"{BATCH}: item {index}: " if self.is_batch else ""
+
+
+@dataclass(slots=True)
 class _Cold:
     held: Held
     admission: Admission
-    is_batch: bool
-    ordered: bool
-    plans: dict[Kernel, Plan]
+    request: _Request
     error: BaseException | None = None
 
 
@@ -94,42 +106,24 @@ class Launcher:
         if isinstance(launch, Untuned):
             return self._submit_untuned(admission, launch)
         launch = normalized("", launch, self._engine.device)
-        return self._submit(admission, launch.kernel.name, (launch,), is_batch=False, ordered=True)
+        return self._submit(admission, _Request(launch.kernel.name), [launch])
 
     def launch_batch(
         self, admission: Admission, launches: Iterable[BoundKernel], ordered: bool
     ) -> LaunchFuture[None]:
         if isinstance(launches, BoundKernel) or not isinstance(launches, Iterable):
             raise ArgumentError(f"{BATCH}: pass a list of kernel.bind(args, size=...).")
-        launches = tuple(launches)
+        launches = list(launches)
         self._engine.expect_launches(len(launches))
-        return self._submit(admission, BATCH, launches, is_batch=True, ordered=ordered)
+        return self._submit(admission, _Request(BATCH, is_batch=True, ordered=ordered), launches)
 
     def _submit(
-        self,
-        admission: Admission,
-        label: str,
-        launches: tuple[Any, ...],
-        *,
-        is_batch: bool,
-        ordered: bool,
+        self, admission: Admission, request: _Request, launches: list[Any]
     ) -> LaunchFuture[None]:
-        engine, key = self._engine, self._engine.device.key
-        work, is_open = Work(label), engine.state is State.OPEN
-        if is_open and (used := work.bind_all(key, launches)) is not None:
-            uses = Uses(engine.device, [launches, used])
-        else:
-            launches = tuple(
-                normalized(_prefix(is_batch, index), each, engine.device)
-                for index, each in enumerate(launches)
-            )
-            kernels = dict.fromkeys(each.kernel for each in launches)
-            plans = {each: each._plans[key] for each in kernels if key in each._plans}
-            if len(plans) < len(kernels) or not is_open:
-                return self._submit_cold(admission, label, launches, plans, is_batch, ordered)
-            work, uses = self._bind(label, launches, plans, is_batch)
-        if not ordered:
-            work.run_side_by_side()
+        engine = self._engine
+        if (bound := self._bind(request, launches, engine.state is State.OPEN)) is None:
+            return self._submit_cold(admission, request, list(map(detached, launches)))
+        work, uses = bound
         scratch = work.scratch_to_allocate
         future = engine.submit(admission, work, uses.keep, uses.external)
         if scratch:
@@ -137,47 +131,48 @@ class Launcher:
         return future
 
     def _bind(
-        self, label: str, launches: tuple[Any, ...], plans: dict[Kernel, Plan], is_batch: bool
-    ) -> tuple[Work, Uses]:
-        work, uses = Work(label), Uses(self._engine.device)
-        named = (
-            (_prefix(is_batch, i), each, plans[each.kernel]) for i, each in enumerate(launches)
-        )
-        bind_launches(work, uses, self._engine.device.target, named)
+        self, request: _Request, launches: list[Any], is_ready: bool
+    ) -> tuple[Work, Uses] | None:
+        """Bind natively, or else in Python. None unless the runtime and every kernel are ready.
+
+        Unless they are bound natively, this normalizes `launches` and notes the plans it finds.
+        """
+        device, plans, work = self._engine.device, request.plans, Work(request.label)
+        key = device.key
+        # The native binder takes each kernel's current plan, which a reload may have replaced.
+        is_current = all(kernel._plans.get(key) is plan for kernel, plan in plans.items())
+        if is_ready and is_current and (used := work.bind_all(key, (*launches,))) is not None:
+            uses = Uses(device, [launches, used])
+        else:
+            for index, each in enumerate(launches):
+                launches[index] = each = normalized(request.prefix(index), each, device)
+                if key in each.kernel._plans:
+                    plans.setdefault(each.kernel, each.kernel._plans[key])
+            if not is_ready or any(each.kernel not in plans for each in launches):
+                return None
+            work, uses = Work(request.label), Uses(device, snapshots=request.snapshots)
+            named = [
+                (request.prefix(i), each, plans[each.kernel]) for i, each in enumerate(launches)
+            ]
+            bind_launches(work, uses, device.target, named)
+        if not request.ordered:
+            work.run_side_by_side()
         return work, uses
 
-    def _bind_natively(
-        self, label: str, launches: tuple[Any, ...], plans: dict[Kernel, Plan]
-    ) -> tuple[Work, Uses] | None:
-        """The native binder takes each kernel's current plan, which a reload may have replaced."""
-        device, work = self._engine.device, Work(label)
-        if any(kernel._plans.get(device.key) is not plan for kernel, plan in plans.items()):
-            return None
-        used = work.bind_all(device.key, tuple(launches))
-        return None if used is None else (work, Uses(device, [used]))
-
-    def _guess(
-        self, label: str, launches: tuple[BoundKernel, ...], plans: dict[Kernel, Plan]
-    ) -> tuple[Work, Uses]:
-        work, uses = Work(label), Uses(self._engine.device)
+    def _guess(self, request: _Request, launches: list[BoundKernel]) -> tuple[Work, Uses]:
+        work, uses = Work(request.label), Uses(self._engine.device)
         for launch in launches:
-            guess_uses(uses, launch, plans.get(launch.kernel))
+            guess_uses(uses, launch, request.plans.get(launch.kernel))
         uses.flush(work)
         return work, uses
 
     def _submit_cold(
-        self,
-        admission: Admission,
-        label: str,
-        launches: tuple[BoundKernel, ...],
-        plans: dict[Kernel, Plan],
-        is_batch: bool,
-        ordered: bool,
+        self, admission: Admission, request: _Request, launches: list[BoundKernel]
     ) -> LaunchFuture[None]:
-        engine, launches = self._engine, tuple(map(detached, launches))
-        work, uses = self._guess(label, launches, plans)
+        engine, request.snapshots = self._engine, take_snapshots(launches)
+        work, uses = self._guess(request, launches)
         future = engine.submit(admission, work, [launches, uses.keep], uses.external, held=True)
-        self._load(_Cold(engine.held(future), admission, is_batch, ordered, plans), launches)
+        self._load(_Cold(engine.held(future), admission, request), launches)
         return future
 
     def _submit_untuned(self, admission: Admission, untuned: Untuned) -> LaunchFuture[None]:
@@ -189,7 +184,7 @@ class Launcher:
         work, launches = Work(untuned.name), list[BoundKernel]()
         uses.flush(work)
         future = engine.submit(admission, work, [launches, uses.keep], uses.external, held=True)
-        cold = _Cold(engine.held(future), admission, is_batch=False, ordered=True, plans={})
+        cold = _Cold(engine.held(future), admission, _Request(untuned.name))
 
         def load(launch: BoundKernel) -> None:
             launches.append(launch)
@@ -199,7 +194,8 @@ class Launcher:
         return future
 
     def _load(self, cold: _Cold, launches: Iterable[BoundKernel]) -> None:
-        request = PlanRequest(each.kernel for each in launches if each.kernel not in cold.plans)
+        known = cold.request.plans
+        request = PlanRequest(each.kernel for each in launches if each.kernel not in known)
         if (key := request.key) not in self._loading:
             done = functools.partial(self._loaded, key)
             self._loading[key] = _Load(request.submit(self._engine, done))
@@ -218,57 +214,41 @@ class Launcher:
     ) -> None:
         waiting = list(self._loading.pop(key).waiting.values())
         for cold in waiting:
-            cold.plans.update(plans or {})
+            cold.request.plans.update(plans or {})
             cold.error = error
-        self._amend_from(waiting, 0)
+        self._take_turns(self._release(waiting))
 
-    def _amend_from(self, waiting: list[_Cold], start: int) -> None:
-        engine, end = self._engine, start + _BINDINGS_PER_TURN
-        for cold in waiting[start:end]:
+    def _take_turns(self, steps: Iterator[bool]) -> None:
+        """Let the loop turn wherever `steps` yields true."""
+        if any(steps):
+            self._engine.loop.call_soon(functools.partial(self._take_turns, steps))
+
+    def _release(self, waiting: list[_Cold]) -> Iterator[bool]:
+        for count, cold in enumerate(waiting, start=1):
             if cold.error is None and not cold.held.unwanted:
                 cold.held.run(self._amend, cold)
-        if end < len(waiting):
-            return engine.loop.call_soon(functools.partial(self._amend_from, waiting, end))
-        engine.reorder()
-        self._fail_before(waiting, len(waiting))
-
-    def _fail_before(self, waiting: list[_Cold], end: int) -> None:
-        """Newest first, so that each launch gets its own error and not one that is passed on."""
-        start = max(end - 5 * _BINDINGS_PER_TURN, 0)
-        for cold in reversed(waiting[start:end]):
+            yield count % _BINDINGS_PER_TURN == 0
+        self._engine.reorder()
+        # Newest first, so that each launch gets its own error and not one that is passed on.
+        for count, cold in enumerate(reversed(waiting), start=1):
             if cold.error is not None:
                 cold.held.fail(duplicate(cold.error))
-        if start:
-            return self._engine.loop.call_soon(functools.partial(self._fail_before, waiting, start))
-        self._resume_from(waiting, 0)
-
-    def _resume_from(self, waiting: list[_Cold], start: int) -> None:
-        engine, end = self._engine, start + 10 * _BINDINGS_PER_TURN
-        for cold in waiting[start:end]:
+            yield count % (5 * _BINDINGS_PER_TURN) == 0
+        for count, cold in enumerate(waiting, start=1):
             cold.held.proceed()
-        if end < len(waiting):
-            engine.loop.call_soon(functools.partial(self._resume_from, waiting, end))
+            yield count % (10 * _BINDINGS_PER_TURN) == 0
 
     def _amend(self, cold: _Cold) -> None:
-        held, label = cold.held, cold.held.ticket.label
-        launches = held.ticket.keep[0]  # only the ticket has them, so that a cancel releases them
+        held = cold.held
+        launches = held.ticket.keep[0]
         try:
-            work, uses = self._bind_natively(label, launches, cold.plans) or self._bind(
-                label, launches, cold.plans, cold.is_batch
-            )
+            work, uses = cast(tuple[Work, Uses], self._bind(cold.request, launches, is_ready=True))
         except Exception as error:
             # It will fail, but only those who read what it would have written should fail too.
             cold.error = error.with_traceback(None)
-            work, uses = self._guess(label, launches, cold.plans)
-        else:
-            if not cold.ordered:
-                work.run_side_by_side()
-            if work.scratch_to_allocate:
-                supply_scratch(self._engine, held, work.scratch_to_allocate)
+            work, uses = self._guess(cold.request, launches)
+        if work.scratch_to_allocate:
+            supply_scratch(self._engine, held, work.scratch_to_allocate)
         held.keep(uses.keep)
         cold.admission.mark(work)
         held.amend(work)
-
-
-def _prefix(is_batch: bool, index: int) -> str:
-    return f"{BATCH}: item {index}: " if is_batch else ""

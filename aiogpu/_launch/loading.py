@@ -43,6 +43,8 @@ class PlanRequest:
         for kernel, cache in self._caches.items():
             if device.key not in cache:
                 function = device.library.function(kernel, cache.source, self._asked_at)
-                plan = make_plan(kernel, kernel._variant.apply(function), device.target)
+                plan = make_plan(
+                    kernel, cache.source, kernel._variant.apply(function), device.target
+                )
                 cache.setdefault(device.key, plan)
         return {kernel: cache[device.key] for kernel, cache in self._caches.items()}

@@ -3,7 +3,7 @@
 import bisect
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from aiogpu._program.signature import Signature
 
@@ -56,5 +56,7 @@ class Function:
     """The threads per block and the dynamic shared memory, where the compiler chose them."""
     prints: bool = False
     """Whether it may call `printf`, whose output the driver keeps until it is asked to wait."""
-    warnings: list[str] = field(default_factory=list)
-    """For the first launch to give, and remove."""
+    uses_state: bool = False
+    """Whether it may use a global that kernels change."""
+    casts_addresses: bool = False
+    """Whether it makes pointers of integers, so that any argument may lead to other arrays."""

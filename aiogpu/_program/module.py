@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 
 from aiogpu._errors import AiogpuError, ArgumentError
 from aiogpu._program import names, pickling
-from aiogpu._program.binary import saved
+from aiogpu._program.binary import images, saved
 from aiogpu._program.compiling.ahead_of_time import Arch, build_images
 from aiogpu._program.compiling.toolkit import MissingPackage
 from aiogpu._program.copying import PASSED_AS_IS, copy_arguments, copy_value
@@ -100,7 +100,7 @@ class Module:
             raise AiogpuError(f"Cannot save to {target}: {reason}. Choose another path.") from error
 
     def ptx(self, arch: Arch = None) -> str:
-        """The module's PTX. This may compile, so it blocks. It needs no GPU."""
+        """The PTX, with its signatures. This may compile, so it blocks. It needs no GPU."""
         found = [image for image in self._compiled(arch).images if image.kind == "ptx"]
         if not found:
             raise ArgumentError(
@@ -108,7 +108,9 @@ class Module:
             )
         if arch and len(found) > 1:
             raise ArgumentError(f"PTX is for one architecture, not {arch!r}. Name one.")
-        return found[0].data.decode(errors="replace")
+        if self._source.text is None:
+            return found[0].data.decode(errors="replace")
+        return images.ptx_with_signatures(found[0])
 
     @property
     def path(self) -> Path | None:

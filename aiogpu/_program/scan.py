@@ -1,12 +1,13 @@
-"""Finds the names of kernels, parameters and globals in CUDA C++ without compiling it.
+"""Finds kernels, parameters, structs and globals in CUDA C++ without compiling it.
 
 The scan does not run the preprocessor, so it is only a guide: types come from the compiler,
 which also has the last word on which kernels exist.
 """
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 _COMMENT_OR_LITERAL = re.compile(
     r"""//[^\n]* | /\*.*?(?:\*/|\Z)
@@ -29,12 +30,24 @@ _TYPE_WORDS = {
     "void", "bool", "char", "short", "int", "long", "float", "double", "signed", "unsigned",
 }  # fmt: skip
 _SPACES = frozenset(("__device__", "__constant__", "__managed__"))
+_ACCESS = {"public", "protected", "private"}
+_NOT_DATA = {"static", "using", "typedef", "friend", "template", "operator"}
 
 
 @dataclass(frozen=True, slots=True)
 class Declaration:
     template: bool
     parameter_names: tuple[str | None, ...]
+    body: tuple[str, ...] = ()
+    """Its tokens. Empty unless the kernel has exactly one definition."""
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    name: str
+    type: str
+    """The last word of its type."""
+    is_pointer: bool
 
 
 @dataclass(slots=True)
@@ -49,6 +62,12 @@ class Outline:
     """False if a macro may make kernels that are not listed."""
     has_aliases: bool = False
     """Whether a `using` or an inline namespace may give a listed kernel another prefix."""
+    definitions: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The tokens that define each of `variables`, with its initializer."""
+    structs: dict[str, tuple[Member, ...]] = field(default_factory=dict)
+    """By unqualified name. Empty for a name that has several definitions."""
+    macro_words: set[str] = field(default_factory=set)
+    """The tokens that a macro may bring into the code, apart from its arguments."""
 
     def parameter_names(self, kernel: str, count: int) -> tuple[str | None, ...]:
         """The names of a kernel's `count` parameters, or Nones if the scan saw another count."""
@@ -110,6 +129,8 @@ class _Scanner:
             name, takes_arguments, body = match.groups()
             self._macros.add(name)
             words = set(tokenize(body))
+            own = tokenize(body.partition(")")[0]) if takes_arguments else ()
+            self.outline.macro_words |= words.difference(own)
             if words & self._kernel_markers or "namespace" in words:
                 self.outline.complete = False
             if words & self._kernel_markers and not takes_arguments and "{" not in words:
@@ -140,26 +161,37 @@ class _Scanner:
     def read(self, code: str) -> None:
         seen = 0
         tokens = tokenize(code)
-        for prefix, head, has_body in _statements(tokens):
+        unnamed = None  # the body of a `typedef struct`, whose name is the next statement
+        for prefix, head, body in _statements(tokens):
+            if unnamed is not None and head:
+                self._add_struct(head[0], unnamed)
+            unnamed = None
             if not self._kernel_markers.isdisjoint(head):
                 seen += 1
-                self._add_kernel(prefix, head, has_body)
+                self._add_kernel(prefix, head, body)
             elif not _SPACES.isdisjoint(head):
-                self._add_variables(prefix, head)
+                self._add_variables(prefix, head, body)
+            elif body and {"struct", "class"} & set(head) and not {"(", "=", "enum"} & set(head):
+                self._add_struct(_before(head, ":")[-1], body)
+                unnamed = body if "typedef" in head else None
             elif "namespace" in head or (head[:1] == ["using"] and "=" not in head):
                 self.outline.has_aliases = True
         # Braces that only balance after preprocessing can hide a kernel.
         if seen != sum(token in self._kernel_markers for token in tokens):
             self.outline.complete = False
 
-    def _add_kernel(self, prefix: str, head: list[str], has_body: bool) -> None:
+    def _add_kernel(self, prefix: str, head: list[str], body: list[str] | None) -> None:
         opening = _last_group(head)
         start = opening - 1
         while start >= 2 and head[start - 1] == "::":
             start -= 2
         name = "".join(head[max(start, 0) : max(opening, 0)])
         if name.endswith(">") or (head[0] == "template" and head[1:2] != ["<"]):
-            return  # a specialization or instantiation of a template that is declared elsewhere
+            # A specialization or instantiation of a template that is declared elsewhere.
+            for other, declared in self.outline.kernels.items():
+                if body is not None and other.rpartition("::")[2] in head:
+                    self.outline.kernels[other] = replace(declared, body=())
+            return
         if not name.replace("::", "_").isidentifier() or name in self._macros:
             self.outline.complete = False
             return
@@ -167,35 +199,50 @@ class _Scanner:
         pieces = split_list(head[opening + 1 : -1])
         names = () if pieces == [["void"]] else tuple(map(self._parameter_name, pieces))
         if name in self._defined:
-            if not has_body:
+            if body is None:
                 return
+            body = []
             if names != self.outline.kernels[name].parameter_names:
                 names = ()  # two branches of an #if disagree
-        if has_body:
+        if body is not None:
             self._defined.add(name)
-        self.outline.kernels[name] = Declaration("template" in head, names)
+        self.outline.kernels[name] = Declaration("template" in head, names, tuple(body or ()))
 
-    def _add_variables(self, prefix: str, head: list[str]) -> None:
+    def _add_struct(self, name: str, body: list[str]) -> None:
+        members = []
+        for _, head, _ in _statements(body):
+            while head[:1] and head[0] in _ACCESS:
+                head = head[2:]
+            if _NOT_DATA.intersection(head) or "(" in _before(head, "=["):
+                continue
+            pieces = [_before(each, "=[:") for each in split_list(head)]
+            if pieces and self._parameter_name(pieces[0]):
+                kind = [word for word in _before(pieces[0][:-1], "<") if word not in _QUALIFIERS]
+                members += [
+                    Member(each[-1], "".join(kind[-1:]), "*" in each) for each in pieces if each
+                ]
+        known = self.outline.structs.setdefault(name, tuple(members))
+        if known != tuple(members):
+            self.outline.structs[name] = ()
+
+    def _add_variables(self, prefix: str, head: list[str], body: list[str] | None) -> None:
         if "operator" in head or "constexpr" in head:
             return
         for piece in split_list(head):
-            declarator = piece[: piece.index("=")] if "=" in piece else piece
-            bounds = declarator.index("[") if "[" in declarator else len(declarator)
-            declarator = declarator[:bounds]
+            declarator = _before(piece, "=[")
             if "(" in declarator and declarator[declarator.index("(") :][1:2] != ["*"]:
                 return
             if "const" in declarator and "*" not in declarator and "=" in piece:
                 return
             if name := self._parameter_name(["int", *declarator]):
                 self.outline.variables.append(prefix + name)
+                self.outline.definitions[prefix + name] = (*head, *(body or ()))
                 self.outline.kernels_keep_state |= "__constant__" not in head
 
     def _parameter_name(self, tokens: list[str]) -> str | None:
         if "..." in tokens:
             return None
-        for stop in "=[":
-            if stop in tokens:
-                tokens = tokens[: tokens.index(stop)]
+        tokens = _before(tokens, "=[")
         if "(" in tokens and tokens[tokens.index("(") :][1:2] == ["*"] and ")" in tokens:
             tokens = tokens[: tokens.index(")")]
         words = [token for token in tokens if token not in _QUALIFIERS]
@@ -204,18 +251,23 @@ class _Scanner:
         return None if words[-1] in _TYPE_WORDS or words[-1] in self._macros else words[-1]
 
 
-def _statements(tokens: list[str]) -> Iterator[tuple[str, list[str], bool]]:
-    """Yield each namespace-level statement's prefix, its tokens up to a body, and if it has one."""
+def _before(tokens: list[str], stops: str) -> list[str]:
+    """The tokens up to the first that is one of the characters `stops`."""
+    return list(itertools.takewhile(lambda token: token not in stops, tokens))
+
+
+def _statements(tokens: list[str]) -> Iterator[tuple[str, list[str], list[str] | None]]:
+    """Yield each namespace-level statement's prefix, its tokens up to a body, and that body."""
     scopes: list[str] = []
     head: list[str] = []
     stream = iter(tokens)
     for token in stream:
         if token == "(" and head and head[-1] in _ATTRIBUTES:
             head.pop()
-            _skip_group(stream, "(", ")")
+            _take_group(stream, "(", ")")
         elif token == "[" and head[-1:] == ["["]:
             head.pop()
-            _skip_group(stream, "[", "]")
+            _take_group(stream, "[", "]")
             next(stream, None)
         elif token not in ("{", "}", ";"):
             head.append(token)
@@ -226,22 +278,23 @@ def _statements(tokens: list[str]) -> Iterator[tuple[str, list[str], bool]]:
                 name = "".join(head[head.index("namespace") + 1 :])
                 scopes.append(f"{name}::" if name and "inline" not in head else "")
                 if "inline" in head:
-                    yield "", head, True
+                    yield "", head, []
             elif token == "{" and head[-3:] == ["extern", '"', '"']:
                 scopes.append("")
             else:
-                if token == "{":
-                    _skip_group(stream, "{", "}")
-                yield "".join(scopes), head, token == "{"
+                body = _take_group(stream, "{", "}") if token == "{" else None
+                yield "".join(scopes), head, body
             head = []
 
 
-def _skip_group(stream: Iterator[str], opening: str, closing: str) -> None:
-    depth = 1
+def _take_group(stream: Iterator[str], opening: str, closing: str) -> list[str]:
+    depth, inside = 1, []
     for token in stream:
         depth += (token == opening) - (token == closing)
         if not depth:
-            return
+            break
+        inside.append(token)
+    return inside
 
 
 def _last_group(tokens: list[str]) -> int:

@@ -6,10 +6,12 @@ from typing import Any, Literal, NamedTuple
 Kind = Literal[
     "bool", "int", "uint", "float", "bfloat16", "complex", "struct", "void", "opaque", "token"
 ]
+Members = tuple[tuple[str, "Members"], ...]
+"""The names of a struct's members, each with those of its own members."""
 
 
 class Field(NamedTuple):
-    """Numbers of one type that lie side by side in a struct. A pointer is a "uint" of 8 bytes."""
+    """Numbers of one type that lie side by side in a struct. A pointer has the kind "void"."""
 
     offset: int
     kind: Kind
@@ -36,6 +38,12 @@ class Parameter:
     """Whether the kernel can only read through this pointer."""
     fields: tuple[Field, ...] = ()
     """A struct's contents, if the compiler could tell them."""
+    # The rest is worked out at each load, and is not saved.
+    members: Members = ()
+    holds_pointers: bool = False
+    """Whether the kernel may reach other arrays through it."""
+    only_stored: bool = False
+    """Whether the kernel plainly writes through this pointer and never reads."""
 
     @property
     def size(self) -> int:

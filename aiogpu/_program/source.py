@@ -66,6 +66,10 @@ class Source:
         vars(self).update(vars(Source("")))
         vars(self).update({f.name: state[f.name] for f in fields(self) if f.name in state})
 
+    def state_owner(self, module: object) -> object:
+        """Kernels that use mutable globals take turns if their sources give the same object."""
+        return module
+
     @cached_property
     def outline(self) -> Outline:
         return scan([*self.headers.values(), self.text or ""], self.options)

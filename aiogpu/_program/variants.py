@@ -34,7 +34,7 @@ class Variant(NamedTuple):
         name = function.signature.name
         if self.signature is not None:
             stated = declared.fit(declared.parse(name, self.signature), function.signature)
-            function = replace(function, signature=stated, warnings=[])
+            function = replace(function, signature=stated)
         if self.cluster is not None:
             _check_cluster(name, self.cluster, function)
             if function.max_cluster > 1:  # or else it is one block, which needs no attribute

@@ -9,10 +9,11 @@ from aiogpu._devices.cuda import driver
 from aiogpu._devices.cuda.loader import CudaLoader, CudaProgram
 from aiogpu._errors import ArgumentError
 from aiogpu._program.binary.mangling import kernel_name
+from aiogpu._program.binary.traits import Traits
 from aiogpu._program.module import Kernel
 from aiogpu._program.names import canonical
 from aiogpu._program.source import Entry, ProvidedSource
-from aiogpu._providers.provider import Provider, is_subclass, module_of, warning_if_unchecked
+from aiogpu._providers.provider import Provider, is_subclass, module_of
 
 # `get_kernel` makes a new object at each call, so the latest kernels are remembered by value.
 _REMEMBERED_KERNELS = 1024
@@ -40,8 +41,12 @@ class CudaCoreSource(ProvidedSource):
     def load(self, loader: CudaLoader, names: Sequence[str]) -> CudaProgram:
         function = driver.call("cuKernelGetFunction", self.kernel.handle)
         module = int(driver.call("cuFuncGetModule", function))
-        program = loader.borrow(self, module, self.kernel, {self.name: Entry(self.symbol, None)})
-        return warning_if_unchecked(program, "cuda.core keeps no source")
+        entries = {self.name: Entry(self.symbol, None)}
+        return loader.borrow(self, module, self.kernel, entries, Traits())
+
+    def state_owner(self, module: object) -> object:
+        """A kernel shows neither its code nor, until it is loaded, which others it came with."""
+        return CudaCoreSource
 
 
 @functools.lru_cache(_REMEMBERED_KERNELS)

@@ -9,6 +9,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from aiogpu._devices.cuda import driver, symbols
@@ -16,13 +17,14 @@ from aiogpu._devices.cuda.loader import CudaLoader, CudaProgram, cupy_driver_err
 from aiogpu._errors import ArgumentError, CompileError
 from aiogpu._program.binary import images
 from aiogpu._program.binary.mangling import kernel_name
+from aiogpu._program.binary.traits import read_traits
 from aiogpu._program.module import Kernel, Module
 from aiogpu._program.names import canonical
 from aiogpu._program.source import Entry, ProvidedSource
 from aiogpu._program.text import reading
 from aiogpu._program.text.files import clean_text
 from aiogpu._providers.cupy_signatures import Probed, probe_signatures
-from aiogpu._providers.provider import Provider, is_subclass, module_of, warning_if_unchecked
+from aiogpu._providers.provider import Provider, is_subclass, module_of
 from aiogpu._third_party import cupy_internals
 
 
@@ -93,9 +95,13 @@ class CupySource(ProvidedSource):
         for name, symbol in (own | expressions | taken).items():
             signature = probed.signatures.get(spellings.get(symbol, ""))
             entries[name] = Entry(symbol, signature and replace(signature, name=name))
-        cooperative = listed if self.settings.enable_cooperative_groups else probed.cooperative
-        program = loader.borrow(self, loaded.ptr, loaded, entries, cooperative, probed.printing)
-        return warning_if_unchecked(program, probed.failure)
+        traits = probed.traits
+        if self.settings.path is not None:
+            with contextlib.suppress(OSError):  # CuPy may have loaded it long ago
+                traits = read_traits(Path(self.settings.path).read_bytes())
+        if self.settings.enable_cooperative_groups:
+            traits = traits._replace(cooperative=listed)
+        return loader.borrow(self, loaded.ptr, loaded, entries, traits)
 
     def _probe(self, loader: CudaLoader, spellings: Mapping[str, str]) -> Probed:
         # Linking adds many kernels of the CUDA runtime's own, which the text does not name.

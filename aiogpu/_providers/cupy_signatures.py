@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from aiogpu._devices.cuda import symbols
 from aiogpu._devices.cuda.loader import CudaLoader
 from aiogpu._errors import CompileError
-from aiogpu._program.binary.ptx_traits import grid_synchronizing_symbols, printing_symbols
+from aiogpu._program.binary.traits import Traits, read_traits
 from aiogpu._program.compiling import nvrtc, probe
 from aiogpu._program.names import build_with_valid_names
 from aiogpu._program.signature import Signature
@@ -20,12 +20,7 @@ _REPORT_INDEX = re.compile(rf"_Z\d+{_REPORT_KERNEL}ILi(\d+)E")
 @dataclass(frozen=True, slots=True)
 class Probed:
     signatures: Mapping[str, Signature] = field(default_factory=dict)
-    cooperative: frozenset[str] = frozenset()
-    """The symbols of the kernels that are seen to synchronize their grid."""
-    printing: frozenset[str] | None = None
-    """The symbols of those that may print, where that is known."""
-    failure: str = "the compiler does not take its name"
-    """Why a kernel may be missing from `signatures`."""
+    traits: Traits = field(default_factory=Traits)
 
 
 def probe_signatures(
@@ -33,7 +28,7 @@ def probe_signatures(
 ) -> Probed:
     """`build_in_cupy` builds other code with the same settings, and returns its `CUmodule`."""
     if source.text is None:
-        return Probed(failure="it has no source")
+        return Probed()
     try:
         return build_with_valid_names(names, lambda valid: _with_nvrtc(source, valid, loader))
     except CompileError:
@@ -41,17 +36,15 @@ def probe_signatures(
     # What needs nvcc, Jitify, linking or translate_cucomplex. This way costs a second load.
     try:
         return build_with_valid_names(names, lambda valid: _with_cupy(source, valid, build_in_cupy))
-    except CompileError as error:
-        complaints = (line.strip() for line in error.log.splitlines() if "error" in line)
-        complaint = next(complaints, str(error))
-        return Probed(failure=f"its source does not compile beside aiogpu's header ({complaint})")
+    except CompileError:
+        return Probed()
 
 
 def _with_nvrtc(source: Source, names: Sequence[str], loader: CudaLoader) -> Probed:
     options = tuple(each for each in source.options if not nvrtc.needs_linking(each))
     ptx, _ = loader.compile(replace(source, options=options), names)
     signatures = {name: entry.signature for name, entry in ptx.entries.items() if entry.signature}
-    return Probed(signatures, grid_synchronizing_symbols(ptx.data), printing_symbols(ptx.data))
+    return Probed(signatures, read_traits(ptx.data))
 
 
 def _with_cupy(source: Source, names: Sequence[str], build: Callable[[str], int]) -> Probed:
@@ -67,4 +60,4 @@ def _with_cupy(source: Source, names: Sequence[str], build: Callable[[str], int]
         if match := _REPORT_INDEX.match(symbol):
             name = names[int(match[1])]
             signatures[name] = probe.decode(source, name, symbol)
-    return Probed(signatures, failure="this driver cannot list a module's kernels")
+    return Probed(signatures)

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from aiogpu._devices.cuda.loader import CudaProgram
 from aiogpu._devices.device import Device
 from aiogpu._program.module import BoundKernel, Kernel, Module
 from aiogpu._program.source import ProvidedSource
@@ -72,15 +71,3 @@ def is_subclass(kind: type, module: str, name: str) -> bool:
 
 def module_of(source: ProvidedSource) -> Module:
     return Module._of(source, source, None)
-
-
-def warning_if_unchecked(program: CudaProgram, reason: str) -> CudaProgram:
-    """Have the first launch say so, of each kernel whose parameters' types are not known."""
-    for name, function in program.functions.items():
-        if any(each.kind == "opaque" for each in function.signature.parameters):
-            function.warnings.append(
-                f"Only the sizes of the arguments of {name} are checked, and all its arrays count "
-                f"as written, because {reason}. Declare its parameters with "
-                'aiogpu.as_kernel(kernel, signature="const float* x, ...").'
-            )
-    return program

@@ -39,7 +39,7 @@ class EmptyGrid(Exception):
 
 def time_launch(launch: BoundKernel, function: Function, device: Device, stream: int) -> float:
     """The median of several runs, in milliseconds. Blocks."""
-    plan = make_plan(launch.kernel, function, device.target)
+    plan = make_plan(launch.kernel, launch.kernel.module._source, function, device.target)
     # Only for its checks: what would be refused must not run here either.
     bind_launches(Work(launch.kernel.name), Uses(device), device.target, [("", launch, plan)])
     grid, block, shared, _ = resolve_geometry(plan, device.target, *launch[2:])

@@ -5,14 +5,17 @@ This is the whole of the rules. `Plan::bind` in the pump is a short cut for the 
 
 import contextlib
 import inspect
+import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from aiogpu._checks import warn_caller
+import numpy as np
+
 from aiogpu._errors import ArgumentError
 from aiogpu._program.arguments import Arg, Pointer
+from aiogpu._program.binary import declared
 from aiogpu._program.module import Arguments, BoundKernel
 from aiogpu._program.signature import Parameter
 from aiogpu._pump import Mode, Plan, Work
@@ -20,12 +23,14 @@ from aiogpu._work.arrays import Array, External, Space, gaps, loaded
 from aiogpu._work.carray import CArray, as_carray
 from aiogpu._work.elements import check_array
 from aiogpu._work.geometry import Triple, resolve_geometry
-from aiogpu._work.plan import Target, alignment_of, passed_parameters
-from aiogpu._work.sizes import warn_of_size
+from aiogpu._work.plan import Target, alignment_of, mode_of, passed_parameters, state_address
+from aiogpu._work.sizes import Operand, size_problem
 from aiogpu._work.staging import Staged, stage, with_layout
 from aiogpu._work.values import Mismatch, pack_value
 
-_MODES = {"read": Mode.READ, "write": Mode.UPDATE, "atomic": Mode.ATOMIC, "none": None}
+_MODES = {"read": Mode.READ, "write": Mode.STORE, "atomic": Mode.ATOMIC, "none": None}
+_MAX_PARAMETER_BYTES = 32764
+_DECLARE = "aiogpu.Arg(value, reads=[...], writes=[...])"
 
 
 @dataclass(slots=True)
@@ -36,6 +41,8 @@ class Uses:
     keep: list[object] = field(default_factory=list)
     external: External = ()
     accesses: list[tuple[int, int, Mode]] = field(default_factory=list)
+    snapshots: Mapping[int, object] = field(default_factory=dict)
+    """From `take_snapshots`, for launches that are bound after their call."""
 
     def add(self, array: Array, mode: Mode | None) -> None:
         self.keep.append(array.owner)
@@ -133,12 +140,31 @@ def bind_launches(
             work.access(*access)
 
 
+def take_snapshots(launches: Iterable[BoundKernel]) -> dict[int, object]:
+    """Copies, by `id`, of the host arrays that may turn out to be passed by value."""
+    snapshots: dict[int, object] = {}
+    for launch in launches:
+        for given in _values(launch):
+            value = given.value if isinstance(given, Arg) else given
+            if isinstance(value, np.ndarray) and value.nbytes <= _MAX_PARAMETER_BYTES:
+                snapshots[id(value)] = value.copy()
+            elif isinstance(value, bytearray | memoryview) and len(value) <= _MAX_PARAMETER_BYTES:
+                snapshots[id(value)] = bytearray(value)
+    return snapshots
+
+
+def _values(launch: BoundKernel) -> Iterable[Any]:
+    return launch.args.values() if isinstance(launch.args, Mapping) else launch.args
+
+
 def guess_uses(uses: Uses, launch: BoundKernel, plan: Plan | None) -> None:
     """Record a launch that cannot be bound, taking what is not known to be const as written."""
     uses.accesses.append((id(launch.kernel.module), 1, Mode.READ))
-    values = list(launch.args.values() if isinstance(launch.args, Mapping) else launch.args)
+    if plan is None or plan.function.uses_state:
+        # Not an update, which would inherit the failure of any other kernel of the module.
+        uses.accesses.append((state_address(launch.kernel), 1, Mode.OVERWRITE))
     meant = {} if plan is None else _meant_for(passed_parameters(plan.function), launch.args)
-    for index, value in enumerate(values):
+    for index, value in enumerate(_values(launch)):
         mode = Mode.READ if index in meant and meant[index].const else Mode.UPDATE
         with contextlib.suppress(Mismatch):  # binding reports it, with the parameter's name
             uses.add_any(value, mode)
@@ -162,14 +188,21 @@ def _check(
     function = plan.function
     kernel = _Name(prefix, function.signature)
     parameters = passed_parameters(function)
-    while function.warnings:
-        warn_caller(function.warnings.pop())
+    if any(each.kind == "opaque" for each in parameters):
+        raise ArgumentError(f"{prefix}{declared.advice(function.signature)}")
     values: list[int | bytes | Staged] = []
-    arrays: list[Array] = []
+    operands: list[Operand] = []
     given = _in_order(kernel, parameters, launch.args)
     for index, (parameter, value) in enumerate(zip(parameters, given, strict=True)):
         try:
-            bound = _bind_value(uses, parameter, value, arrays)
+            bound = _bind_value(uses, parameter, value, operands)
+            if _declares(value):
+                operands.append(Operand(None))
+            elif _may_lead_to_arrays(parameter, value, bound):
+                raise Mismatch(
+                    "holds pointers, and the launch must be ordered on the arrays behind them. "
+                    f'Name those with {_DECLARE}, or pass access="none" if there are none.'
+                )
             if isinstance(bound, Staged):
                 if not host_arrays:
                     raise Mismatch("is a host array. Upload it, and pass new values as inputs.")
@@ -184,11 +217,34 @@ def _check(
         )
     except ArgumentError as error:
         raise ArgumentError(f"{prefix}{error}") from None
-    if not plan.warned_of_size:
-        plan.warned_of_size = True  # first, since the warning may be raised
-        plan.warned_of_size = warn_of_size(kernel, launch.size, threads, arrays)
+    if function.casts_addresses and not any(map(_declares, given)):
+        raise ArgumentError(
+            f"{kernel} makes pointers of integers, and the launch must be ordered on the arrays "
+            f"behind them. Wrap the argument that holds the addresses in {_DECLARE}."
+        )
+    if threads and (problem := size_problem(launch.size, math.prod(block), operands)):
+        raise ArgumentError(
+            f"{kernel}: {problem} If the size is meant, pass grid={grid}, block={block} instead."
+        )
     accesses, uses.accesses = uses.accesses, []
     return _Checked(plan, grid, block, shared, values, accesses)
+
+
+def _declares(value: object) -> bool:
+    return isinstance(value, Arg) and bool(value.reads or value.writes or value.access == "none")
+
+
+def _may_lead_to_arrays(parameter: Parameter, given: Any, bound: int | bytes | Staged) -> bool:
+    value = given.value if isinstance(given, Arg) else given
+    if not parameter.holds_pointers or value is None or isinstance(value, Pointer):
+        return False
+    if parameter.pointer_depth or not isinstance(bound, bytes):
+        return True
+    if as_carray(parameter) is not None and not isinstance(value, np.void | bytes):
+        return False  # its one pointer is to the array that was passed
+    suspects = [each for each in parameter.fields if each.kind in ("void", "struct")]
+    parts = [bound[at : at + size * length] for at, _, size, length in suspects] or [bound]
+    return any(map(any, parts))
 
 
 @dataclass(slots=True)
@@ -222,22 +278,23 @@ def _in_order(kernel: object, parameters: list[Parameter], args: Arguments) -> S
 
 
 def _bind_value(
-    uses: Uses, parameter: Parameter, given: Any, arrays: list[Array]
+    uses: Uses, parameter: Parameter, given: Any, operands: list[Operand]
 ) -> int | bytes | Staged:
-    """The parameter's value. An array is also added to `arrays`."""
+    """The parameter's value. The memory that it leads to is added to `operands`."""
     carray = as_carray(parameter) if parameter.kind == "struct" else None
     pointer = parameter if carray is None else carray.pointer
-    value, mode = uses.unwrap(given, Mode.READ if pointer.const else Mode.UPDATE)
-    may_point = parameter.pointer_depth or (parameter.kind == "opaque" and parameter.size == 8)
+    value, mode = uses.unwrap(given, mode_of(pointer))
+    may_point = parameter.pointer_depth > 0
     if may_point and value is None:
         return 0
     if may_point and isinstance(value, Pointer):
         uses.add_pointer(value, mode)
+        operands.append(Operand(None))
         return value.address
     is_plain_value = not parameter.pointer_depth and isinstance(value, int | float | bytes)
     array = None if is_plain_value else uses.space.describe(value)
     if array is not None and (may_point or (carray is not None and array.on_device)):
-        arrays.append(array)
+        operands.append(Operand(array, pointer.kind == "void", mode is Mode.ATOMIC))
         if array.typed:
             check_array(pointer, array, is_tensor=isinstance(value, loaded("torch", "Tensor")))
         strided = carray is not None or (isinstance(given, Arg) and given.strided)
@@ -250,13 +307,14 @@ def _bind_value(
     if array is not None:
         _check_by_value(parameter, array, carray)
     elif not is_plain_value and uses.add_texture(value, mode):
-        if parameter.size != 8 or parameter.kind not in ("uint", "opaque"):
+        if parameter.size != 8 or parameter.kind != "uint":
             raise Mismatch(
                 f"is a {type(value).__name__}, but the kernel takes {parameter.type_name}. "
                 f"Declare the parameter cuda{type(value).__name__}_t."
             )
+        operands.append(Operand(None))
         return int(value.ptr)
-    return pack_value(parameter, value)
+    return pack_value(parameter, uses.snapshots.get(id(value), value))
 
 
 def _bind_array(

@@ -38,9 +38,22 @@ def check_array(parameter: Parameter, array: Array, *, is_tensor: bool = False) 
                 f"is {_an_array(array)}, but the kernel reads pointers. "
                 "Pass device addresses in a uint64 array."
             )
+    elif parameter.kind == "struct" and not (
+        fields.struct_numbers(parameter) or dtype.names or _is_bytes(array)
+    ):
+        raise Mismatch(
+            f"is {_an_array(array)}, but the members of {element_name(parameter)} are not known, "
+            "so plain numbers may be of the wrong type. Use a structured dtype with the struct's "
+            f"fields, or pass the bytes with {_call(parameter, 'uint8', is_tensor, view=True)}."
+        )
     elif parameter.pointer_depth and parameter.element_size:
         if parameter.kind in ("struct", "token"):
             _check_structs(parameter, array, is_tensor)
+        elif misplaced := fields.misplaced_field(parameter.members, dtype):
+            raise Mismatch(
+                f"has the field {misplaced!r} in another place than {element_name(parameter)} has. "
+                "Put the fields in the order x, y, z, w."
+            )
         elif not _holds_numbers(parameter, dtype, array.dtype_name):
             raise _wrong_numbers(parameter, array, is_tensor)
         if array.nbytes % parameter.element_size:
@@ -52,8 +65,8 @@ def check_array(parameter: Parameter, array: Array, *, is_tensor: bool = False) 
 
 def _check_structs(parameter: Parameter, array: Array, is_tensor: bool) -> None:
     dtype, size, struct = array.native_dtype, parameter.element_size, element_name(parameter)
-    is_raw = dtype.kind in "iuSV" and not dtype.names and "float" not in _name(array)
-    if is_raw and dtype.itemsize in (1, size):
+    is_raw = dtype.kind in "uSV" and not dtype.names and "float" not in _name(array)
+    if (_is_bytes(array) and dtype.itemsize == 1) or (is_raw and dtype.itemsize == size):
         return
     number = fields.uniform_number(parameter)
     # A plain array of the struct's one kind of number, or of complex pairs of that.
@@ -78,6 +91,12 @@ def _check_structs(parameter: Parameter, array: Array, is_tensor: bool) -> None:
     else:
         remedy = f"Convert it with {_call(parameter, _plain_name(parameter, number), is_tensor)}."
     raise Mismatch(f"{problem} {remedy}")
+
+
+def _is_bytes(array: Array) -> bool:
+    dtype = array.dtype
+    is_raw = dtype.kind in "SV" or (dtype.kind in "iu" and dtype.itemsize == 1)
+    return is_raw and not dtype.names and "float" not in _name(array)
 
 
 def _holds_numbers(parameter: Parameter, dtype: np.dtype[Any], dtype_name: str = "") -> bool:
@@ -132,7 +151,7 @@ def _plain_name(parameter: Parameter, number: fields.Number) -> str:
     if number.format != fields.INTEGER:
         return number.format
     kind = parameter.fields[0].kind
-    return kind if kind == "bool" else f"{kind}{8 * number.size}"
+    return kind if kind == "bool" else f"{'uint' if kind == 'void' else kind}{8 * number.size}"
 
 
 def _is_padded(parameter: Parameter) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiogpu._program.signature import Parameter
+from aiogpu._program.signature import Members, Parameter
 
 INTEGER = "integer"
 # Classes that hide their one number, or their few, from the compiler's probe.
@@ -68,6 +68,8 @@ def contradiction(parameter: Parameter, dtype: np.dtype[Any], dtype_name: str = 
 
     The dtype's size divides the struct's. `dtype_name` is as in `Array`.
     """
+    if misplaced := misplaced_field(parameter.members, dtype):
+        return f"has the field {misplaced!r} in another place than {element_name(parameter)} has"
     wanted = struct_numbers(parameter)
     if not wanted:
         return ""
@@ -85,6 +87,24 @@ def contradiction(parameter: Parameter, dtype: np.dtype[Any], dtype_name: str = 
         for byte in range(number.offset, number.offset + number.size):
             if (member := by_byte.get(byte)) and not _may_hold(number, member):
                 return f"has {number}, where {element_name(parameter)} has {member}"
+    return ""
+
+
+def misplaced_field(members: Members, dtype: np.dtype[Any]) -> str:
+    """A field that is named after a member but is not in that member's place, or "".
+
+    Other names prove nothing: `("xy", "f4", 2)` may well stand for `float x, y`.
+    """
+    given, inner = dtype.names or (), dict(members)
+    ours, theirs = [name for name in given if name in inner], [n for n in inner if n in given]
+    is_flat = all(dtype[name].kind != "V" for name in given)
+    if is_flat and len(given) == len(inner):
+        ours, theirs = list(given), list(inner)
+    for name, expected in zip(ours, theirs, strict=True):
+        if name in inner and name != expected:
+            return name
+        if found := misplaced_field(inner.get(name, ()), dtype[name].base):
+            return f"{name}.{found}"
     return ""
 
 

@@ -1,12 +1,14 @@
 """Lays out a kernel's parameters once, so that native code can bind its usual arguments."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from aiogpu._program.function import Function
 from aiogpu._program.module import Kernel
 from aiogpu._program.signature import Parameter
+from aiogpu._program.source import Source
+from aiogpu._program.usage import with_usage
 from aiogpu._pump import Mode, ParameterKind, Plan
 from aiogpu._work.elements import usual_format
 from aiogpu._work.values import DLPACK_FORMATS
@@ -43,7 +45,17 @@ def is_token(parameter: Parameter) -> bool:
     return parameter.kind == "token" and not parameter.pointer_depth
 
 
-def make_plan(kernel: Kernel, function: Function, target: Target) -> Plan:
+def mode_of(parameter: Parameter) -> Mode:
+    return Mode.READ if parameter.const else Mode.STORE if parameter.only_stored else Mode.UPDATE
+
+
+def state_address(kernel: Kernel) -> int:
+    """Stands for the globals that kernels change. The byte before it stands for all globals."""
+    return id(kernel.module._source.state_owner(kernel.module)) + 1
+
+
+def make_plan(kernel: Kernel, source: Source, function: Function, target: Target) -> Plan:
+    function = replace(function, signature=with_usage(function.signature, source.outline))
     layouts, offsets, token_offsets = [], [], []
     end = 0
     for parameter in function.signature.parameters:
@@ -56,10 +68,9 @@ def make_plan(kernel: Kernel, function: Function, target: Target) -> Plan:
             continue
         kind, element = _usual_value(parameter)
         whole_size = 8 if parameter.pointer_depth > 1 else max(parameter.element_size, 1)
-        mode = Mode.READ if parameter.const else Mode.UPDATE
-        layouts.append(
-            (kind, offset, parameter.size, element, whole_size, alignment_of(parameter), mode)
-        )
+        elements = element, whole_size, alignment_of(parameter)
+        access = mode_of(parameter), parameter.holds_pointers
+        layouts.append((kind, offset, parameter.size, *elements, *access))
     return Plan(
         name=kernel.name,
         handle=function.handle,
@@ -79,6 +90,7 @@ def make_plan(kernel: Kernel, function: Function, target: Target) -> Plan:
         host_array_type=np.ndarray,
         ordinal=target.ordinal,
         module_address=id(kernel.module),
+        state_address=state_address(kernel),
     )
 
 
@@ -99,7 +111,7 @@ def _usual_value(parameter: Parameter) -> tuple[ParameterKind, _Element]:
 
 
 def _usual_element(pointer: Parameter) -> _Element:
-    if pointer.pointer_depth == 1 and not pointer.element_size:
+    if pointer.pointer_depth == 1 and pointer.kind == "void":
         return ..., 0, 0
     if (usual := usual_format(pointer)) is None:
         return ..., 0, 1

@@ -45,7 +45,7 @@ def pack_value(parameter: Parameter, value: object) -> bytes:
         value = value.reshape(())[()]
     if isinstance(value, numbers.Real) and (name := fields.class_format(parameter)) in _HALVES:
         parameter = replace(parameter, kind=_HALVES[name])
-    if parameter.kind in ("struct", "opaque") or _is_bytes_for(parameter, value):
+    if parameter.kind == "struct" or _is_bytes_for(parameter, value):
         return _pack_raw(parameter, value)
     if parameter.lanes > 1 or _is_sequence_for_one_lane(parameter, value):
         return _pack_vector(parameter, value)
@@ -143,9 +143,9 @@ def _pack_vector(parameter: Parameter, value: Any) -> bytes:
 
 
 def _pack_raw(parameter: Parameter, value: object) -> bytes:
-    size, opaque = parameter.element_size, parameter.kind == "opaque"
+    size = parameter.element_size
     takes_numbers = fields.uniform_number(parameter) is not None
-    kinds = "Vbiufc" if opaque or takes_numbers else "V"
+    kinds = "Vbiufc" if takes_numbers else "V"
     dtype = None
     if isinstance(value, (np.generic, np.ndarray) if takes_numbers else np.generic) and (
         value.dtype.kind in kinds
@@ -159,21 +159,13 @@ def _pack_raw(parameter: Parameter, value: object) -> bytes:
             dtype = np.dtype(type(value))
     elif isinstance(value, bytes | bytearray | memoryview):
         data = bytes(value)
-    elif opaque:
-        example = f"np.int{8 * size}(...)" if size in (1, 2, 4, 8) else "a structured scalar"
-        example += f" or np.float{8 * size}(...)" if size in (2, 4, 8) else ""
-        raise Mismatch(
-            f"is {_describe(value)}, but compiled code shows only that the parameter has {size} "
-            f"bytes. Pass {example}, or declare its type with Module(..., signatures=...) or "
-            "as_kernel(..., signature=...)."
-        )
     else:
         raise _wrong_type(parameter, value, f"Pass a NumPy structured scalar or {size} bytes.")
     if len(data) != size:
-        subject = "the parameter" if opaque else parameter.type_name
         hint = " (a dtype with align=True pads as C does)" if isinstance(value, np.void) else ""
         raise Mismatch(
-            f"has {len(data)} bytes, but {subject} has {size}. Pass a value of that size{hint}."
+            f"has {len(data)} bytes, but {parameter.type_name} has {size}. "
+            f"Pass a value of that size{hint}."
         )
     if dtype is not None and (problem := fields.contradiction(parameter, dtype)):
         raise Mismatch(f"{problem}. Give it the struct's fields, in their order.")

@@ -30,6 +30,9 @@ class Rig:
         self.before_load()
         return self._backend.load(source, names)
 
+    def signature(self, source, name):
+        return self._backend.signature(source, name)
+
     def answer(self, kernel, *values):
         """What a kernel writes to its first parameter, an int*."""
         out = np.zeros(1, np.int32)

@@ -105,7 +105,7 @@ def test_an_absolute_include_outlives_the_working_directory(cpu_rig, tmp_path, m
         module = Module(f'#include "{tmp_path}/value.h"{GET}')
     (tmp_path / "passing").rmdir()
     write(tmp_path, {"value.h": "#define VALUE 2"})
-    cpu_rig.library.reload(module, None)
+    cpu_rig.library.prepare_reload(module, None).swap()
     assert cpu_rig.answer(module["get"]) == 2
 
 
@@ -121,5 +121,5 @@ def test_text_keeps_the_working_directory_of_its_declaration(cpu_rig, tmp_path, 
     module = Module(f'#include "near.h"\n#include "{tmp_path}/far.h"\n#define VALUE NEAR+FAR{GET}')
     monkeypatch.chdir(tmp_path / "b")
     write(tmp_path, {"a/near.h": "#define NEAR 2", "far.h": "#define FAR 20"})
-    cpu_rig.library.reload(module, None)
+    cpu_rig.library.prepare_reload(module, None).swap()
     assert cpu_rig.answer(module["get"]) == 22

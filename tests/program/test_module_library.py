@@ -66,7 +66,7 @@ def test_bad_names_spoil_no_others(rig):
         with pytest.raises(CompileError, match=cause):
             rig.library.function(kernel)
     assert list(module) == ["get", "fill<2>"]
-    rig.library.reload(module, None)
+    rig.library.prepare_reload(module, None).swap()
     assert [kernel.name for kernel in rig.library.load(module)] == [*module] == ["get", "fill<2>"]
 
 
@@ -105,7 +105,7 @@ def test_a_late_instance_never_splits_the_globals(rig):
     with pytest.raises(CompileError, match="would reset its globals"):
         rig.library.function(module["add<20>"])
     assert rig.answer(module["count"]) == 12
-    rig.library.reload(module, None)
+    rig.library.prepare_reload(module, None).swap()
     assert rig.answer(module["add<20>"]) == 20
 
 
@@ -151,7 +151,7 @@ def test_old_code_serves_until_a_reload_is_ready(rig):
     compiling, proceed, plans = threading.Event(), threading.Event(), kernel._plans
     rig.before_load = lambda: (compiling.set(), proceed.wait(DEADLINE))
     with ThreadPoolExecutor(1) as pool:
-        reloading = pool.submit(rig.library.reload, module, constant(2))
+        reloading = pool.submit(lambda: rig.library.prepare_reload(module, constant(2)).swap())
         assert compiling.wait(DEADLINE)
         assert (rig.answer(kernel), kernel._plans is plans) == (1, True)
         proceed.set()
@@ -169,7 +169,7 @@ def test_a_broken_edit_leaves_the_old_code(rig, edit):
     kernels = module["get"], module["fill<2>"]
     assert [*map(rig.answer, kernels)] == [1, 2]
     with pytest.raises(CompileError):
-        rig.library.reload(module, edit)
+        rig.library.prepare_reload(module, edit).swap()
     assert [*map(rig.answer, kernels)] == [1, 2]
 
 
@@ -181,7 +181,7 @@ def test_a_reload_and_the_cache_notice_a_changed_header(rig, tmp_path, empty_cac
     module = Module.from_file(path)
     assert rig.answer(module["get"]) == 1
     header.write_text("#define N 2\n")
-    rig.library.reload(module, None)
+    rig.library.prepare_reload(module, None).swap()
     assert rig.answer(module["get"]) == 2
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from aiogpu._errors import ArgumentError, CompileError
-from aiogpu._program.binary import declared, images, ptx_traits
+from aiogpu._program.binary import declared, images, traits
 from aiogpu._program.compiling import nvrtc, toolkit
 from aiogpu._program.compiling.arch import runs_on
 from aiogpu._program.module import Module
@@ -189,5 +189,5 @@ def test_a_call_by_pointer_reaches_every_function_whose_address_is_taken(cupy):
     extern "C" __global__ void indirect(int step) { steps[step](); }
     extern "C" __global__ void plain(int* x) { *x = 1; }
     """).ptx(arch="sm_80")
-    assert ptx_traits.grid_synchronizing_symbols(ptx.encode()) == {"indirect"}
-    assert ptx_traits.printing_symbols(ptx.encode()) == {"indirect"}
+    found = traits.read_traits(ptx.encode())
+    assert (found.cooperative, found.printing) == ({"indirect"}, {"indirect"})

@@ -17,8 +17,6 @@ PAIR = np.dtype([("a", "i4"), ("b", "f8")], align=True)
 SPECIAL = {
     "Pair": Parameter("x", "Pair", "struct", 16, 8),
     "Pair*": Parameter("x", "Pair*", "struct", 16, 8, pointer_depth=1),
-    "4": declared.opaque(4),
-    "8": declared.opaque(8),
 }
 
 
@@ -77,7 +75,6 @@ def test_integers_take_their_whole_range_and_no_more(kind, bits):
         ("int1", (5,), struct.pack("i", 5)),
         ("Pair", np.zeros(1, PAIR), bytes(16)),
         ("Pair", struct.pack("id", 1, 2), struct.pack("id", 1, 2)),
-        ("4", np.float32(2), struct.pack("f", 2)),
     ],
 )
 def test_values_become_the_declared_type(declaration, value, expected):
@@ -107,10 +104,6 @@ def test_values_become_the_declared_type(declaration, value, expected):
         ("Pair", (1, 2.0), "structured scalar or 16 bytes"),
         ("Pair", np.zeros((), "i4,f8"), "has 12 bytes.*align=True"),
         ("Pair", np.zeros((), ">i8,>f8"), "native byte order"),
-        ("4", 1, "np.int32.*np.float32.*signatures="),
-        ("8", 1.0, "np.int64.*np.float64"),
-        ("4", np.int64(1), "has 8 bytes"),
-        ("8", np.timedelta64(2, "s"), "np.int64"),
     ],
 )
 def test_values_that_do_not_fit_are_refused(declaration, value, advice):
@@ -133,9 +126,8 @@ def test_values_that_do_not_fit_are_refused(declaration, value, advice):
         ("float2*", "f4", ["f4", "c8", "f4,f4"], ["f8", "c16", "i4,i4"]),
         ("float**", "u8", ["u8", "i8"], ["f4", "f8"]),
         ("Pair*", None, [PAIR, "u1"], ["i4,f8", "f4"]),
-        ("void*", None, ["f4", PAIR], ["O"]),
-        ("struct Hidden*", None, ["f4", PAIR], ["O"]),
-        ("8", None, ["f4"], ["O"]),
+        ("void*", None, ["u1", PAIR], ["O", "f4"]),
+        ("struct Hidden*", None, ["u1", PAIR], ["O", "f4"]),
     ],
 )
 def test_which_arrays_a_pointer_takes(declaration, usual, accepted, refused):
@@ -166,5 +158,4 @@ def test_bfloat16_agrees_with_ml_dtypes():
     target = parameter("__nv_bfloat16")
     assert b"".join(pack_value(target, v) for v in values) == values.astype(bfloat16).tobytes()
     assert pack_value(target, bfloat16(1)) == b"\x80\x3f"
-    assert pack_value(declared.opaque(2), bfloat16(1)) == b"\x80\x3f"
     check_array(parameter("__nv_bfloat16*"), array_of(bfloat16, 2))

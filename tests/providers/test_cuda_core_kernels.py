@@ -50,15 +50,16 @@ async def test_a_mangled_name_gives_the_types_and_the_code_outlives_its_owner(gp
     assert gpu.stats().kernels["add<int>"].launches == 4
 
 
-async def test_a_plain_name_warns_once_and_shares_its_globals_with_cuda_core(gpu):
+async def test_a_plain_name_needs_a_declaration_and_shares_its_globals_with_cuda_core(gpu):
     code, out = compiled(), await gpu.zeros(1, "i4")
     kernel, stream = code.get_kernel("count"), core.Device().create_stream()
     core.launch(stream, core.LaunchConfig(grid=1, block=1), kernel, out.data.ptr, np.int32(100))
     stream.sync()
-    with pytest.warns(RuntimeWarning, match="cuda.core keeps no source"):
+    with pytest.raises(ArgumentError, match="as_kernel"):
         await gpu.launch(kernel, (out, np.int32(10)), **ONE_THREAD)
-    await gpu.launch(code.get_kernel("count"), (out, np.int32(10)), **ONE_THREAD)
-    await gpu.launch(aiogpu.as_kernel(kernel, signature="int*, int"), (out, 1), **ONE_THREAD)
+    for step in (10, 10, 1):
+        declared = aiogpu.as_kernel(code.get_kernel("count"), signature="int*, int")
+        await gpu.launch(declared, (out, step), **ONE_THREAD)
     assert await listed(gpu, out) == [121]
     with pytest.raises(ArgumentError, match="get_kernel"):
         gpu.launch(code, **ONE_THREAD)

@@ -83,9 +83,9 @@ async def test_one_compile_gives_the_signatures_of_a_whole_module(gpu, options, 
         assert x[0] == n
     await gpu.launch(raw.get_function(instance), (z, 4), **ONE_THREAD)
     assert z[0] == 5
-    assert (await gpu.read_global(raw, "calls", "i4")).tolist() == [4]
     await gpu.load(raw)
     assert len(compiles) == 1
+    assert (await gpu.read_global(raw, "calls", "i4")).tolist() == [4]
 
 
 @on_gpu
@@ -137,7 +137,7 @@ async def test_the_signature_is_known_however_cupy_compiles(gpu, before, body, s
 @on_gpu
 @pytest.mark.anyio
 @pytest.mark.parametrize("reason", ["it has no source", "does not compile beside"])
-async def test_an_unknown_signature_warns_once_and_can_be_declared(gpu, reason, tmp_path):
+async def test_an_unknown_signature_is_refused_until_it_is_declared(gpu, reason, tmp_path):
     if reason == "it has no source":
         aiogpu.Module(PUT).save(path := tmp_path / "put.ptx")
         raw = cupy.RawModule(path=str(path)).get_function("put")
@@ -150,10 +150,9 @@ async def test_an_unknown_signature_warns_once_and_can_be_declared(gpu, reason, 
         gpu.launch(declared, (np.zeros(1), 1), **ONE_THREAD)
     with pytest.raises(ArgumentError, match="does not match the compiled kernel"):
         await gpu.inspect(aiogpu.as_kernel(raw, signature="float* x, double n"))
-    with pytest.warns(RuntimeWarning, match=f"Only the sizes .* of put .*{reason}.*as_kernel"):
+    with pytest.raises(ArgumentError, match=r'as_kernel.*signature="float\* arg1, int arg2"'):
         await gpu.launch(raw, (x, np.int32(2)), **ONE_THREAD)
-    await gpu.launch(raw, (x, np.int32(3)), **ONE_THREAD)
-    assert x[0] == 3
+    assert x[0] == 1
 
 
 @pytest.mark.parametrize("signature", [4, "float* x, nonsense!"])

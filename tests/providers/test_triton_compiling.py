@@ -12,6 +12,7 @@ from aiogpu import Arg, ArgumentError, BoundKernel, CompileError
 from aiogpu._program.binary.images import read_cubin
 from aiogpu._providers.provider import Untuned
 from aiogpu._providers.registry import translate
+from aiogpu._providers.triton.writes import find_writes
 from aiogpu._work.arrays import describe_host
 
 triton = pytest.importorskip("triton")
@@ -174,6 +175,7 @@ def test_the_block_and_the_shared_memory_come_from_the_compiler():
     assert code.threads == 64
     assert code.shared >= 2 * 32 * 32 * half.itemsize
     assert [each.const for each in code.signature.parameters[:3]] == [True, True, False]
+    assert [each.only_stored for each in code.signature.parameters[:3]] == [False, False, True]
     assert not code.writes_computed_addresses
 
 
@@ -189,7 +191,22 @@ def test_a_pointer_is_const_only_if_nothing_can_write_through_it():
         "read",
         "looped_read",
     ]
-    assert compiled(kernels.add_through_table, (aligned("i8"), 1)).writes_computed_addresses
+    assert not code.casts_addresses
+    through_table = compiled(kernels.add_through_table, (aligned("i8"), 1))
+    assert through_table.writes_computed_addresses
+    assert through_table.casts_addresses
+
+
+def test_a_pointer_that_is_also_loaded_from_is_not_only_stored():
+    ir = """
+  tt.func public @k(%a: !tt.ptr<f32>, %b: !tt.ptr<f32>, %c: !tt.ptr<f32>) {
+    %0 = tt.load %a : !tt.ptr<f32>
+    tt.store %a, %0 : !tt.ptr<f32>
+    tt.store %b, %0 : !tt.ptr<f32>
+    %1 = tt.atomic_rmw fadd, acq_rel, gpu, %c, %0 : (!tt.ptr<f32>, f32) -> f32
+  }"""
+    writes = find_writes(ir)
+    assert (writes.parameters, writes.only_stored) == ({0, 1, 2}, {1})
 
 
 def test_heuristics_and_a_single_config_set_the_constants():

@@ -244,6 +244,16 @@ async def test_pruning_is_honoured_and_an_empty_grid_chooses_nothing(gpu):
     ]
 
 
+async def test_a_table_of_addresses_must_name_its_arrays(gpu):
+    total = await uploaded(gpu, 0)
+    table = await gpu.upload(np.array([total.data.ptr]))
+    for _ in range(2):  # cold, and then loaded
+        with pytest.raises(ArgumentError, match="makes pointers of integers"):
+            await gpu.launch(kernels.add_through_table, (table, 1), grid=1)
+    await gpu.launch(kernels.add_through_table, (Arg(table, writes=[total]), 1), grid=1)
+    assert await listed(gpu, total) == [1]
+
+
 async def test_a_kernel_that_writes_through_a_table_is_not_tried_out(gpu, caplog):
     kernel, total = tuned(kernel=kernels.add_through_table), await uploaded(gpu, 0)
     table = Arg(await gpu.upload(np.array([total.data.ptr])), writes=[total])

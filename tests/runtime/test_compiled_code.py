@@ -47,14 +47,12 @@ async def doubled(gpu, kernel, a=2, n=4):
 
 
 @pytest.mark.parametrize("kind", ["ptx", "cubin"])
-async def test_compiled_code_is_checked_by_size_and_never_guessed(gpu, kind):
+async def test_compiled_code_with_no_signature_is_refused_with_a_declaration(gpu, kind):
     kernel = lasting(aiogpu.Module(compiled(gpu, kind)))["saxpy"]
-    assert await doubled(gpu, kernel, np.float32(2), np.int32(4))
-    for n, reason in [(4, r"Pass np.int32\(...\) or np.float32"), (np.int64(4), "has 8 bytes")]:
-        with pytest.raises(ArgumentError, match=reason):
-            await doubled(gpu, kernel, np.float32(2), n)
-    with pytest.raises(ArgumentError, match="takes 4 arguments"):
-        gpu.launch(kernel, (np.float32(2),), size=1)
+    for _ in range(2):  # cold, and then loaded
+        with pytest.raises(ArgumentError, match=r'as_kernel.*float\* arg3, int arg4"'):
+            await doubled(gpu, kernel, np.float32(2), np.int32(4))
+    assert await doubled(gpu, aiogpu.as_kernel(kernel, signature=PARAMETERS))
     assert (await gpu.read_global(kernel.module, "calls", "i4")).tolist() == [1]
 
 
@@ -70,7 +68,16 @@ async def test_bad_ptx_fails_with_the_log_and_the_runtime_goes_on(gpu):
     ptx = compiled(gpu, "ptx")
     with pytest.raises(CompileError, match="nonsense"):
         await gpu.launch(aiogpu.Module(ptx.replace("ret;", "nonsense;"))["saxpy"], size=1)
-    assert await doubled(gpu, lasting(aiogpu.Module(ptx))["saxpy"], np.float32(2), np.int32(4))
+    assert await doubled(
+        gpu, lasting(aiogpu.Module(ptx, signatures={"saxpy": PARAMETERS}))["saxpy"]
+    )
+
+
+async def test_a_modules_own_ptx_needs_no_declaration(gpu):
+    kernel = lasting(aiogpu.Module(aiogpu.Module(SOURCE).ptx()))["saxpy"]
+    assert await doubled(gpu, kernel)
+    with pytest.raises(ArgumentError, match="the kernel reads float32"):
+        gpu.launch(kernel, {"a": 2, "x": np.ones(4), "y": None, "n": 0}, size=4)
 
 
 async def test_a_saved_module_launches_with_its_signatures(gpu, tmp_path):

@@ -98,9 +98,6 @@ async def test_a_graph_keeps_its_arrays_and_its_code(gpu):
     module = aiogpu.Module("__global__ void stamp(int* x) { *x = 1; }")
     x = await gpu.zeros(1, "i4")
     graph = await gpu.record([module["stamp"].bind((x,), **ONE_THREAD)] * 4, outputs=[x])
-    await gpu.reload(module, "__global__ void stamp(int* x) { *x = 2; }")
-    await gpu.launch(module["stamp"], (x,), **ONE_THREAD)
-    assert await listed(gpu, x) == [2]
     await gpu.unload(module)
     alive = weakref.ref(x)
     del module, x
@@ -110,6 +107,21 @@ async def test_a_graph_keeps_its_arrays_and_its_code(gpu):
     del graph
     assert (await future)[0].tolist() == [1]
     await until(lambda: alive() is None)
+
+
+@pytest.mark.slow
+async def test_a_graph_runs_neither_old_code_nor_on_old_globals(gpu):
+    source = "__constant__ int n = 1; __global__ void stamp(int* x) { *x = n; }"
+    module, x = aiogpu.Module(source), await gpu.zeros(1, "i4")
+    for change, expected in (
+        (lambda: gpu.reload(module, source.replace("1", "2")), 1),
+        (lambda: gpu.unload(module), 2),
+    ):
+        graph = await gpu.record([module["stamp"].bind((x,), **ONE_THREAD)], outputs=[x])
+        assert (await graph.replay())[0].tolist() == [expected]
+        await change()
+        with pytest.raises(aiogpu.AiogpuError, match="Record the graph again"):
+            graph.replay()
 
 
 async def test_a_bad_recording_says_which_step(gpu):

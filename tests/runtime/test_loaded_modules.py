@@ -87,6 +87,8 @@ async def test_a_bad_use_of_a_global_is_refused(gpu):
         (lambda: gpu.read_global(module, "gain", "f8"), "4 bytes"),
         (lambda: gpu.write_global(module, "gain", 3), "NumPy scalar"),
         (lambda: gpu.write_global(module, "gain", np.int64(3)), "has 4 bytes"),
+        (lambda: gpu.write_global(module, "gain", np.float32(3)), "gain is a float32 .* int32"),
+        (lambda: gpu.read_global(module, "lookup::table", "i4"), "is an int32 .* float32"),
         (lambda: gpu.write_global(GLOBALS, "gain", np.int32(3)), "Expected a module"),
     ]:
         with pytest.raises(ArgumentError, match=reason):
@@ -129,6 +131,24 @@ async def test_work_in_flight_ends_on_the_old_code_and_new_work_gets_the_new(gpu
     reloaded.set()
     await queued
     assert (old[0], new[0]) == (1, 2)
+
+
+@pytest.mark.slow
+async def test_globals_outlive_a_reload_unless_their_initial_value_is_edited(gpu):
+    module, x, reloaded = lasting(Module(GLOBALS)), np.ones(1, "i4"), threading.Event()
+    await gpu.write_global(module, "gain", np.int32(5))
+    await gpu.load(module)
+    gpu.launch(module["amplify"], (x,), **ONE_THREAD, after=gpu.run(reloaded.wait, 30))
+    await gpu.reload(module, GLOBALS.replace("2, 3}", "2, 100}"))
+    later = gpu.launch(module["amplify"], (x,), **ONE_THREAD)
+    reloaded.set()
+    await later
+    assert x[0] == (1 * 5 + 3) * 5 + 100
+    await gpu.reload(module)
+    assert (await gpu.read_global(module, "calls", "i4")).tolist() == [2]
+    with pytest.raises(CompileError, match=r"'gain' has been written.*changes its type"):
+        await gpu.reload(module, GLOBALS.replace("int gain", "float gain"))
+    assert (await gpu.read_global(module, "gain", "i4")).tolist() == [5]
 
 
 async def test_a_reload_checks_arguments_against_the_new_signature(gpu):

@@ -1,7 +1,6 @@
 """A tuple of plain values is bound by native code, and a dict by Python. The two must agree."""
 
 import random
-import warnings
 
 import numpy as np
 import pytest
@@ -116,20 +115,17 @@ async def outcome(gpu, seed, device, by_name):
     values += [random_array(rng, host, device, odd in at) for at in ((11, 12), (13, 14))]
     args = dict(zip(NAMES, [*values, out], strict=True)) if by_name else (*values, out)
     geometry = random_geometry(rng, odd in (15, 16, 17))
-    report._plans[gpu.device].warned_of_size = False
     native = Work("report").bind_all(gpu.device, (report.bind(args, **geometry),)) is not None
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            await gpu.launch(report, args, **geometry)
-        except ArgumentError as error:
-            return native, str(error)
+    try:
+        await gpu.launch(report, args, **geometry)
+    except ArgumentError as error:
+        return native, str(error)
     arrays = out, host, await gpu.download(device)
-    return native, ([each.tolist() for each in arrays], [str(each.message) for each in caught])
+    return native, [each.tolist() for each in arrays]
 
 
 @pytest.mark.slow
-async def test_both_binders_give_the_same_results_errors_and_warnings(gpu):
+async def test_both_binders_give_the_same_results_and_errors(gpu):
     await gpu.load(report)
     device, natives, errors = await gpu.empty(64, "i4"), 0, 0
     for seed in range(1000):

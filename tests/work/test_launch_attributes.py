@@ -93,7 +93,7 @@ async def test_so_does_code_in_other_forms(gpu, form, tmp_path):
     else:
         (image,) = (each for each in GRIDS._compiled(arch).images if each.kind == form)
         kernel = aiogpu.Module(image.data, signatures={name: "int* x"})[name]
-    await check_reversals(gpu, kernel, cooperative=form == "cubin")
+    await check_reversals(gpu, kernel)
 
 
 async def test_other_kernels_of_the_module_are_cooperative_only_when_asked(gpu):

@@ -8,7 +8,7 @@ from support.arrays import ints
 from support.kernels import shape
 
 import aiogpu
-from aiogpu import ArgumentError
+from aiogpu import Arg, ArgumentError, Pointer
 
 pytestmark = pytest.mark.anyio
 
@@ -24,6 +24,7 @@ __global__ void reverse(int* x, int n) {
 
 __global__ void __launch_bounds__(64) narrow(int* x) { atomicMax(x, blockDim.x); }
 __global__ void idle(const int* x, const int* y) {}
+__global__ void untyped(const void* x) {}
 """)
 reverse, narrow, idle = MODULE["reverse"], MODULE["narrow"], MODULE["idle"]
 
@@ -104,24 +105,40 @@ async def test_all_shared_memory_beside_the_static_part_can_be_used(gpu):
         gpu.launch(reverse, (x, 1), grid=1, block=32, shared_mem=most + 1)
 
 
-async def test_a_size_beyond_every_array_warns_once_at_the_callers_line(gpu):
-    await gpu.unload(MODULE)
+async def test_a_size_beyond_every_array_is_refused_each_time_with_the_grid_to_pass(gpu):
     await gpu.load(MODULE)
     args = (ints(4), await gpu.upload(ints(8)))
     await gpu.launch(idle, args, size=8)
-    await gpu.launch(idle, args, grid=4, block=32)
-    with pytest.warns(RuntimeWarning, match="size is 9, but the longest array has 8") as caught:
-        await gpu.launch(idle, args, size=(3, 3))
-    assert caught[0].filename == __file__
-    await gpu.launch(idle, args, size=9)
+    for size in (9, 9, (3, 3)):
+        with pytest.raises(ArgumentError, match=r"is 9, but the longest array has 8") as caught:
+            gpu.launch(idle, args, size=size)
+        grid, block = (await gpu.inspect(idle)).geometry(size)
+        assert f"grid={grid}, block={block}" in str(caught.value)
+        await gpu.launch(idle, args, grid=grid, block=block)
 
 
-async def test_a_size_in_the_order_of_a_shape_warns(gpu):
-    await gpu.unload(MODULE)
+async def test_ordinary_launches_with_more_threads_than_elements_are_taken(gpu):
+    await gpu.load(MODULE)
+    rows, flat = await gpu.zeros((5, 3), "i4"), await gpu.zeros(15, "i4")
+    for kernel, args, geometry in [
+        (idle, (rows, None), {"size": 5 * 32}),
+        (idle, (flat, flat[:5]), {"size": (32, 5)}),
+        (idle, (rows, None), {"size": 5 * 128, "block": 128}),
+        (idle, (flat, flat), {"size": (5, 3)}),
+        (idle, (flat, Pointer(0)), {"size": 1000}),
+        (idle, (Arg(flat[:1], reads=[rows]), None), {"size": 1000}),
+        (idle, (Arg(flat[:1], access="atomic"), None), {"size": 1000}),
+        (MODULE["untyped"], (flat,), {"size": 60}),
+    ]:
+        await gpu.launch(kernel, args, **geometry)
+    assert gpu.stats().kernels["idle"].launches == 7
+
+
+async def test_a_size_in_the_order_of_a_shape_is_refused(gpu):
     await gpu.load(MODULE)
     image, square = await gpu.zeros((40, 600), "i4"), await gpu.zeros((160, 160), "i4")
     await gpu.launch(idle, (image, image), size=(600, 40))
     await gpu.launch(idle, (square, square), size=square.shape)
     await gpu.launch(idle, (image, image.reshape(600, 40)), size=image.shape)  # as in a transpose
-    with pytest.warns(RuntimeWarning, match=r"Pass size=\(600, 40\)"):
-        await gpu.launch(idle, (image, image), size=image.shape)
+    with pytest.raises(ArgumentError, match=r"Pass size=\(600, 40\)"):
+        gpu.launch(idle, (image, image), size=image.shape)

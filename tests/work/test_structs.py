@@ -6,7 +6,8 @@ import pickle
 import ml_dtypes
 import numpy as np
 import pytest
-from support.kernels import ONE_THREAD
+from support.holding import slow_compiler
+from support.kernels import ONE_THREAD, cold_module
 
 import aiogpu
 from aiogpu import ArgumentError
@@ -28,7 +29,7 @@ STRUCTS = {
     "Halves": ("{ __half a, b; }", [(0, "float", 2, 2)]),
     "Entry": ("{ int id; float weight; }", [(0, *I4, 1), (4, *F4, 1)]),
     "Particle": ("{ char c; double mass; int id; }", [(0, "int", 1, 1), (8, *F8, 1), (16, *I4, 1)]),
-    "Span": ("{ const float* data; int length; }", [(0, "uint", 8, 1), (8, *I4, 1)]),
+    "Span": ("{ const float* data; int length; }", [(0, "void", 8, 1), (8, *I4, 1)]),
     "Nested": ("{ Entry entry; double sum; }", [(0, "struct", 8, 1), (8, *F8, 1)]),
     "Tagged": ("{ int tag; union { int i; float f; }; }", [(0, *I4, 1), (4, "struct", 4, 1)]),
     "Shifted": ("{ double d; int a; alignas(8) float b; int c; }", None),
@@ -121,7 +122,7 @@ async def test_an_array_that_agrees_with_the_fields_or_is_raw_storage_is_taken(g
         ("Point", np.array([[1, 2], [3, 4]], "f4")),
         ("Point", np.array([1 + 2j], "c8")),
         ("Point", records([("xy", "f4", 2)])),
-        ("Point", np.arange(2, dtype="i8")),
+        ("Point", np.arange(2, dtype="u8")),
         ("Point", np.arange(8, dtype="u1")),
         ("Point", np.arange(2, dtype="i8").view("V8")),
         ("Segment", np.arange(12, dtype="f4")),
@@ -131,11 +132,13 @@ async def test_an_array_that_agrees_with_the_fields_or_is_raw_storage_is_taken(g
         ("Halves", np.ones(4, "f2")),
         ("Entry", records("u4,f4")),
         ("Particle", records("u1,f8,i4")),
-        ("Span", records("i8,i4")),
+        ("Point", records([("x", "f4"), ("y", "f4")])),
+        ("Point", records([("u", "f4"), ("v", "f4")])),
         ("Nested", records([("entry", "i4,f4"), ("sum", "f8")])),
         ("Tagged", records("i4,f4")),
         ("Shifted", records(shifted)),
-        ("Private", np.ones(2, "f8")),
+        ("Private", records([("x", "f4"), ("y", "f4")])),
+        ("Private", np.ones(8, "u1")),
         ("float16", np.ones(2, "f2")),
         ("float16", np.ones(2, "u2")),
         ("__nv_fp8_e4m3", np.ones(2, E4M3)),
@@ -155,6 +158,18 @@ async def test_an_array_that_contradicts_the_fields_is_refused(gpu):
         ("Point", np.ones(4, "i4"), "has an integer of 32 bits at byte 0"),
         ("Point", np.ones(3, "f4"), "not a whole number of Point"),
         ("Point", records("i4,i4"), "a structured dtype with the struct's fields"),
+        ("Point", np.array([[1, 2]]), "has an integer of 64 bits at byte 0"),
+        ("Point", records([("y", "f4"), ("x", "f4")]), "field 'y' in another place"),
+        ("Point", records([("y", "f4"), ("z", "f4")]), "field 'y' in another place"),
+        ("Private", records([("y", "f4"), ("x", "f4")]), "field 'y' in another place"),
+        ("Private", np.ones(2, "f8"), "members of Private are not known"),
+        ("Private", np.ones(2, "u8"), "members of Private are not known"),
+        (
+            "Nested",
+            records([("entry", [("weight", "f4"), ("id", "i4")]), ("sum", "f8")]),
+            "field 'entry.weight' in another place",
+        ),
+        ("Span", records("i8,i4"), "holds pointers"),
         ("Padded", np.ones((4, 3), "f4"), "padded to 16 bytes. Give the last axis 4 elements"),
         ("Cell", np.ones(2, "f4"), r'astype\("int32"\)'),
         ("Colour", np.ones(2, "f4"), "has float32 at byte 0"),
@@ -200,6 +215,8 @@ async def test_a_struct_by_value_is_checked_in_the_same_way(gpu):
         ("Point", np.float64([1, 2]), "has 16 bytes"),
         ("Point", Entry(1, 2), "integer of 32 bits at byte 0, where Point has float32"),
         ("Entry", records("f4,i4")[0], "float32 at byte 0"),
+        ("Point", records([("y", "f4"), ("x", "f4")])[0], "field 'y' in another place"),
+        ("Span", records("i8,i4")[0], "holds pointers"),
         ("float16", 1e6, "too large"),
         ("__nv_fp8_e4m3", E5M2(2), "has float8_e5m2"),
     ]:
@@ -218,3 +235,15 @@ async def test_a_tensors_8_bit_format_is_told_apart(gpu):
     assert await received(gpu, "read", "__nv_fp8_e5m2", e5m2) == E5M2(1).tobytes()
     with pytest.raises(ArgumentError, match=r"x.to\(torch.float8_e4m3fn\)"):
         await received(gpu, "read", "__nv_fp8_e4m3", e5m2)
+
+
+async def test_an_array_that_is_passed_by_value_is_read_at_the_call(gpu):
+    take = cold_module(DEFINITIONS + ECHO)["take<Point>"]
+    point, raw, outs = np.float32([1, 2]), bytearray(8), np.zeros((2, 8), "u1")
+    with slow_compiler(gpu):
+        first = gpu.launch(take, (point, outs[0]), **ONE_THREAD)
+        second = gpu.launch(take, (raw, outs[1]), **ONE_THREAD)
+        point[:], raw[:] = 9, b"12345678"
+    await first
+    await second
+    assert outs.view("f4").tolist() == [[1, 2], [0, 0]]

@@ -11,6 +11,10 @@ _DEFINITION = re.compile(rf"^\s*\.type\s+({_NAME}),\s*[@%](\w+)", re.MULTILINE)
 _SIZE = re.compile(rf"^\s*\.(?:size|comm)\s+({_NAME}),\s*(\d+)", re.MULTILINE)
 _EXPORT = re.compile(rf"^\s*\.(?:globl|global|weak)\s+({_NAME})", re.MULTILINE)
 _THREAD_LOCAL = re.compile(rf"^\s*\.section\s+\.t(?:bss|data)\.({_NAME})", re.MULTILINE)
+_WRITABLE = re.compile(
+    rf"^\s*\.(?:section\s+\.(?:bss\.|data\.(?!rel\.ro)(?:rel\.(?:local\.)?)?)|comm\s+)({_NAME})",
+    re.MULTILINE,
+)
 _BOUND = re.compile(rf"{re.escape(BOUND_SYMBOL)}\s*[,=]\s*(\d+)")
 _WORD = re.compile(_NAME)
 # Calls within a library go to a private alias: GCC's f.localalias, Clang's .Lf$local.
@@ -22,6 +26,7 @@ _DECLARATION = re.compile(
 )
 # Thread-locals that are not shared memory: ours, and the guards of initializers.
 _BOOKKEEPING = re.compile(r"_ZL\d(?:threadIdx|blockIdx|blockDim|gridDim)|_ZZN8__aiogpu|_ZGV|__tls")
+_OWN_VARIABLE = re.compile(r"_ZZ?N8__aiogpu|_ZL8warpSize")
 
 
 @dataclass(slots=True)
@@ -39,6 +44,7 @@ class Assembly:
         self._sizes = {name: int(size) for name, size in _SIZE.findall(text)}
         self._exported = set(_EXPORT.findall(text))
         self._thread_local = set(_THREAD_LOCAL.findall(text))
+        self._writable = set(_WRITABLE.findall(text))
         self._symbols: dict[str, _Symbol] = {}
         pieces = _DEFINITION.split(_ALIAS.sub("", text))
         for name, kind, body in zip(pieces[1::3], pieces[2::3], pieces[3::3], strict=True):
@@ -81,6 +87,10 @@ class Assembly:
 
     def synchronizes_grid(self, function: str) -> bool:
         return any("__aiogpu_sync_grid" in name for name in self._reachable(function))
+
+    def writable_variables(self, function: str) -> list[str]:
+        reached = self._writable.intersection(self._reachable(function))
+        return sorted(name for name in reached if not _OWN_VARIABLE.match(name))
 
     def _reachable(self, root: str) -> Iterator[str]:
         seen, pending = {root}, [root]

@@ -50,6 +50,8 @@ class Kernel:
     static_shared: int
     thread_bound: int | None
     cooperative: bool
+    variables: list[str]
+    """The symbols of the writable globals that it uses."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,6 +140,7 @@ def _compile(compiler: Compiler, source: Source, names: Sequence[str]) -> bytes:
             static_shared=assembly.shared_bytes(entry, rewritten.dynamic_arrays),
             thread_bound=assembly.thread_bound(entry),
             cooperative=assembly.synchronizes_grid(entry),
+            variables=assembly.writable_variables(entry),
         )
         for index in range(len(names))
     ]

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from aiogpu._devices.unloader import unload_when_dropped
 from aiogpu._errors import CompileError
 from aiogpu._program.compiling import probe
 from aiogpu._program.function import WARP, Function, Residency
+from aiogpu._program.signature import Signature
 from aiogpu._program.source import Source, variable_symbol
 
 # An H100's limits, so that what is refused there is refused here.
@@ -72,6 +74,10 @@ class CpuLoader:
         }
         return CpuProgram(functions, library, build.variables)
 
+    def signature(self, source: Source, name: str) -> Signature:
+        (kernel,) = build_module(find_compiler(), source, [name]).kernels
+        return probe.decode(source, name, kernel.mangled_signature)
+
 
 def _function(source: Source, name: str, kernel: Kernel, library: ctypes.CDLL) -> Function:
     if kernel.static_shared > _MAX_STATIC_SHARED:
@@ -80,6 +86,8 @@ def _function(source: Source, name: str, kernel: Kernel, library: ctypes.CDLL) -
             f"and a GPU allows {_MAX_STATIC_SHARED}. Use `extern __shared__` and shared_mem=."
         )
     max_threads = min(kernel.thread_bound or _MAX_THREADS, _MAX_THREADS)
+    definitions = source.outline.definitions.items()
+    constants = {variable_symbol(name) for name, words in definitions if "__constant__" in words}
     return Function(
         handle=_address(library, kernel.entry),
         signature=probe.decode(source, name, kernel.mangled_signature),
@@ -93,7 +101,13 @@ def _function(source: Source, name: str, kernel: Kernel, library: ctypes.CDLL) -
         owner=library,
         residency=lambda: _ONE_BLOCK,
         cooperative=kernel.cooperative,
+        uses_state=not constants.issuperset(map(_as_if_exported, kernel.variables)),
     )
+
+
+def _as_if_exported(symbol: str) -> str:
+    """The symbol of a static variable, without the L that marks it so."""
+    return re.sub(r"^_ZL\d+|(?<=\w)L(?=\d+\w+E$)", "", symbol)
 
 
 def _open(image: bytes) -> ctypes.CDLL:

@@ -8,7 +8,7 @@ CuPy loads on one thread, which gets that over with when the loader is made.
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
@@ -20,7 +20,7 @@ from aiogpu._devices.job_thread import JobThread
 from aiogpu._devices.unloader import unload_when_dropped
 from aiogpu._errors import CompileError
 from aiogpu._program.binary import declared, images
-from aiogpu._program.binary.ptx_traits import grid_synchronizing_symbols, printing_symbols
+from aiogpu._program.binary.traits import Traits, read_traits
 from aiogpu._program.compiling import nvrtc
 from aiogpu._program.compiling.arch import arch_number, runs_on, split_arch_option
 from aiogpu._program.compiling.scratch import temporary_directory
@@ -92,6 +92,9 @@ class CudaLoader:
         except driver.DriverError as error:
             raise explain_refusal(source.name, error) from error
 
+    def signature(self, source: Source, name: str) -> Signature | None:
+        return self.compile(source, [name])[0].entries[name].signature
+
     # These four are also for providers. The device's context must be current.
 
     def compile(self, source: Source, names: Sequence[str]) -> tuple[Image, ...]:
@@ -111,12 +114,10 @@ class CudaLoader:
                 refusal = driver.DriverError(error.status)
                 raise explain_refusal(source.name, refusal, image, self.chip) from None
         self._unload_when_dropped(code, functools.partial(_unload, code.context, code.handle))
-        ptx = next((each.data for each in source.images if each.kind == "ptx"), b"")
-        entries = image.entries or _list_entries(code, names)
-        # A cubin shows only whether any of its kernels prints, and a fatbin may be compressed.
-        some_print = image.kind == "fatbin" or b"vprintf" in image.data
-        printing = printing_symbols(ptx) if ptx or not some_print else None
-        return self._program(source, code, entries, grid_synchronizing_symbols(ptx), printing)
+        # PTX shows more than the cubin that was made from it.
+        ptx = (each for each in source.images if each.kind == "ptx" and each.arch == image.arch)
+        traits = read_traits(next(ptx, image).data)
+        return self._program(source, code, image.entries or _list_entries(code, names), traits)
 
     def borrow(
         self,
@@ -124,18 +125,16 @@ class CudaLoader:
         module: int,
         owner: object,
         entries: Mapping[str, Entry],
-        cooperative: Collection[str] = (),
-        printing: Collection[str] | None = None,
+        traits: Traits,
     ) -> CudaProgram:
         """Use a `CUmodule` that another library has loaded, so that both see the same globals.
 
-        It stays loaded while `owner` lives. The symbols in `cooperative` need such a launch. Those
-        in `printing` may call `printf`, where None means all.
+        It stays loaded while `owner` lives.
         """
         code = _Code(self.context, module)
         # The library unloads on the thread that drops the last reference.
         self._unload_when_dropped(code, [owner].clear)
-        return self._program(source, code, entries, cooperative, printing)
+        return self._program(source, code, entries, traits)
 
     def in_cupy(self, load: Callable[[], Any]) -> Any:
         def run() -> Any:
@@ -167,8 +166,7 @@ class CudaLoader:
         source: Source,
         code: _Code,
         entries: Mapping[str, Entry],
-        cooperative: Collection[str],
-        printing: Collection[str] | None,
+        traits: Traits,
     ) -> CudaProgram:
         mangled = {entry.symbol for entry in entries.values()}
         for name in source.declared:
@@ -181,8 +179,9 @@ class CudaLoader:
                 function = describe_function(handle, signature, code, self.context, self.properties)
                 functions[name] = replace(
                     function,
-                    cooperative=entry.symbol in cooperative,
-                    prints=printing is None or entry.symbol in printing,
+                    cooperative=entry.symbol in traits.cooperative,
+                    prints=traits.printing is None or entry.symbol in traits.printing,
+                    uses_state=traits.stateful is None or entry.symbol in traits.stateful,
                 )
         if any(each.prints for each in functions.values()):
             prepare_printing(self.context)

@@ -52,6 +52,21 @@ def opaque(size: int, alignment: int = 0) -> Parameter:
     return Parameter(None, f"<{size} bytes>", "opaque", size, alignment or min(size & -size, 8))
 
 
+def advice(signature: Signature) -> str:
+    """The error for a kernel with opaque parameters, with a declaration that has their sizes."""
+    guesses = {1: "char", 2: "short", 4: "int", 8: "float*"}
+    listed = ", ".join(
+        f"{guesses.get(each.size, 'struct Value') if each.kind == 'opaque' else each.type_name} "
+        f"arg{index}"
+        for index, each in enumerate(signature.parameters, start=1)
+    )
+    return (
+        f"{signature}: the compiled code does not show these parameters' types, so the arguments "
+        "cannot be checked. Correct the types in this declaration, and launch what it returns: "
+        f'aiogpu.as_kernel(kernel, signature="{listed}")'
+    )
+
+
 def parse(name: str, text: str) -> Signature:
     """Read a C parameter list. A struct by value has size 0 until `fit` gives it the real one."""
     tokens = tokenize(strip_comments(text))

@@ -1,13 +1,15 @@
 """Reads the architecture and the kernels out of PTX, cubins and fatbins."""
 
 import contextlib
+import json
 import re
 import struct
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from aiogpu._errors import ArgumentError, CompileError
-from aiogpu._program.binary import declared
+from aiogpu._program.binary import declared, saved
 from aiogpu._program.binary.mangling import demangle, kernel_name
 from aiogpu._program.names import canonical
 from aiogpu._program.scan import strip_comments
@@ -16,6 +18,8 @@ from aiogpu._program.source import Entry, Image
 
 ELF_MAGIC = b"\x7fELF"
 FATBIN_MAGIC = b"\x50\xed\x55\xba"
+DAMAGED = (struct.error, LookupError, ValueError, OverflowError)
+"""What `parse_cubin` may raise."""
 
 _PTX_START = re.compile(r"(?:\s+|//[^\n]*|/\*.*?\*/)*+\.(?:version|target)\b", re.DOTALL)
 _PTX_TARGET = re.compile(r"\.target\s[^\n]*?(sm_\d{2,3}[af]?)\b")
@@ -26,12 +30,23 @@ _PTX_PARAMETER = re.compile(
 )
 _PTX_FLOATS = {"f32": "float", "f64": "double"}
 
+_SIGNATURE_MARK = "// aiogpu signature: "
+_SIGNATURE_COMMENT = re.compile(rf"^{_SIGNATURE_MARK}(.*)", re.MULTILINE)
+
 _EM_CUDA = 190
 _SHT_PROGBITS, _SHT_SYMTAB = 1, 2
-_STT_FUNC, _STO_CUDA_ENTRY = 2, 0x10
+_STT_FUNC, _STT_SECTION, _STO_CUDA_ENTRY = 2, 3, 0x10
 _SIZED_RECORD, _PARAMETER_RECORD, _LARGE_PARAMETER_RECORD = 4, 0x17, 0x45
 
 Parameters = Sequence[Parameter] | None
+
+
+class Cubin(NamedTuple):
+    arch: int
+    sections: dict[str, memoryview]
+    kernels: list[str]
+    variables: list[str]
+    """The symbols in global memory, which leaves out the `__constant__` ones."""
 
 
 def is_ptx(text: str) -> bool:
@@ -46,25 +61,42 @@ def read_ptx(text: str) -> Image:
         symbol: None if unclosed else _ptx_parameters(listed)
         for symbol, listed, unclosed in _PTX_ENTRY.findall(code)
     }
+    for comment in _SIGNATURE_COMMENT.findall(text):
+        # The PTX may have been edited since, and then the comment no longer applies.
+        with contextlib.suppress(ArgumentError, LookupError, TypeError, ValueError):
+            entry = saved.decode_entry("", json.loads(comment))
+            real = kernels[entry.symbol]
+            if entry.signature is not None and real is not None:
+                kernels[entry.symbol] = declared.fit(
+                    entry.signature, Signature("", tuple(real))
+                ).parameters
     # The assembler refuses other characters, even in comments.
     data = text.encode("ascii", errors="replace")
     return Image("ptx", data, target[1] if target else None, name_entries(kernels))
 
 
+def ptx_with_signatures(image: Image) -> str:
+    """The text, with comments from which `read_ptx` learns the parameters' types."""
+    return image.data.decode(errors="replace") + "".join(
+        f"\n{_SIGNATURE_MARK}{json.dumps(saved.encode_entry(entry))}\n"
+        for entry in image.entries.values()
+    )
+
+
 def read_cubin(name: str, data: bytes) -> Image:
     try:
-        abi, machine, flags = struct.unpack_from("<8xB9xH28xI", data)
-        if machine != _EM_CUDA:
+        if struct.unpack_from("<18xH", data)[0] != _EM_CUDA:
             raise CompileError(
                 f"{name} is a host program or library, not a cubin. Build it with `nvcc -cubin`."
             )
-        kernels = dict(_cubin_kernels(data))
-    except (struct.error, LookupError, ValueError, OverflowError) as error:
+        cubin = parse_cubin(data)
+        records = {symbol: cubin.sections.get(f".nv.info.{symbol}") for symbol in cubin.kernels}
+        kernels = {symbol: _cubin_parameters(each) for symbol, each in records.items()}
+    except DAMAGED as error:
         raise CompileError(
             f"{name} is a truncated or damaged cubin. Copy or build it again."
         ) from error
-    arch = (flags >> 8 if abi >= 8 else flags) & 0xFF
-    return Image("cubin", data, f"sm_{arch}", name_entries(kernels))
+    return Image("cubin", data, f"sm_{cubin.arch}", name_entries(kernels))
 
 
 def read_fatbin(name: str, data: bytes) -> Image:
@@ -89,7 +121,7 @@ def name_entries(kernels: Mapping[str, Parameters]) -> dict[str, Entry]:
 def signature_of(name: str, symbol: str, parameters: Sequence[Parameter]) -> Signature:
     """What the compiled code shows, with real types where a C++ symbol spells them all."""
     signature = Signature(name, tuple(parameters))
-    if symbol.startswith("_Z"):
+    if symbol.startswith("_Z") and not any(each.name for each in parameters):
         listed = re.search(r"\([^()]*\)$", demangle(symbol) or "")
         with contextlib.suppress(ArgumentError):
             return declared.fit(declared.parse(name, listed[0]), signature) if listed else signature
@@ -111,7 +143,8 @@ def _ptx_parameters(listed: str) -> Parameters:
     return parameters
 
 
-def _cubin_kernels(data: bytes) -> Iterator[tuple[str, Parameters]]:
+def parse_cubin(data: bytes) -> Cubin:
+    abi, flags = struct.unpack_from("<8xB39xI", data)
     segments_at, table_at, segment_size, segments, count, names_index = struct.unpack_from(
         "<32xQQ6xHH2xHH", data
     )
@@ -125,17 +158,24 @@ def _cubin_kernels(data: bytes) -> Iterator[tuple[str, Parameters]]:
         start = headers[table][2] + offset
         return data[start : data.index(0, start)].decode()
 
-    spans = {text(names_index, name): (at, at + size) for name, _, at, size, _ in headers}
-    for _, kind, at, size, strings in headers:
+    names = [text(names_index, header[0]) for header in headers]
+    contents = [memoryview(data)[at : at + size] for _, _, at, size, _ in headers]
+    in_global_memory = {i for i, name in enumerate(names) if name.startswith(".nv.global")}
+    kernels, variables = [], []
+    for (_, kind, _, _, strings), content in zip(headers, contents, strict=True):
         if kind == _SHT_SYMTAB:
-            for name, info, other in struct.iter_unpack("<IBB18x", data[at : at + size]):
+            for name, info, other, section in struct.iter_unpack("<IBBH16x", content):
                 if info & 15 == _STT_FUNC and other & _STO_CUDA_ENTRY:
-                    symbol = text(strings, name)
-                    span = spans.get(f".nv.info.{symbol}")
-                    yield symbol, None if span is None else _cubin_parameters(data[slice(*span)])
+                    kernels.append(text(strings, name))
+                elif info & 15 != _STT_SECTION and section in in_global_memory:
+                    variables.append(text(strings, name))
+    arch = (flags >> 8 if abi >= 8 else flags) & 0xFF
+    return Cubin(arch, dict(zip(names, contents, strict=True)), kernels, variables)
 
 
-def _cubin_parameters(records: bytes) -> Parameters:
+def _cubin_parameters(records: memoryview | None) -> Parameters:
+    if records is None:
+        return None
     sizes = {}
     position = 0
     while position < len(records):

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import struct
-from dataclasses import asdict
 from typing import Any, TypeVar, get_args
 
 from aiogpu._errors import CompileError
@@ -19,6 +18,10 @@ MAGIC = b"\x89AIOGPU\n"
 VERSION = 1
 _HEADER = struct.Struct("<8sIQ")  # magic, version, bytes of manifest
 _CHECKSUM_BYTES = 32
+_PARAMETER_KEYS = (
+    "name", "type_name", "kind", "element_size", "element_alignment", "lanes", "pointer_depth",
+    "const", "fields",
+)  # fmt: skip
 _CLIMB = re.compile(r'include[ \t("<=]+((?:\.\./)+)')
 
 
@@ -36,7 +39,7 @@ def encode(source: Source) -> bytes:
                 "kind": image.kind,
                 "arch": image.arch,
                 "size": len(image.data),
-                "kernels": {name: _encode_entry(entry) for name, entry in image.entries.items()},
+                "kernels": {name: encode_entry(entry) for name, entry in image.entries.items()},
             }
             for image in source.images
         ],
@@ -89,8 +92,11 @@ def _root_of(source: Source) -> str:
     return os.path.normpath(os.path.join(os.path.commonpath(places), climb))
 
 
-def _encode_entry(entry: Entry) -> dict[str, Any]:
-    parameters = entry.signature and [asdict(parameter) for parameter in entry.signature.parameters]
+def encode_entry(entry: Entry) -> dict[str, Any]:
+    parameters = entry.signature and [
+        {key: getattr(parameter, key) for key in _PARAMETER_KEYS}
+        for parameter in entry.signature.parameters
+    ]
     return {"symbol": entry.symbol, "parameters": parameters}
 
 
@@ -101,7 +107,7 @@ def _decode_manifest(name: str, manifest: Any, payload: memoryview) -> Source:
         _require(0 < size <= len(payload) and kind in get_args(ImageKind))
         _require(arch is None or bool(re.fullmatch(r"sm_\d{1,3}[af]?", arch)))
         kernels = _typed(image["kernels"], dict).items()
-        entries = {kernel: _decode_entry(kernel, entry) for kernel, entry in kernels}
+        entries = {kernel: decode_entry(kernel, entry) for kernel, entry in kernels}
         images.append(Image(kind, bytes(payload[:size]), arch, entries))
         payload = payload[size:]
     text = manifest["source"]
@@ -122,7 +128,7 @@ def _decode_manifest(name: str, manifest: Any, payload: memoryview) -> Source:
     )
 
 
-def _decode_entry(name: str, entry: Any) -> Entry:
+def decode_entry(name: str, entry: Any) -> Entry:
     listed = entry["parameters"]
     parameters = None if listed is None else tuple(map(_decode_parameter, _typed(listed, list)))
     return Entry(

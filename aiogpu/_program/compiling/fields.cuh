@@ -104,7 +104,7 @@ struct aiogpu_numbers_in
                                      sizeof(aiogpu_t) / (aiogpu_kind / aiogpu_lane + 1))> {};
 template <class aiogpu_t, aiogpu_code aiogpu_kind>
 struct aiogpu_numbers_in<aiogpu_t*, false, aiogpu_kind>
-    : aiogpu_is<aiogpu_numbers(aiogpu_uint, 8)> {};
+    : aiogpu_is<aiogpu_numbers(aiogpu_void, 8)> {};
 template <class aiogpu_t, aiogpu_code aiogpu_kind>
 struct aiogpu_numbers_in<aiogpu_t, true, aiogpu_kind>
     : aiogpu_is<0ull + aiogpu_all_of<aiogpu_t, float>::aiogpu_value +

@@ -63,6 +63,7 @@ class Compiled:
     threads: int
     shared: int
     writes_computed_addresses: bool
+    casts_addresses: bool
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -97,6 +98,8 @@ class TritonSource(ProvidedSource):
             compiled_shape=(compiled.threads, compiled.shared),
             cooperative=bool(options.get("launch_cooperative_grid")),
             cluster=(blocks, 1, 1) if blocks > 1 else None,
+            uses_state=False,  # its only globals are the texts of prints and assertions
+            casts_addresses=compiled.casts_addresses,
         )
         return replace(program, functions={self.name: function})
 
@@ -119,7 +122,10 @@ class TritonSource(ProvidedSource):
         everything = Writes(frozenset(range(len(parameters))), computed_addresses=True)
         writes = everything if binary.ir is None else find_writes(binary.ir)
         own = [
-            each if i in writes.parameters else _as_const(each) for i, each in enumerate(parameters)
+            replace(each, only_stored=i in writes.only_stored)
+            if i in writes.parameters
+            else _as_const(each)
+            for i, each in enumerate(parameters)
         ]
         scratch = [_parameter(name, "u64", divisible=False) for name in SCRATCH_NAMES]
         signature = Signature(self.name, (*own, *scratch))
@@ -136,6 +142,7 @@ class TritonSource(ProvidedSource):
             binary.threads,
             binary.shared,
             writes.computed_addresses,
+            writes.casts_addresses,
         )
 
 

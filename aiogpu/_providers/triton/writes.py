@@ -1,4 +1,4 @@
-"""Finds out from Triton's IR which pointers a kernel may write through.
+"""Finds out from Triton's IR which pointers a kernel may write through or read.
 
 A pointer is read-only if every value derived from it goes only to a load. Any use that is not
 known to be harmless counts as a write, so an operation that is new to us costs overlap, not order.
@@ -26,6 +26,10 @@ class Writes:
     """The indexes of the kernel's parameters that it may write through."""
     computed_addresses: bool
     """Whether it may write through an integer that it casts to a pointer."""
+    only_stored: frozenset[int] = frozenset()
+    """Those of `parameters` that it never reads through."""
+    casts_addresses: bool = False
+    """Whether it makes a pointer of an integer that does not come from one of its own pointers."""
 
 
 def find_writes(ir: str) -> Writes:
@@ -34,10 +38,14 @@ def find_writes(ir: str) -> Writes:
         if match := _OPERATION.fullmatch(line):
             indent, results, operation, rest = match.groups("")
             flow.add(len(indent), results, operation, rest)
-    written = flow.written()
+    written = flow.origins(flow.escaped + flow.stored)
+    read = flow.origins(flow.escaped + flow.loaded)
+    indexes = frozenset(index for index, value in enumerate(flow.parameters) if value in written)
     return Writes(
-        frozenset(index for index, value in enumerate(flow.parameters) if value in written),
+        indexes,
         not written.isdisjoint(flow.cast_from_integers),
+        frozenset(index for index in indexes if flow.parameters[index] not in read),
+        not flow.from_own_pointers.issuperset(flow.cast_from_integers),
     )
 
 
@@ -45,9 +53,12 @@ class _Flow:
     def __init__(self) -> None:
         self.parameters: list[_Value] = []
         self.cast_from_integers: list[_Value] = []
+        self.from_own_pointers: set[_Value] = set()
+        self.loaded: list[_Value] = []
+        self.stored: list[_Value] = []
+        self.escaped: list[_Value] = []
         self._definitions: Counter[str] = Counter()
         self._derived_from: defaultdict[_Value, list[_Value]] = defaultdict(list)
-        self._escaped: list[_Value] = []
         # By indent: where each operand of the `scf.yield` in that operation's body goes.
         self._yield_targets: dict[int, list[list[_Value]]] = {}
 
@@ -60,6 +71,10 @@ class _Flow:
         operands = [self._value(name) for name in re.findall(_VALUE, rest)]
         defined = [self._define(name) for name in _result_names(results)]
         self._yield_targets.pop(indent, None)
+        if operation == "tt.ptr_to_int" or (
+            operation not in _LOADS and self.from_own_pointers.intersection(operands)
+        ):
+            self.from_own_pointers.update(defined)
         if operation in _DERIVE_A_POINTER:
             self._derived_from[defined[0]] += operands
         elif operation in ("scf.for", "scf.if"):
@@ -77,11 +92,17 @@ class _Flow:
                     self._derived_from[target].append(operand)
         elif operation == "tt.int_to_ptr":
             self.cast_from_integers += defined
-        elif operation not in _LOADS:
-            self._escaped += operands
+        elif operation in _LOADS:
+            self.loaded += operands
+        elif operation == "tt.store":
+            self.stored += operands[:1]
+            self.escaped += operands[1:]
+        else:
+            self.escaped += operands
 
-    def written(self) -> set[_Value]:
-        found, unvisited = set(), list(self._escaped)
+    def origins(self, values: list[_Value]) -> set[_Value]:
+        """The values, and all that they are derived from."""
+        found, unvisited = set(), list(values)
         while unvisited:
             if (value := unvisited.pop()) not in found:
                 found.add(value)

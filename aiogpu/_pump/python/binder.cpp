@@ -57,7 +57,7 @@ Address stage(Work& work, Span span, bool writes) {
   return kScratch | offset;
 }
 
-// What `_work/sizes.py` would warn of: more threads than any array has elements, or a size whose
+// What `_work/sizes.py` may refuse: more threads than any array has elements, or a size whose
 // axes are in an array's order although x is the fastest.
 class SizeCheck {
  public:
@@ -101,6 +101,7 @@ struct Binder {
   // Null while the arguments are their own owners. An `Arg` or a tensor is not kept, since dropping
   // an object of which aiogpu knows nothing takes a worker thread.
   nb::object owners;
+  bool has_declared = false;  // some arrays behind pointers
 
   bool bind(const ParameterLayout& layout, nb::handle value) {
     ArgView arg;
@@ -108,6 +109,10 @@ struct Binder {
       if (!declare(arg.reads, Mode::kRead) || !declare(arg.writes, Mode::kUpdate)) return false;
       value = arg.value;
     }
+    const bool declares =
+        arg.reads && PyTuple_GET_SIZE(arg.reads.ptr()) + PyTuple_GET_SIZE(arg.writes.ptr()) > 0;
+    if (layout.holds_pointers && !declares) return false;
+    has_declared |= declares;
     if (layout.kind != ParameterKind::kArray)
       return pack_scalar(layout, value.ptr(), &work.parameters[base + layout.offset]);
     return value.is_none() || bind_array(layout, value, arg);
@@ -167,7 +172,7 @@ nb::object Plan::bind(Work& work, nb::handle args, const LaunchShape& shape,
   const auto chosen = geometry(shape, threads);
   if (!chosen) return {};
 
-  const SizeCheck sizes(shape.size, warned_of_size ? 0 : threads);
+  const SizeCheck sizes(shape.size, threads);
   Binder binder{array_types, work, work.add_launch(kernel, *chosen), allow_host_arrays, sizes, {}};
   PyObject* const* const values = &PyTuple_GET_ITEM(args.ptr(), 0);
   for (std::size_t i = 0; i < layouts.size() && !binder.owners; ++i) {
@@ -176,7 +181,7 @@ nb::object Plan::bind(Work& work, nb::handle args, const LaunchShape& shape,
   for (std::size_t i = 0; i < layouts.size(); ++i) {
     if (!binder.bind(layouts[i], values[i])) return {};
   }
-  if (binder.sizes.is_suspect()) return {};
+  if (!binder.has_declared && (casts_addresses || binder.sizes.is_suspect())) return {};
   return binder.owners ? binder.owners : nb::borrow(args);
 }
 

@@ -25,7 +25,7 @@ bool read_access(nb::handle name, ArgView& view) {
   static PyObject *const kRead = intern("read"), *const kWrite = intern("write"),
                          *const kAtomic = intern("atomic"), *const kNone = intern("none");
   if (name.is(kRead)) view.mode = Mode::kRead;
-  if (name.is(kWrite)) view.mode = Mode::kUpdate;
+  if (name.is(kWrite)) view.mode = Mode::kStore;
   if (name.is(kAtomic)) view.mode = Mode::kAtomic;
   view.ordered = !name.is(kNone);
   return view.mode || !view.ordered || name.is_none();

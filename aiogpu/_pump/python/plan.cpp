@@ -34,7 +34,7 @@ Dimensions choose_block(const Dimensions& size, const Limits& limits) {
 
 using ElementFields = std::tuple<nb::object, std::uint32_t, std::uint32_t>;
 using LayoutFields = std::tuple<ParameterKind, std::uint32_t, std::uint32_t, ElementFields,
-                                std::uint32_t, std::uint32_t, Mode>;
+                                std::uint32_t, std::uint32_t, Mode, bool>;
 using Triple = std::array<std::uint32_t, 3>;
 
 std::optional<Geometry> choose_geometry(const Limits& limits, const LaunchShape& shape,
@@ -96,7 +96,7 @@ void define_plan(nb::module_& module) {
          std::vector<std::uint32_t> token_offsets, std::uint32_t parameter_bytes,
          std::tuple<std::uint32_t, std::uint32_t, std::uint32_t, Triple, Triple> limits,
          nb::object function, nb::object device_array_type, nb::object host_array_type, int ordinal,
-         Address module_address) {
+         Address module_address, Address state_address) {
         static std::uint64_t next_id = 1;
         Plan& plan = *new (self) Plan;
         plan.kernel.id = next_id++;
@@ -105,14 +105,17 @@ void define_plan(nb::module_& module) {
         plan.kernel.offsets = std::move(offsets);
         plan.kernel.token_offsets = std::move(token_offsets);
         plan.kernel.parameter_bytes = parameter_bytes;
-        for (const auto& [kind, offset, size, element, whole_size, alignment, mode] : layouts) {
+        for (const auto& [kind, offset, size, element, whole_size, alignment, mode, pointers] :
+             layouts) {
           const auto type = std::apply([](auto... each) { return ElementType{each...}; }, element);
-          plan.layouts.push_back({kind, offset, size, type, whole_size, alignment, mode});
+          plan.layouts.push_back({kind, offset, size, type, whole_size, alignment, mode, pointers});
         }
         plan.limits = std::apply([](auto... each) { return Limits{each...}; }, limits);
         plan.function = function;
         plan.array_types = {device_array_type, host_array_type, ordinal};
         plan.kernel.module = module_address;
+        plan.kernel.state = nb::cast<bool>(function.attr("uses_state")) ? state_address : 0;
+        plan.casts_addresses = nb::cast<bool>(function.attr("casts_addresses"));
         plan.kernel.prints = nb::cast<bool>(function.attr("prints"));
         const auto cluster = nb::cast<std::optional<Triple>>(function.attr("cluster"));
         plan.kernel.attributes = {nb::cast<bool>(function.attr("cooperative")),
@@ -134,10 +137,9 @@ void define_plan(nb::module_& module) {
   nb::class_<Plan>(module, "Plan")
       .def("__init__", create, "name"_a, "handle"_a, "layouts"_a, "offsets"_a, "token_offsets"_a,
            "parameter_bytes"_a, "limits"_a, "function"_a, "device_array_type"_a,
-           "host_array_type"_a, "ordinal"_a, "module_address"_a)
+           "host_array_type"_a, "ordinal"_a, "module_address"_a, "state_address"_a)
       .def("geometry", geometry, "size"_a.none(), "grid"_a.none(), "block"_a.none(), "shared"_a)
-      .def_ro("function", &Plan::function)
-      .def_rw("warned_of_size", &Plan::warned_of_size);
+      .def_ro("function", &Plan::function);
 }
 
 }  // namespace aiogpu

@@ -21,6 +21,7 @@ struct ParameterLayout {
   std::uint32_t whole_size;  // an array's bytes are a multiple of this
   std::uint32_t alignment;
   Mode mode;
+  bool holds_pointers;
 };
 
 struct Limits {
@@ -41,7 +42,7 @@ struct Plan {
   Limits limits;
   nb::object function;
   ArrayTypes array_types;
-  bool warned_of_size = false;
+  bool casts_addresses = false;
 
   // Null if the shape is invalid or empty. `threads` is what `size` asks for, or 0.
   std::optional<Geometry> geometry(const LaunchShape& shape, std::uint64_t& threads) const;
