@@ -112,13 +112,14 @@ class Device:
     def pinned_bytes(self) -> int: ...
 
 class Plan:
-    warned_of_size: bool
     def __init__(
         self,
         *,
         name: str,
         handle: int,
-        layouts: Sequence[tuple[ParameterKind, int, int, tuple[object, int, int], int, int, Mode]],
+        layouts: Sequence[
+            tuple[ParameterKind, int, int, tuple[object, int, int], int, int, Mode, bool]
+        ],
         offsets: Sequence[int],
         token_offsets: Sequence[int],
         parameter_bytes: int,
@@ -128,6 +129,7 @@ class Plan:
         host_array_type: type,
         ordinal: int,
         module_address: int,
+        state_address: int,
     ) -> None: ...
     @property
     def function(self) -> Function: ...
