@@ -2,21 +2,24 @@
 
 import argparse
 from collections.abc import Callable
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
 
 
-def serve(create_app: Callable[[str], FastAPI], default_model: str) -> None:
-    """Until Ctrl-C or SIGTERM."""
+def serve(create_app: Callable[..., FastAPI], default_model: str, **more: Any) -> None:
+    """Until Ctrl-C or SIGTERM. `more` has argparse's settings for other options of `create_app`."""
     parser = argparse.ArgumentParser(formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--model", default=default_model, help="a Hugging Face name, or a folder")
     parser.add_argument("--port", type=int, default=8000, help="0 picks a free one")
+    for name, settings in more.items():
+        parser.add_argument(f"--{name}", **settings)
     options = parser.parse_args()
     if not 0 <= options.port <= 65535:
         parser.error(f"--port is {options.port}. Use a number from 0 to 65535.")
     try:
-        app = create_app(options.model)
+        app = create_app(options.model, **{name: getattr(options, name) for name in more})
     except Exception as error:  # each file format has errors of its own
         parser.exit(1, f"Cannot load the model {options.model!r}: {error}\n")
     uvicorn.run(app, host="127.0.0.1", port=options.port, access_log=False)

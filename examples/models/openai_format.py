@@ -1,7 +1,8 @@
 """The requests, responses and errors of OpenAI's /v1/embeddings."""
 
+import asyncio
 import base64
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -10,8 +11,14 @@ import pydantic
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
+from aiogpu.asgi import status_for
+
 MAX_BODY_BYTES = 8 << 20
 MAX_TEXTS = 2048
+# Reading or writing more JSON than this at once would hold other requests up.
+LARGE_BODY_BYTES, VECTORS_AT_ONCE = 256 << 10, 64
+# An exception's own text names kernels and files, so clients get these instead.
+MESSAGES = {503: "The server cannot take this request now.", 504: "The request took too long."}
 
 
 class Refusal(HTTPException):
@@ -36,18 +43,44 @@ class Query(pydantic.BaseModel, strict=True):
         for index, text in enumerate(texts):
             if not isinstance(text, str):
                 # Clients make token ids with OpenAI's tokenizer, so here they would be other words.
-                raise Refusal(f"input[{index}] is not a string. Send text, not token ids.", "input")
+                raise Refusal(
+                    f"input[{index}] is not a string. Send text, not token ids. With LangChain's "
+                    "OpenAIEmbeddings, set check_embedding_ctx_length=False.",
+                    "input",
+                )
             if not text:
                 raise Refusal(f"input[{index}] is an empty string.", "input")
         return texts
 
 
-async def read_query(request: Request) -> Query:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise Refusal(f"The body is over {MAX_BODY_BYTES >> 20} MiB. Split it.", status=413)
+class QueryReader:
+    def __init__(self) -> None:
+        self._parsing = asyncio.Lock()
+
+    async def read(self, request: Request, reserve: Callable[[int], None]) -> Query:
+        """Reserves the body's bytes before it reads them, if the client says how many."""
+        body, reserved = bytearray(), 0
+
+        def make_room(size: int) -> None:
+            nonlocal reserved
+            if size > MAX_BODY_BYTES:
+                raise Refusal(f"The body is over {MAX_BODY_BYTES >> 20} MiB. Split it.", status=413)
+            if size > reserved:
+                reserve(size - reserved)
+                reserved = size
+
+        make_room(int(request.headers.get("content-length", 0)))
+        async for chunk in request.stream():
+            make_room(len(body) + len(chunk))
+            body += chunk
+        if len(body) <= LARGE_BODY_BYTES:
+            return parse_query(body)
+        async with self._parsing:  # with a pause between large bodies, which often end together
+            await asyncio.sleep(0.01)
+            return parse_query(body)
+
+
+def parse_query(body: bytearray) -> Query:
     try:
         return Query.model_validate_json(body)
     except pydantic.ValidationError as error:
@@ -56,27 +89,32 @@ async def read_query(request: Request) -> Query:
         raise Refusal(f"{param or 'The body'}: {problem['msg']}.", param) from None
 
 
-def embeddings_response(query: Query, vectors: Sequence[np.ndarray], tokens: int) -> Response:
-    as_base64 = query.encoding_format == "base64"
-    data = [
-        {
-            "object": "embedding",
-            "index": index,
-            "embedding": base64.b64encode(vector.tobytes()).decode() if as_base64 else vector,
-        }
-        for index, vector in enumerate(vectors)
-    ]
+async def embeddings_response(query: Query, vectors: np.ndarray, tokens: int) -> Response:
+    data = []
+    for index, vector in enumerate(vectors):
+        if index and index % VECTORS_AT_ONCE == 0:
+            await asyncio.sleep(0)
+        if query.encoding_format == "base64":
+            embedding: object = base64.b64encode(vector.tobytes()).decode()
+        else:
+            embedding = orjson.Fragment(orjson.dumps(vector, option=orjson.OPT_SERIALIZE_NUMPY))
+        data.append({"object": "embedding", "index": index, "embedding": embedding})
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     return json_response({"object": "list", "model": query.model, "data": data, "usage": usage})
 
 
 async def error_response(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    details = {"message": error.detail, "type": "invalid_request_error"}
+    if isinstance(error, HTTPException):
+        status, message, headers = error.status_code, error.detail, error.headers
+    elif status := status_for(error):
+        message, headers = MESSAGES[status], {"retry-after": "1"} if status == 503 else None
+    else:
+        raise error
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    details = {"message": message, "type": kind}
     details |= {key: getattr(error, key, None) for key in ("param", "code")}
-    return json_response({"error": details}, status_code=error.status_code, headers=error.headers)
+    return json_response({"error": details}, status_code=status, headers=headers)
 
 
 def json_response(value: object, **options: Any) -> Response:
-    body = orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
-    return Response(body, media_type="application/json", **options)
+    return Response(orjson.dumps(value), media_type="application/json", **options)

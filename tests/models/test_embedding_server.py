@@ -5,16 +5,19 @@ It serves the real weights. With HF_HUB_OFFLINE=1 it serves a folder of random o
 
 import asyncio
 import base64
+import contextlib
 import json
 import random
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from support import saved_models
 from support.polling import block_until, until
-from support.service_process import ROOT, serving
+from support.service_process import ROOT, answer, serving
 
 openai = pytest.importorskip("openai")
 sentence_transformers = pytest.importorskip("sentence_transformers")
@@ -28,8 +31,8 @@ WORDS = ["the", "a", "cat", "kernel", "river", "sleeps", "quickly", "green", "of
 class Service:
     def __init__(self, server, model, reference, device):
         self.server, self.model, self.reference, self.device = server, model, reference, device
-        # As a share of a vector's length. A GPU computes in float16.
-        self._tolerance = 1e-4 if device == "cpu" else 1e-2
+        # As a share of a vector's length.
+        self._tolerance = 1e-4 if device == "cpu" else 1e-3
         self._options = {"base_url": f"{server.url}/v1", "api_key": "unused", "max_retries": 0}
 
     def client(self):
@@ -102,6 +105,60 @@ def test_a_long_text_is_cut_as_sentence_transformers_cuts_it(service):
     assert response.usage.prompt_tokens == 256
 
 
+def test_a_cut_changes_no_token_that_is_kept(service):
+    # The last kept word, which is too long to be split into tokens, lies across the first cut.
+    texts = ["a " * 253 + " " * gap + "river" * 30 + " b" * 9 for gap in range(1640, 1800, 30)]
+    texts += ["a" + " " * 20_000 + "cat " * 300, "x" * 5000 + " cat", "你好" * 3000]
+    service.check(texts, vectors_of(service.embed(texts)))
+
+
+def test_only_the_start_of_a_huge_text_is_tokenized(service):
+    def peak():
+        status = Path(f"/proc/{service.server.process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) << 10
+
+    sentence = "The quick brown fox jumps over the lazy dog and runs far away. "
+    service.embed(sentence * 50)
+    before = peak()
+    service.check([sentence * 50], vectors_of(service.embed(sentence * 125_000)))
+    assert peak() - before < 200 << 20
+
+
+def test_a_short_request_passes_a_bulk_one(service):
+    server = service.server
+    body = json.dumps({"model": service.model, "input": ["a " * 250] * 2048}).encode()
+    before = server.metric("batch_size_sum")
+    with server.begin_post("/v1/embeddings", body):
+        block_until(lambda: server.metric("batch_size_sum") > before)
+        assert server.metric("batch_queued_calls") <= 2 * 64
+        service.check(["a cat"], vectors_of(service.embed("a cat")))
+    block_until(
+        lambda: server.metric("queued_operations") + server.metric("running_operations") == 0
+    )
+
+
+def test_large_requests_are_refused_before_they_are_read_and_short_ones_still_served(service):
+    def large():
+        headers = {"connection": "keep-alive"}  # or the server would hang up during the upload
+        return service.server.client.post(
+            "/v1/embeddings", content=b" " * (4 << 20), headers=headers
+        )
+
+    with contextlib.ExitStack() as uploads:
+        # A small request is sure to be read after each of these, so none of them is refused.
+        for _ in range(16):
+            uploads.enter_context(
+                service.server.begin_post("/v1/embeddings", b"", (8 << 20) - 9999)
+            )
+            service.server.client.get("/health")
+        assert answer(service.server.begin_post("/v1/embeddings", b"", 1 << 20))[0] == 503
+        response = large()
+        assert (response.status_code, response.headers["retry-after"]) == (503, "1")
+        assert response.json()["error"]["type"] == "server_error"
+        service.check(["a cat"], vectors_of(service.embed("a cat")))
+    block_until(lambda: large().status_code == 400)
+
+
 def test_more_texts_than_a_batch(service):
     texts = sentences(150, 6)
     service.check(texts, vectors_of(service.embed(texts)))
@@ -110,6 +167,9 @@ def test_more_texts_than_a_batch(service):
 def test_the_model_is_listed_and_answers_to_its_short_name(service):
     with service.client() as client:
         assert [each.id for each in client.models.list()] == [service.model]
+        assert client.models.retrieve(service.model).id == service.model
+        with pytest.raises(openai.NotFoundError, match="not served here"):
+            client.models.retrieve("another/model")
     service.check(["a"], vectors_of(service.embed("a", model=service.model.rpartition("/")[2])))
 
 
@@ -133,7 +193,7 @@ def test_concurrent_clients_share_batches_and_get_their_own_vectors(service):
 def test_a_cancelled_request_stops_its_work_and_harms_no_other(service):
     metric, texts = service.server.metric, sentences(20, 10)
     # Enough to be still queued when the clients leave.
-    count, words = (1, 25) if service.device == "cpu" else (8, 250)
+    count, words = (1, 25) if service.device == "cpu" else (4, 250)
     large = ["a " * words] * 2048
 
     async def cancel_some():
@@ -167,7 +227,8 @@ def test_a_cancelled_request_stops_its_work_and_harms_no_other(service):
         ({"input": []}, 400, "input", "has 0 items"),
         ({"input": ["a"] * 2049}, 400, "input", "has 2049 items"),
         ({"input": [101, 102]}, 400, "input", "not token ids"),
-        ({"input": [[101, 102]]}, 400, "input", "not token ids"),
+        ({"input": [[101, 102]]}, 400, "input", "check_embedding_ctx_length=False"),
+        ({"input": " " * 300_000 + "a"}, 400, "input", "fewer than 256 tokens"),
         ({"input": None}, 400, "input", "not a string"),
         ({"encoding_format": "hex"}, 400, "encoding_format", "base64"),
         ({"dimensions": 100}, 400, "dimensions", "384 dimensions"),
@@ -209,6 +270,40 @@ def test_a_model_in_a_folder(folder):
         service.check(texts, vectors_of(service.embed(texts)))
         server.process.terminate()
         server.wait_for_log("Application shutdown complete")
+
+
+@contextlib.contextmanager
+def in_this_process(folder, device, monkeypatch, **options):
+    from fastapi.testclient import TestClient
+
+    from examples.models.embeddings import create_app
+
+    monkeypatch.setenv("AIOGPU_DEVICE", device)
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    with TestClient(create_app(folder, **options)) as client:
+        yield lambda text: client.post("/v1/embeddings", json={"model": folder, "input": text})
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_model_that_overflows_in_float16(folder, tmp_path, device, monkeypatch):
+    reference = sentence_transformers.SentenceTransformer(folder, device="cpu")
+    (token,) = reference.tokenizer.convert_tokens_to_ids(["7"])
+    reference[0].auto_model.get_input_embeddings().weight.data[token, 0] = 1e5
+    reference.save(folder := str(tmp_path), create_model_card=False)
+
+    with in_this_process(folder, device, monkeypatch) as embed:
+        found = embed("a 7").json()["data"][0]["embedding"]
+        np.testing.assert_allclose(found, reference.encode("a 7"), atol=1e-3)
+    with in_this_process(folder, device, monkeypatch, dtype="float16") as embed:
+        bad, good = embed("a 7"), embed("a 8")
+    assert (bad.status_code, good.status_code) == (500, 200)
+    assert "--dtype float32" in bad.json()["error"]["message"]
+
+
+def test_a_timeout_has_openais_format(folder, monkeypatch):
+    with in_this_process(folder, "cpu", monkeypatch, timeout=0) as embed:
+        response = embed(["a"] * 100)
+    assert (response.status_code, response.json()["error"]["type"]) == (504, "server_error")
 
 
 def test_a_folder_without_a_model_is_named(tmp_path):

@@ -1,0 +1,127 @@
+"""Turns texts into vectors, so that a short request never waits long for a bulk one."""
+
+import asyncio
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import tokenizers
+import torch
+from sentence_transformers import SentenceTransformer
+
+import aiogpu
+
+from .openai_format import Refusal
+
+MAX_BATCH = 64
+LENGTHS = (16, 32, 64, 128, 256, 512)
+# Tokenizing this much takes about as long as a visit to a thread.
+MOST_CHARACTERS_ON_THE_LOOP = 1000
+# A request with more than either is a bulk request.
+MOST_SHORT_TEXTS, MOST_SHORT_CHARACTERS = 8, 16_000
+# How much of a text is read for each token that the model takes. The first is enough for prose.
+CHARACTERS_PER_TOKEN = (8, 64, 1024)
+# A cut changes the tokens of the word that it splits, so none that is kept may be this near it.
+CUT_MARGIN = 256
+
+
+class Embedder:
+    def __init__(self, name: str, dtype: str = "auto") -> None:
+        # "auto" is the precision that the model was saved in. In a lower one it may overflow.
+        model = SentenceTransformer(name, device="cpu").eval()
+        self._model = model if dtype == "auto" else model.to(getattr(torch, dtype))
+        if model.default_prompt_name:
+            raise ValueError("it puts a prompt before each text, which this server does not.")
+        self._longest = model.max_seq_length
+        self._tokenizer = tokenizers.Tokenizer.from_str(model.tokenizer.backend_tokenizer.to_str())
+        self._tokenizer.no_padding()
+        self._tokenizer.enable_truncation(self._longest)
+        self._bulk_threads = ThreadPoolExecutor(2)
+
+    async def start(self, gpu: aiogpu.Runtime) -> None:
+        model, on_cpu = self._model.to(gpu.device), gpu.device == "cpu"
+
+        @torch.inference_mode()
+        def embed(ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+            return model({"input_ids": ids, "attention_mask": mask})["sentence_embedding"].float()
+
+        (row,) = self._tokenize(["An example, which fixes the types of the arguments."])
+        ids = torch.tensor(row, device=gpu.device)
+        examples = ids, torch.ones_like(ids)
+        self.dimensions = self._finite(embed(*examples).cpu().numpy()).shape[1]
+        self.captured = await gpu.capture(
+            embed,
+            *examples,
+            max_batch=MAX_BATCH,
+            lengths=[*(each for each in LENGTHS if each < self._longest), self._longest],
+            eager=on_cpu,  # where graphs save nothing
+        )
+        # All the bulk work that a short request can find ahead of it: some tens of milliseconds.
+        self._bulk_turns = asyncio.Semaphore(1 if on_cpu else 2)
+        self._tokens_per_turn = 256 if on_cpu else 16_384
+
+    async def __call__(self, texts: list[str]) -> tuple[np.ndarray, int]:
+        """The vectors, and the number of tokens."""
+        characters = sum(map(len, texts))
+        if len(texts) > MOST_SHORT_TEXTS or characters > MOST_SHORT_CHARACTERS:
+            return await self._embed_in_turns(texts)
+        if characters > MOST_CHARACTERS_ON_THE_LOOP:
+            return await self._embed(await asyncio.to_thread(self._tokenize, texts))
+        return await self._embed(self._tokenize(texts))
+
+    async def _embed(self, rows: list[np.ndarray]) -> tuple[np.ndarray, int]:
+        # A call for each text, so that each joins a batch of its own length.
+        results = await asyncio.gather(*(self.captured(ids, np.ones_like(ids)) for ids in rows))
+        return self._finite(np.concatenate(results)), sum(ids.size for ids in rows)
+
+    async def _embed_in_turns(self, texts: list[str]) -> tuple[np.ndarray, int]:
+        def tokenize(part: list[str]) -> asyncio.Future[list[np.ndarray]]:
+            loop = asyncio.get_running_loop()
+            return loop.run_in_executor(self._bulk_threads, self._tokenize, part)
+
+        async def embed(rows: list[np.ndarray]) -> tuple[np.ndarray, int]:
+            async with self._bulk_turns:
+                return await self._embed(rows)
+
+        order = np.argsort([-len(text) for text in texts])  # so that a turn's texts share a batch
+        parts = self._turns([texts[index] for index in order])
+        async with aiogpu.pipeline(parts, tokenize, embed, max_in_flight=3) as results:
+            vectors, tokens = zip(*[each async for each in results], strict=True)
+        return np.concatenate(vectors)[np.argsort(order)], sum(tokens)
+
+    def _turns(self, longest_first: list[str]) -> Iterator[list[str]]:
+        start = 0
+        while start < len(longest_first):
+            tokens = min(len(longest_first[start]) // 3 + 2, self._longest)  # roughly
+            count = min(max(self._tokens_per_turn // tokens, 1), MAX_BATCH)
+            yield longest_first[start : start + count]
+            start += count
+
+    def _tokenize(self, texts: list[str], attempt: int = 0) -> list[np.ndarray]:
+        """Reads only the start of a text, since a tokenizer truncates after it has done it all."""
+        cut = CHARACTERS_PER_TOKEN[attempt] * self._longest + CUT_MARGIN
+        rows, found = [], self._tokenizer.encode_batch([text[:cut] for text in texts])
+        for text, tokens in zip(texts, found, strict=True):
+            if len(text) <= cut or (
+                len(tokens) == self._longest
+                and max(end for _, end in tokens.offsets) <= cut - CUT_MARGIN
+            ):
+                rows.append(np.array([tokens.ids]))
+            elif attempt + 1 < len(CHARACTERS_PER_TOKEN):
+                rows += self._tokenize([text], attempt + 1)
+            else:
+                raise Refusal(
+                    f"A text has fewer than {self._longest} tokens in its first {cut} characters. "
+                    "Cut it, or remove its long runs of spaces or of encoded data.",
+                    "input",
+                )
+        return rows
+
+    def _finite(self, vectors: np.ndarray) -> np.ndarray:
+        if not np.isfinite(vectors).all():
+            raise Refusal(
+                f"The model gave values that are not finite in {self._model.dtype}. If it "
+                "overflows, start the server with --dtype float32.",
+                status=500,
+            )
+        return vectors
