@@ -38,10 +38,10 @@ class _Request:
     """How to bind some launches. They are kept apart, so that a cancel releases their arrays."""
 
     label: str
+    plans: dict[Kernel, Plan]
     is_batch: bool = False
     ordered: bool = True
-    plans: dict[Kernel, Plan] = field(default_factory=dict)
-    snapshots: dict[int, object] = field(default_factory=dict)
+    snapshots: dict[int, object] | None = None
 
     def prefix(self, index: int) -> str:
         return f"{BATCH}: item {index}: " if self.is_batch else ""
@@ -96,6 +96,10 @@ def detached(launch: BoundKernel) -> BoundKernel:
     return kernel.bind(args, size=size, grid=grid, block=block, shared_mem=shared_mem)
 
 
+def _are_current(plans: dict[Kernel, Plan], key: str) -> bool:
+    return all(kernel._plans.get(key) is plan for kernel, plan in plans.items())
+
+
 class Launcher:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -106,7 +110,7 @@ class Launcher:
         if isinstance(launch, Untuned):
             return self._submit_untuned(admission, launch)
         launch = normalized("", launch, self._engine.device)
-        return self._submit(admission, _Request(launch.kernel.name), [launch])
+        return self._submit(admission, _Request(launch.kernel.name, {}), [launch])
 
     def launch_batch(
         self, admission: Admission, launches: Iterable[BoundKernel], ordered: bool
@@ -115,7 +119,7 @@ class Launcher:
             raise ArgumentError(f"{BATCH}: pass a list of kernel.bind(args, size=...).")
         launches = list(launches)
         self._engine.expect_launches(len(launches))
-        return self._submit(admission, _Request(BATCH, is_batch=True, ordered=ordered), launches)
+        return self._submit(admission, _Request(BATCH, {}, True, ordered), launches)
 
     def _submit(
         self, admission: Admission, request: _Request, launches: list[Any]
@@ -140,20 +144,19 @@ class Launcher:
         device, plans, work = self._engine.device, request.plans, Work(request.label)
         key = device.key
         # The native binder takes each kernel's current plan, which a reload may have replaced.
-        is_current = all(kernel._plans.get(key) is plan for kernel, plan in plans.items())
+        is_current = not plans or _are_current(plans, key)
         if is_ready and is_current and (used := work.bind_all(key, (*launches,))) is not None:
             uses = Uses(device, [launches, used])
         else:
+            named = []
             for index, each in enumerate(launches):
-                launches[index] = each = normalized(request.prefix(index), each, device)
-                if key in each.kernel._plans:
-                    plans.setdefault(each.kernel, each.kernel._plans[key])
-            if not is_ready or any(each.kernel not in plans for each in launches):
+                prefix = request.prefix(index)
+                launches[index] = each = normalized(prefix, each, device)
+                if (plan := plans.get(each.kernel) or each.kernel._plans.get(key)) is not None:
+                    named.append((prefix, each, plans.setdefault(each.kernel, plan)))
+            if not is_ready or len(named) < len(launches):
                 return None
             work, uses = Work(request.label), Uses(device, snapshots=request.snapshots)
-            named = [
-                (request.prefix(i), each, plans[each.kernel]) for i, each in enumerate(launches)
-            ]
             bind_launches(work, uses, device.target, named)
         if not request.ordered:
             work.run_side_by_side()
@@ -184,7 +187,7 @@ class Launcher:
         work, launches = Work(untuned.name), list[BoundKernel]()
         uses.flush(work)
         future = engine.submit(admission, work, [launches, uses.keep], uses.external, held=True)
-        cold = _Cold(engine.held(future), admission, _Request(untuned.name))
+        cold = _Cold(engine.held(future), admission, _Request(untuned.name, {}))
 
         def load(launch: BoundKernel) -> None:
             launches.append(launch)

@@ -41,7 +41,7 @@ class Uses:
     keep: list[object] = field(default_factory=list)
     external: External = ()
     accesses: list[tuple[int, int, Mode]] = field(default_factory=list)
-    snapshots: Mapping[int, object] = field(default_factory=dict)
+    snapshots: Mapping[int, object] | None = None
     """From `take_snapshots`, for launches that are bound after their call."""
 
     def add(self, array: Array, mode: Mode | None) -> None:
@@ -198,7 +198,7 @@ def _check(
             bound = _bind_value(uses, parameter, value, operands)
             if _declares(value):
                 operands.append(Operand(None))
-            elif _may_lead_to_arrays(parameter, value, bound):
+            elif parameter.holds_pointers and _may_lead_to_arrays(parameter, value, bound):
                 raise Mismatch(
                     "holds pointers, and the launch must be ordered on the arrays behind them. "
                     f'Name those with {_DECLARE}, or pass access="none" if there are none.'
@@ -236,7 +236,7 @@ def _declares(value: object) -> bool:
 
 def _may_lead_to_arrays(parameter: Parameter, given: Any, bound: int | bytes | Staged) -> bool:
     value = given.value if isinstance(given, Arg) else given
-    if not parameter.holds_pointers or value is None or isinstance(value, Pointer):
+    if value is None or isinstance(value, Pointer):
         return False
     if parameter.pointer_depth or not isinstance(bound, bytes):
         return True
@@ -314,7 +314,7 @@ def _bind_value(
             )
         operands.append(Operand(None))
         return int(value.ptr)
-    return pack_value(parameter, uses.snapshots.get(id(value), value))
+    return pack_value(parameter, uses.snapshots.get(id(value), value) if uses.snapshots else value)
 
 
 def _bind_array(

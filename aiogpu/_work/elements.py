@@ -49,7 +49,7 @@ def check_array(parameter: Parameter, array: Array, *, is_tensor: bool = False) 
     elif parameter.pointer_depth and parameter.element_size:
         if parameter.kind in ("struct", "token"):
             _check_structs(parameter, array, is_tensor)
-        elif misplaced := fields.misplaced_field(parameter.members, dtype):
+        elif dtype.names and (misplaced := fields.misplaced_field(parameter.members, dtype)):
             raise Mismatch(
                 f"has the field {misplaced!r} in another place than {element_name(parameter)} has. "
                 "Put the fields in the order x, y, z, w."
