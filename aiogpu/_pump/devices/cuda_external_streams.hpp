@@ -1,8 +1,9 @@
 // Waits for other people's streams, without spoiling a capture that one of them is making.
 //
-// The default stream is ordered with every blocking stream. So it seems busy while the stream that
-// calls share is, and may not be touched while a blocking stream is being captured. At such times
-// an idle blocking stream of ours stands in for it: an event there follows its own work alone.
+// An event on the default stream follows every blocking stream, including the one that calls share.
+// CUDA cannot list those streams, so nothing less will wait for them. But the default stream may
+// not be touched while one of them is being captured. An idle blocking stream of ours then stands
+// in for it: an event there follows the default stream's own work alone.
 #pragma once
 
 #include <mutex>
@@ -39,8 +40,7 @@ class ExternalStreams {
     // Another thread's own default stream cannot be named here, but it is a blocking one.
     if (!stream || stream == kPerThreadStream) {
       const Relaxed relaxed(driver_);
-      const bool direct = can_touch_default() && (stream || driver_.query_stream(calls_) == kOk);
-      stream = direct ? nullptr : stand_in_;
+      stream = can_touch_default() ? nullptr : stand_in_;
     }
     return driver_.record_event(event, stream == kCallStream ? calls_ : stream);
   }
@@ -51,7 +51,10 @@ class ExternalStreams {
 
   Status follow_default(Stream stream) {
     const std::lock_guard lock(link_mutex_);
-    if (Status status = record(nullptr, link_)) return status;
+    // The call stream follows the default stream by itself, but only this event makes that follow
+    // other blocking streams. A leased stream must not wait for the calls.
+    if (stream == calls_) return record(nullptr, link_);
+    if (Status status = driver_.record_event(link_, stand_in_)) return status;
     return driver_.wait_event(stream, link_, 0);
   }
 

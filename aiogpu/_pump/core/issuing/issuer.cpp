@@ -207,7 +207,7 @@ Status Issuer::begin(Operation& operation) {
     run.stream = stream;
   }
   // Libraries will reuse memory here that its last owner may have used on the default stream.
-  if (operation.work.is_call() && operation.leased_lane) {
+  if (operation.work.is_call()) {
     if (Status status = device_.follow_default_stream(run.stream)) return status;
   }
   if (!timed_ && is_lone_launch(operation.work)) return kOk;  // a flag may replace its event
@@ -223,7 +223,7 @@ Status Issuer::end_call(Operation& call) {
   if (call.work.host_arguments) copy_back_from_call(call);
   const Status status = device_.end_capture(run.stream);
   // Some libraries launch on the default stream, whatever is current.
-  const Status followed = call.leased_lane ? device_.follow_default_stream(run.stream) : kOk;
+  const Status followed = device_.follow_default_stream(run.stream);
   return run.failure ? kOk : status != kOk ? status : followed;
 }
 
