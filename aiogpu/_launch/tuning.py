@@ -25,7 +25,7 @@ class Tuning:
         self._engine, self._untuned = engine, untuned
         work = Work(f"tune({untuned.name})")
         work.kind = WorkKind.BORROW
-        for address, nbytes, _ in uses.accesses:
+        for address, nbytes, *_ in uses.accesses:
             work.access(address, nbytes, Mode.READ)
         # One at a time, so that a crowd of first launches takes one stream and tunes once.
         work.order_on(untuned.tuner, Mode.OVERWRITE)

@@ -52,6 +52,9 @@ class ArrayLibrary(abc.ABC):
         """What keeps the device memory that `value` has now."""
         return None
 
+    def mark_written(self, value: Any) -> None:  # noqa: B027
+        """For a function that has written `value` through another library."""
+
     def reduce(self, value: Any) -> tuple[Any, ...] | None:
         """For `pickle`, if there is a better way than the array's own."""
         return None

@@ -53,6 +53,9 @@ class _Torch(ArrayLibrary):
             return storage
         return None
 
+    def mark_written(self, value: Any) -> None:
+        sys.modules["torch"].autograd.graph.increment_version(value)
+
     def reduce(self, value: Any) -> tuple[Any, ...] | None:
         """PyTorch's own pickling copies a tensor's whole storage into the pickle."""
         if type(value) is sys.modules["torch"].Tensor:

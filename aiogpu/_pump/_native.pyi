@@ -144,7 +144,8 @@ class Work:
     def __init__(self, label: str, /) -> None: ...
     @property
     def scratch_to_allocate(self) -> int: ...
-    def access(self, address: int, nbytes: int, mode: Mode, /) -> None: ...
+    def access(self, address: int, nbytes: int, mode: Mode, tensor: object = None, /) -> None:
+        """Autograd is told if the work writes this `tensor`, unless the work is a call."""
     def order_on(self, stand_in: object, mode: Mode, /) -> None:
         """Order the work as if it accessed this object, which must outlive it."""
     def launch(

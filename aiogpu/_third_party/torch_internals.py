@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from aiogpu._errors import AiogpuError
@@ -23,6 +23,13 @@ def raw_stream_getter(torch: Any) -> Callable[[int], int]:
     """Gives the handle of a GPU's current stream. `current_stream()` takes longer than a launch."""
     getter: Callable[[int], int] = _private(torch, "_cuda_getCurrentRawStream")
     return getter
+
+
+def version_incrementer() -> Callable[[Iterable[Any]], None]:
+    """For the pump, which has no time for the public `increment_version` around it."""
+    torch = sys.modules["torch"]
+    incrementer: Callable[[Iterable[Any]], None] = _private(torch, "_increment_version")
+    return incrementer
 
 
 class PrivatePool:

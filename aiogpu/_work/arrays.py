@@ -79,7 +79,7 @@ class Array:
         return self.address + below, sum(map(abs, reach)) + self.dtype.itemsize
 
     def record_access(self, work: Work, mode: Mode) -> None:
-        work.access(*self.extent, mode)
+        work.access(*self.extent, mode, self.tensor)
 
     def record_transfer(
         self, work: Work, direction: Direction, device: int, *, fresh: bool = False

@@ -32,6 +32,9 @@ _MODES = {"read": Mode.READ, "write": Mode.STORE, "atomic": Mode.ATOMIC, "none":
 _MAX_PARAMETER_BYTES = 32764
 _DECLARE = "aiogpu.Arg(value, reads=[...], writes=[...])"
 
+_Access = tuple[int, int, Mode] | tuple[int, int, Mode, object]
+"""The arguments of `Work.access`."""
+
 
 @dataclass(slots=True)
 class Uses:
@@ -40,7 +43,7 @@ class Uses:
     space: Space
     keep: list[object] = field(default_factory=list)
     external: External = ()
-    accesses: list[tuple[int, int, Mode]] = field(default_factory=list)
+    accesses: list[_Access] = field(default_factory=list)
     snapshots: Mapping[int, object] | None = None
     """From `take_snapshots`, for launches that are bound after their call."""
 
@@ -51,7 +54,7 @@ class Uses:
             if all(entry[0] != known[0] for known in self.external):
                 self.external += (entry,)
         if mode is not None:
-            self.accesses.append((*array.extent, mode))
+            self.accesses.append((*array.extent, mode, array.tensor))
 
     def add_pointer(self, pointer: Pointer, mode: Mode | None) -> None:
         self.keep.append(pointer.owner)
@@ -115,7 +118,7 @@ class _Checked:
     block: Triple
     shared: int
     values: list[int | bytes | Staged]
-    accesses: list[tuple[int, int, Mode]]
+    accesses: list[_Access]
 
 
 def bind_launches(
@@ -296,7 +299,7 @@ def _bind_value(
     if array is not None and (may_point or (carray is not None and array.on_device)):
         operands.append(Operand(array, pointer.kind == "void", mode is Mode.ATOMIC))
         if array.typed:
-            check_array(pointer, array, is_tensor=isinstance(value, loaded("torch", "Tensor")))
+            check_array(pointer, array)
         strided = carray is not None or (isinstance(given, Arg) and given.strided)
         bound = _bind_array(uses, pointer, array, mode, strided)
         return bound if carray is None else carray.pack(array)
@@ -347,6 +350,8 @@ def _bind_array(
             f"which {pointer.type_name} needs. Slice it elsewhere, or pass a copy."
         )
     uses.add(array, mode)
+    if writes and mode is None:  # it is not ordered, but autograd must still hear of it
+        uses.accesses.append((0, 0, Mode.UPDATE, array.tensor))
     return array.address
 
 

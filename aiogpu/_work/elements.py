@@ -27,7 +27,7 @@ def usual_format(parameter: Parameter) -> tuple[str, int] | None:
     return _plain_name(parameter, number), number.size
 
 
-def check_array(parameter: Parameter, array: Array, *, is_tensor: bool = False) -> None:
+def check_array(parameter: Parameter, array: Array) -> None:
     """Raise `Mismatch` unless the array's elements may be passed."""
     dtype = array.native_dtype
     if dtype.hasobject:
@@ -44,18 +44,18 @@ def check_array(parameter: Parameter, array: Array, *, is_tensor: bool = False) 
         raise Mismatch(
             f"is {_an_array(array)}, but the members of {element_name(parameter)} are not known, "
             "so plain numbers may be of the wrong type. Use a structured dtype with the struct's "
-            f"fields, or pass the bytes with {_call(parameter, 'uint8', is_tensor, view=True)}."
+            f"fields, or pass the bytes with {_call(array, parameter, 'uint8', view=True)}."
         )
     elif parameter.pointer_depth and parameter.element_size:
         if parameter.kind in ("struct", "token"):
-            _check_structs(parameter, array, is_tensor)
+            _check_structs(parameter, array)
         elif dtype.names and (misplaced := fields.misplaced_field(parameter.members, dtype)):
             raise Mismatch(
                 f"has the field {misplaced!r} in another place than {element_name(parameter)} has. "
                 "Put the fields in the order x, y, z, w."
             )
         elif not _holds_numbers(parameter, dtype, array.dtype_name):
-            raise _wrong_numbers(parameter, array, is_tensor)
+            raise _wrong_numbers(parameter, array)
         if array.nbytes % parameter.element_size:
             raise Mismatch(
                 f"has {array.nbytes} bytes, which is not a whole number of "
@@ -63,7 +63,7 @@ def check_array(parameter: Parameter, array: Array, *, is_tensor: bool = False) 
             )
 
 
-def _check_structs(parameter: Parameter, array: Array, is_tensor: bool) -> None:
+def _check_structs(parameter: Parameter, array: Array) -> None:
     dtype, size, struct = array.native_dtype, parameter.element_size, element_name(parameter)
     is_raw = dtype.kind in "uSV" and not dtype.names and "float" not in _name(array)
     if (_is_bytes(array) and dtype.itemsize == 1) or (is_raw and dtype.itemsize == size):
@@ -89,7 +89,7 @@ def _check_structs(parameter: Parameter, array: Array, is_tensor: bool) -> None:
     if number is None or dtype.names:
         remedy = "Use a structured dtype with the struct's fields (align=True pads as C does)."
     else:
-        remedy = f"Convert it with {_call(parameter, _plain_name(parameter, number), is_tensor)}."
+        remedy = f"Convert it with {_call(array, parameter, _plain_name(parameter, number))}."
     raise Mismatch(f"{problem} {remedy}")
 
 
@@ -114,15 +114,15 @@ def _holds_numbers(parameter: Parameter, dtype: np.dtype[Any], dtype_name: str =
     return bool(dtype == _lane_dtype(parameter))
 
 
-def _wrong_numbers(parameter: Parameter, array: Array, is_tensor: bool) -> Mismatch:
+def _wrong_numbers(parameter: Parameter, array: Array) -> Mismatch:
     start = f"is {_an_array(array)}, but the kernel {_verb(parameter)}"
     wanted, given = _lane_dtype(parameter), array.native_dtype
     if wanted is None:
         remedy = "Use ml_dtypes.bfloat16, or pass the bits as uint16"
-        if is_tensor:
-            remedy = f"Convert it with {_call(parameter, 'bfloat16', is_tensor)}"
+        if array.tensor is not None:
+            remedy = f"Convert it with {_call(array, parameter, 'bfloat16')}"
         return Mismatch(f"{start} bfloat16. {remedy}.")
-    convert, view = (_call(parameter, wanted.name, is_tensor, view=each) for each in (False, True))
+    convert, view = (_call(array, parameter, wanted.name, view=each) for each in (False, True))
     remedy = f"Convert it with {convert}"
     if wanted.kind in "iu":
         is_bits = given.kind in "iu" and given.itemsize in (wanted.itemsize, parameter.element_size)
@@ -130,13 +130,14 @@ def _wrong_numbers(parameter: Parameter, array: Array, is_tensor: bool) -> Misma
             remedy = f"Pass the same bytes with {view}"
         elif wanted.itemsize == 1:
             remedy = f"Pass the same bytes with {view}, or convert the values with {convert}"
-    if given == np.uint8 and wanted.itemsize > 1 and not array.on_device and not is_tensor:
+    if given == np.uint8 and wanted.itemsize > 1 and not array.on_device and array.tensor is None:
         raw = f'np.frombuffer({parameter.name or "array"}, "{wanted}")'
         remedy = f"Pass the same bytes with {raw}, or convert the values with {convert}"
     return Mismatch(f"{start} {wanted}. {remedy}.")
 
 
-def _call(parameter: Parameter, dtype: str, is_tensor: bool, *, view: bool = False) -> str:
+def _call(array: Array, parameter: Parameter, dtype: str, *, view: bool = False) -> str:
+    is_tensor = array.tensor is not None
     method = "view" if view else "to" if is_tensor else "astype"
     argument = f"torch.{dtype}" if is_tensor else f'"{dtype}"'
     return f"{parameter.name or 'array'}.{method}({argument})"

@@ -55,6 +55,7 @@ def gemm(
             out = _new_like(a, (rows, columns), left.dtype, gpu.device)
         if rows and columns:
             multiply(a, b, out, alpha if inner else 0.0, beta, transpose_a, transpose_b)
+        library_of(out).mark_written(out)
         return out
 
     return gpu.run(gemm, Arg(a, access="read"), Arg(b, access="read"), out)

@@ -9,11 +9,11 @@ import pytest
 
 import aiogpu
 from aiogpu import Arg, ArgumentError, BoundKernel, CompileError
+from aiogpu._libraries import CPU, describe
 from aiogpu._program.binary.images import read_cubin
 from aiogpu._providers.provider import Untuned
 from aiogpu._providers.registry import translate
 from aiogpu._providers.triton.writes import find_writes
-from aiogpu._work.arrays import describe_host
 
 triton = pytest.importorskip("triton")
 
@@ -22,7 +22,9 @@ from support import triton_kernels as kernels  # noqa: E402
 from support import triton_layers as layers  # noqa: E402
 
 # Translating needs of a device only its name, and what arrays are.
-GPU = types.SimpleNamespace(key="cuda:0", has_cuda_streams=True, describe=describe_host)
+GPU = types.SimpleNamespace(
+    key="cuda:0", has_cuda_streams=True, describe=lambda x: describe(x, CPU)
+)
 CHIP = 90
 
 

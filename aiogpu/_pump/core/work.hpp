@@ -174,6 +174,7 @@ struct Work {
   std::size_t staged_bytes = 0;
   HostArguments* host_arguments = nullptr;  // the client owns them
   std::shared_ptr<NewArray> new_array;      // that it hands out unwritten
+  std::shared_ptr<void> written;            // the client's own note, which it takes out again
   Address code = 0;                         // tells apart functions or graphs that share a label
 
   WorkKind kind = WorkKind::kCommands;
@@ -261,6 +262,7 @@ struct Work {
     staged_bytes = code = 0;
     host_arguments = nullptr;
     new_array.reset();
+    written.reset();
     prints = false;
     kind = WorkKind::kCommands;
     batching = Batching::kSliced;

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <limits>
 
+#include "autograd.hpp"
 #include "plan.hpp"
 
 namespace aiogpu {
@@ -135,7 +136,7 @@ struct Binder {
     if (writes_copy) mode = Mode::kUpdate;
     if (arg.ordered || writes_copy) work.access(array.extent.begin, array.extent.bytes, mode);
     sizes.add(array);
-    keep(array);
+    keep(value, array, writes);
     return true;
   }
 
@@ -144,12 +145,13 @@ struct Binder {
       ArrayView array;
       if (!read_array(each, types, {}, false, array) || !array.on_device) return false;
       work.access(array.extent.begin, array.extent.bytes, mode);
-      keep(array);
+      keep(each, array, mode != Mode::kRead);
     }
     return true;
   }
 
-  void keep(const ArrayView& array) {
+  void keep(nb::handle value, const ArrayView& array, bool writes) {
+    if (array.is_tensor && writes) add_written_tensor(work, value);
     work.follows_calls |= array.is_tensor && array.on_device;
     if (owners) nb::borrow<nb::list>(owners).append(array.owner);
   }

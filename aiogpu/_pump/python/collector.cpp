@@ -142,6 +142,7 @@ void Collector::resolve_early() {
 
 void Collector::deliver(Ticket& ticket, bool take_callbacks) {
   static PyObject* const kSetResult = intern("set_result");
+  shared_.versions.settle(ticket);
   const nb::object future = std::move(ticket.future);
   if (future && simply_finished(ticket)) {
     const nb::object result = std::move(ticket.result);

@@ -123,6 +123,7 @@ nb::object Frontend::post(Inbox::Entry& entry, nb::handle keep, nb::handle plan,
   ticket.tag = std::move(tag);
   ticket.shared = shared;
   ticket.host_arguments = std::move(host_arguments);
+  shared->versions.submit(ticket, entry.work, held);
   ticket.label = entry.work.label;
   ticket.keep = nb::borrow(keep);
   ticket.plan = nb::borrow(plan);
@@ -145,6 +146,7 @@ nb::object Frontend::post(Inbox::Entry& entry, nb::handle keep, nb::handle plan,
 
 void Frontend::amend(Ticket& ticket, Work& work) {
   if (ticket.reaped) return;
+  shared->versions.amend(ticket, work);
   if (ticket.host_arguments) Lender::transfer_to(work, *ticket.host_arguments);
   pump().with_scheduler([&](Scheduler& scheduler) { scheduler.amend(ticket.ref, work); });
 }

@@ -69,6 +69,7 @@ Inbox::Entry* Frontend::draft_fast_path(nb::handle priority_name, Bind bind) {
     address(*entry, external, check);
     std::swap(entry->work, work);
   }
+  work.written.reset();
   spare_work_ = std::move(work);
   return entry;
 }

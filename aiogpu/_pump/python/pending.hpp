@@ -12,7 +12,7 @@ class PendingWork {
   void add(Ticket& ticket);
   void remove(Ticket& ticket);
 
-  const Ticket* oldest() const { return oldest_; }
+  Ticket* oldest() const { return oldest_; }
   // These are 0 if there is none.
   std::uint64_t oldest_id() const;
   std::uint64_t newest_id() const;

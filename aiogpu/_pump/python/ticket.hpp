@@ -5,6 +5,7 @@
 #include <memory>
 #include <utility>
 
+#include "autograd.hpp"
 #include "core/lending/lender.hpp"
 #include "core/threads/pump.hpp"
 #include "pending.hpp"
@@ -20,6 +21,7 @@ struct SharedState {
   int generation = fork_generation;
   PendingWork pending{};
   Lender lender{};
+  TensorVersions versions{};
 
   bool inherited() const { return generation != fork_generation; }
 };
@@ -39,9 +41,12 @@ struct Ticket : ClientRecord {
   nb::object error;
   nb::object on_grant;
   nb::object listeners;
+  nb::object written;  // a list of tensors
   std::unique_ptr<HostArguments> host_arguments;
 
   bool granted = false;  // as it was submitted, so no message will say so
+  bool is_call = false;
+  bool is_signal = false;
   bool counted = false;
   bool cancel_requested = false;
   bool internal = false;

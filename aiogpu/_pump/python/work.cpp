@@ -7,6 +7,7 @@
 
 #include <set>
 
+#include "autograd.hpp"
 #include "core/issuing/graph_cache.hpp"
 #include "core/issuing/pacing.hpp"
 #include "core/lending/lender.hpp"
@@ -92,9 +93,15 @@ void run_side_by_side(Work& work) {
   work.batching = parallel ? Batching::kParallel : Batching::kSpread;
 }
 
+void add_access(Work& work, Address begin, std::size_t bytes, Mode mode, nb::handle tensor) {
+  work.access(begin, bytes, mode);
+  if (mode != Mode::kRead && !tensor.is_none()) add_written_tensor(work, tensor);
+}
+
 void extend(Work& work, const Work& other) {
   for (const Command& command : other.commands) work.append(other, command);
   work.accesses.insert(work.accesses.end(), other.accesses.begin(), other.accesses.end());
+  add_written_tensors(work, other);
 }
 
 // A recorded graph tends to touch the same few buffers again and again.
@@ -154,7 +161,7 @@ void define_work(nb::module_& module) {
       .def(
           "__init__",
           [](Work* self, const std::string& label) { (new (self) Work)->label = label_for(label); })
-      .def("access", &Work::access)
+      .def("access", add_access, nb::arg(), nb::arg(), nb::arg(), nb::arg() = nb::none())
       .def("order_on",
            [](Work& work, nb::handle object, Mode mode) {
              work.order_on(reinterpret_cast<Address>(object.ptr()), mode);
