@@ -67,6 +67,10 @@ class CallQueue:
             self._first.jobs.put(None)
 
     @property
+    def is_busy(self) -> bool:
+        return bool(self._unfinished)
+
+    @property
     def ended(self) -> bool:
         return not any(each.is_alive() for each in (self._watcher, self._first, *self._spares))
 

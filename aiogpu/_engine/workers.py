@@ -138,6 +138,10 @@ class Workers:
                 resolve(waiter, error=RuntimeClosed("The runtime closed first. Open a new one."))
 
     @property
+    def is_busy(self) -> bool:
+        return bool(self._unfinished)
+
+    @property
     def ended(self) -> bool:
         return not any(thread.is_alive() for thread in self._threads)
 
