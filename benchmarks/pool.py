@@ -46,6 +46,18 @@ async def echo(gpu, state, value):
     return value
 
 
+async def echoes(gpu, state, value):
+    while True:
+        yield value
+
+
+async def an_item_beside_a_call(pool):
+    async with contextlib.aclosing(pool.stream(echoes, None)) as stream:
+        actions = {"item": lambda: anext(stream), "call": lambda: pool.call(echo, None)}
+        medians = await harness.in_turns(actions, 3, 200)
+    return {f"stream.{name}.median_us": seconds * 1e6 for name, seconds in medians.items()}
+
+
 def plain_echo(value):
     return value
 
@@ -111,7 +123,8 @@ async def compare():
     logging.getLogger("aiogpu").setLevel(logging.ERROR)
     async with aiogpu.Pool("cuda", workers=1, setup=setup, grace=GRACE) as pool:
         harness.settle_collector()
-        return await beside_an_executor(pool) | await takeovers(pool)
+        costs = await beside_an_executor(pool) | await an_item_beside_a_call(pool)
+        return costs | await takeovers(pool)
 
 
 def measure():

@@ -1,6 +1,6 @@
 """A million launches, a fifth of them cancelled, beside a thread that uses CuPy and loads modules.
 
-Then requests of every kind, with timeouts, on asyncio and on trio.
+Then requests of every kind, with timeouts, on asyncio and on trio, and a pool under kills.
 It fails on a wrong result, an unsettled future, or memory that grows.
 """
 
@@ -14,7 +14,7 @@ import cupy
 import numpy as np
 
 import aiogpu
-from benchmarks import harness, kernels, mixed_requests
+from benchmarks import harness, kernels, mixed_requests, pool_soak
 from benchmarks.harness import clock
 
 LAUNCHES, WAVE, BUFFERS, WIDTH = 1_000_000, 1000, 200, 32
@@ -113,7 +113,8 @@ def mixed(loop):
 
 
 def measure():
-    return asyncio.run(soak()) | mixed("asyncio") | mixed("trio")
+    pool = {f"pool.{key}": each for key, each in pool_soak.measure().items()}
+    return pool | asyncio.run(soak()) | mixed("asyncio") | mixed("trio")
 
 
 if __name__ == "__main__":

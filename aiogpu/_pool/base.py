@@ -2,10 +2,12 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import contextvars
+import functools
 import os
 import warnings
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
@@ -15,16 +17,18 @@ import anyio
 from aiogpu._checks import check_count, check_seconds
 from aiogpu._errors import AiogpuError, ArgumentError, RuntimeClosed
 from aiogpu._loops import running_identity, threads
+from aiogpu._pool.broadcasts import function_key
 from aiogpu._pool.context import read_context
-from aiogpu._pool.pickling import Pickled
-from aiogpu._pool.router import Outcome, Router
+from aiogpu._pool.router import Call, Outcome, Router
 from aiogpu._pool.snapshots import Snapshots
+from aiogpu._pool.stream import PoolStream
 from aiogpu._pool.transport import Transport
 from aiogpu._pool.worker import Settings
 from aiogpu._runtime.runtime import Runtime
 
 T = TypeVar("T")
 Setup = Callable[[Runtime], Awaitable[Any] | AbstractAsyncContextManager[Any]]
+_Step = Callable[[Call], Awaitable[Outcome]]
 
 _MOST_PENDING = 1_000_000  # well within the 32 bits in which Ray counts calls
 
@@ -61,7 +65,7 @@ class BasePool:
         check_seconds("Pool: grace", grace)
         if setup is not None and not callable(setup):
             raise ArgumentError(f"Pool: setup is {setup!r}. Pass an async function of the runtime.")
-        self._settings = Settings(_checked_options(runtime_options), setup, grace)
+        self._settings = Settings(_checked_options(runtime_options), setup, grace, start_timeout)
         self._transport = transport
         self._router = Router(transport, max_pending, start_timeout)
         self._snapshots = Snapshots()
@@ -112,17 +116,60 @@ class BasePool:
         device faults, the call is run again up to `retries` times: pass that only if running it
         twice is safe.
         """
-        return self._call(self._pack("call", fn, args), retries)
+        return self._result(self._router.advance, self._new_call("call", fn, args, retries))
 
-    async def _call(self, call: Pickled | ArgumentError, retries: int) -> Any:
-        if not self._is_open():
-            raise RuntimeClosed(
-                "call: the pool is not open in this process. Use `async with Pool() as pool`."
-            )
+    def stream(self, fn: Callable[..., AsyncIterator[T]], /, *args: Any) -> PoolStream[T]:
+        """Iterate over the async generator `fn` in a worker. It gets its arguments as in `call`.
+
+        The generator runs only while you wait for its next item. It is closed when you call
+        `aclose`, cancel that wait, or drop the stream. A lost worker ends it with `WorkerLost`.
+        """
+        call, router = self._new_call("stream", fn, args), self._router
+        return PoolStream(
+            next_item=functools.partial(self._outcome, router.advance, call),
+            close=functools.partial(self._close_stream, call),
+            cancel=functools.partial(self._cancel, call),
+        )
+
+    def broadcast(
+        self, fn: Callable[..., Awaitable[T]], /, *args: Any
+    ) -> Coroutine[Any, Any, list[T]]:
+        """Call `fn` in every worker and spare, and give their results.
+
+        A later worker repeats the latest broadcast of each function, after `setup`. A worker in
+        which `fn` fails is replaced, and the error names it. A broadcast that has begun goes on
+        after a cancel.
+        """
+        step = functools.partial(self._router.broadcast, function_key(fn))
+        return self._result(step, self._new_call("broadcast", fn, args))
+
+    def _new_call(
+        self, operation: str, fn: object, args: tuple[Any, ...], retries: int = 0
+    ) -> Call | ArgumentError:
+        """An error is kept for the `await`, so that `gather` can tell it from the other calls."""
+        if not callable(fn):
+            return ArgumentError(f"{operation}: fn is {fn!r}. Pass a function, without calling it.")
+        try:
+            retries = check_count("call: retries", retries, 0)
+            contents = operation, fn, args, read_context(self._has_spans)
+            request = self._router.pack(f"{operation}: fn", contents)
+            return Call(operation, self._snapshots.take(request), retries)
+        except ArgumentError as error:
+            return error
+
+    async def _result(self, step: _Step, call: Call | ArgumentError) -> Any:
+        return (await self._outcome(step, call)).value
+
+    async def _outcome(self, step: _Step, call: Call | ArgumentError) -> Outcome:
+        """Run a step of the router on the pool's loop, and raise its error here."""
         if isinstance(call, ArgumentError):
             raise call
-        routed = self._router.call(call, check_count("call: retries", retries, 0))
-        outcome: Outcome
+        if not self._is_open():
+            raise RuntimeClosed(
+                f"{call.operation}: the pool is not open in this process. Use "
+                "`async with Pool() as pool`."
+            )
+        routed = self._router.outcome(step, call)
         if asyncio._get_running_loop() is self._loop:
             outcome = await routed
         else:
@@ -135,17 +182,17 @@ class BasePool:
             await threads.raise_cancelled("The call was cancelled in its worker.")
         if outcome.error is not None:
             raise outcome.error
-        return outcome.value
+        return outcome
 
-    def _pack(self, operation: str, fn: object, args: tuple[Any, ...]) -> Pickled | ArgumentError:
-        """An error is kept for the `await`, so that `gather` can tell it from the other calls."""
-        if not callable(fn):
-            return ArgumentError(f"{operation}: fn is {fn!r}. Pass a function, without calling it.")
-        try:
-            call = fn, args, read_context(self._has_spans)
-            return self._snapshots.take(self._router.pack(f"{operation}: fn", call))
-        except ArgumentError as error:
-            return error
+    async def _close_stream(self, call: Call | ArgumentError) -> None:
+        if self._is_open():  # or else closing the pool closes the generator
+            await self._outcome(self._router.close_stream, call)
+
+    def _cancel(self, call: Call | ArgumentError) -> None:
+        """For any thread."""
+        if isinstance(call, Call) and self._is_open():
+            with contextlib.suppress(RuntimeError):  # the loop has just closed
+                self._loop.call_soon_threadsafe(call.cancel)
 
     @property
     def healthy(self) -> bool:

@@ -18,6 +18,7 @@ import numpy as np
 from aiogpu._errors import AiogpuError
 from aiogpu._libraries import library_of
 from aiogpu._program.module import Module
+from aiogpu._tags import current_name
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
@@ -34,9 +35,11 @@ class Pickled(NamedTuple):
     data: bytes | memoryview
     buffers: list[Bytes]
     """The contents of large arrays. These are views, until `snapshot`."""
+    tag: str | None = None
+    """Whose turn it takes when large messages wait."""
 
     def snapshot(self) -> "Pickled":
-        return Pickled(self.data, [each.copy() for each in self.buffers]) if self.buffers else self
+        return Pickled(self.data, [each.copy() for each in self.buffers], self.tag)
 
 
 def unpack(pickled: Pickled) -> Any:
@@ -51,6 +54,8 @@ class Failure(NamedTuple):
     pickled: Pickled | None
     summary: str
     traceback: str
+    began: bool = True
+    """False if none of `fn` ran."""
 
     def error(self, worker: str) -> Exception:
         error: Exception = AiogpuError(
@@ -88,7 +93,7 @@ class Packer:
             return False
 
         self._pickler(file, 5, stays_in_pickle).dump(value)
-        return Pickled(file.getvalue(), buffers)
+        return Pickled(file.getvalue(), buffers, current_name())
 
     def failure(self, error: BaseException) -> Failure:
         summary = "".join(traceback.format_exception_only(error)).strip()

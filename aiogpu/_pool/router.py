@@ -3,13 +3,16 @@
 import asyncio
 import concurrent.futures
 import contextlib
+from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from aiogpu._errors import AiogpuError, ArgumentError, Overloaded, RuntimeClosed, WorkerLost
-from aiogpu._pool.handle import Recipe, WorkerHandle
+from aiogpu._pool.broadcasts import Broadcasts
+from aiogpu._pool.handle import Recipe, RemoteCall, WorkerHandle
 from aiogpu._pool.pickling import Failure, Pickled, unpack
 from aiogpu._pool.supervisor import Supervisor
-from aiogpu._pool.transport import Transport, Unfinished
+from aiogpu._pool.transport import Item, Transport, Unfinished
 from aiogpu._pool.worker import Settings
 
 # How long workers may take to close, once no call is awaited any more.
@@ -22,6 +25,21 @@ class Outcome(NamedTuple):
     value: Any = None
     error: Exception | None = None
     cancelled: bool = False
+    is_item: bool = False
+
+
+@dataclass(slots=True)
+class Call:
+    """A call or a stream, from when it is made."""
+
+    operation: str
+    request: Pickled
+    retries: int = 0
+    remote: RemoteCall | None = None
+
+    def cancel(self) -> None:
+        if self.remote is not None:
+            self.remote.cancel()
 
 
 class Router:
@@ -30,6 +48,7 @@ class Router:
         self._max_pending, self._start_timeout = max_pending, start_timeout
         self.supervisors: list[Supervisor] = []
         self.opened: concurrent.futures.Future[Outcome] = concurrent.futures.Future()
+        self._broadcasts = Broadcasts(start_timeout)
         self._awaited = self._waiting = self._turn = 0
         self._draining = False
         self._changed, self._stopping = asyncio.Event(), asyncio.Event()
@@ -40,7 +59,10 @@ class Router:
             pickled = self.pack("Pool: setup", settings)
             recipe = Recipe(self._transport, pickled, self._start_timeout, settings.grace)
             async with self._transport.connect() as placements:
-                supervisors = [Supervisor(recipe, each, self._announce) for each in placements]
+                supervisors = [
+                    Supervisor(recipe, each, self._broadcasts, self._announce)
+                    for each in placements
+                ]
                 try:
                     await self._serve(supervisors)
                 finally:
@@ -87,48 +109,78 @@ class Router:
         self._stopping.set()
         self._announce()
 
-    async def call(self, call: Pickled, retries: int) -> Outcome:
+    async def outcome(self, step: Callable[[Call], Awaitable[Outcome]], call: Call) -> Outcome:
+        """Run `advance`, `close_stream` or `broadcast`."""
         self._awaited += 1
         try:
-            pending = self._waiting + sum(each.count_calls() for each in self.supervisors)
-            if pending >= self._max_pending:
-                raise Overloaded(
-                    f"call: {pending} calls are pending. Try again later, or raise max_pending."
-                )
-            return await self._deliver(call, retries)
+            return await step(call)
         except Exception as error:
             return Outcome(error=error)
         finally:
-            call.buffers.clear()  # or an error's traceback would keep the copies
+            call.request.buffers.clear()  # or a stream, or an error's traceback, keeps the copies
             self._awaited -= 1
             if self._draining and not self._awaited:
                 self._announce()
 
-    async def _deliver(self, call: Pickled, retries: int) -> Outcome:
+    async def advance(self, call: Call) -> Outcome:
+        """Get a call's result, or the next item of a stream."""
+        if call.remote is None:
+            pending = self._waiting + sum(each.count_calls() for each in self.supervisors)
+            if pending >= self._max_pending:
+                raise Overloaded(
+                    f"{call.operation}: {pending} calls are pending. Try again later, or raise "
+                    "max_pending."
+                )
         # If a whole node has died, its other workers may still look ready.
         suspect_nodes: set[str] = set()
         while True:
-            worker = self._least_loaded(suspect_nodes) or await self._next_ready(suspect_nodes)
-            reply, end = await worker.call(call)
+            if call.remote is None:
+                worker = self._least_loaded(suspect_nodes)
+                worker = worker or await self._next_ready(call.operation, suspect_nodes)
+                call.remote = worker.send(call.request)
+            reply, end = await call.remote.answer()
+            if isinstance(reply, Item):
+                return Outcome(_unpack_result(call.operation, reply.pickled), is_item=True)
             if isinstance(reply, Pickled):
-                return Outcome(_unpack_result(reply))
+                return Outcome(_unpack_result(call.operation, reply))
+            worker, call.remote = call.remote.worker, None
             if reply is Unfinished.NOT_STARTED:
                 continue
             if end is None and reply is Unfinished.CANCELLED:
                 return Outcome(cancelled=True)
             # The worker's end decides, not the error's class: CuPy and task groups raise their own.
             lost = end or (reply if isinstance(reply, WorkerLost) else None)
-            if lost is None or isinstance(lost, RuntimeClosed) or not retries:
+            if lost is None or isinstance(lost, RuntimeClosed) or not call.retries:
                 if isinstance(reply, Failure):
                     return Outcome(error=reply.error(str(worker)))
                 assert lost is not None
-                return Outcome(error=_for_a_call(lost))
-            retries -= 1
+                return Outcome(error=_for_a_caller(call.operation, lost))
+            call.retries -= 1
             suspect_nodes.add(worker.node)
+
+    async def close_stream(self, call: Call) -> Outcome:
+        assert call.remote is not None
+        call.cancel()
+        reply, _ = await call.remote.answer()
+        if isinstance(reply, Failure):
+            return Outcome(error=reply.error(str(call.remote.worker)))
+        return Outcome()
+
+    async def broadcast(self, key: Hashable, call: Call) -> Outcome:
+        kept = await asyncio.to_thread(call.request.snapshot)  # later workers need lent arrays too
+        while True:
+            await self._next_ready("broadcast", set())
+            if results := await self._broadcasts.send(key, kept, self._members):
+                return Outcome([_unpack_result("broadcast", each) for each in results])
+
+    def _members(self) -> list[WorkerHandle]:
+        serving = [worker for each in self.supervisors for worker in each.serving]
+        spares = [worker for each in self.supervisors for worker in each.spares]
+        return [each for each in serving + spares if each.end is None]
 
     def _least_loaded(self, suspect_nodes: set[str]) -> WorkerHandle | None:
         if self._stopping.is_set():
-            raise RuntimeClosed("call: the pool closed before a worker took the call.")
+            raise RuntimeClosed("The pool closed before a worker took the call.")
         workers = [worker for each in self.supervisors for worker in each.serving]
         # Starting the scan one further each time shares out the ties.
         self._turn = turn = (self._turn + 1) % len(workers)
@@ -138,7 +190,7 @@ class Router:
             default=None,
         )
 
-    async def _next_ready(self, suspect_nodes: set[str]) -> WorkerHandle:
+    async def _next_ready(self, operation: str, suspect_nodes: set[str]) -> WorkerHandle:
         self._waiting += 1
         try:
             with contextlib.suppress(TimeoutError):
@@ -150,7 +202,7 @@ class Router:
             self._waiting -= 1
         trouble = self.supervisors[0].trouble
         raise WorkerLost(
-            f"call: no worker was ready within {self._start_timeout:g} s. The last "
+            f"{operation}: no worker was ready within {self._start_timeout:g} s. The last "
             f"trouble was: {trouble!r}"
         ) from trouble
 
@@ -169,16 +221,17 @@ class Router:
             ) from error
 
 
-def _for_a_call(end: AiogpuError) -> AiogpuError:
+def _for_a_caller(operation: str, end: AiogpuError) -> AiogpuError:
     advice = " The call may or may not have run. If it is safe to run twice, pass retries."
-    return type(end)(f"call: {end}{advice if isinstance(end, WorkerLost) else ''}")
+    may_retry = operation == "call" and isinstance(end, WorkerLost)
+    return type(end)(f"{operation}: {end}{advice if may_retry else ''}")
 
 
-def _unpack_result(pickled: Pickled) -> Any:
+def _unpack_result(operation: str, pickled: Pickled) -> Any:
     try:
         return unpack(pickled)
     except Exception as error:
         raise ArgumentError(
-            f"call: fn ran, but its result cannot be unpickled here: {error!r}. Return values "
-            "whose classes the caller can import."
+            f"{operation}: fn ran, but its result cannot be unpickled here: {error!r}. Return "
+            "values whose classes the caller can import."
         ) from error

@@ -1,10 +1,12 @@
 """Keeps one device supplied with workers, and with spares that take over from them."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Callable
 
+from aiogpu._pool.broadcasts import Broadcasts
 from aiogpu._pool.handle import Recipe, WorkerHandle
 from aiogpu._pool.transport import Placement
 
@@ -21,7 +23,14 @@ _log = logging.getLogger("aiogpu")
 
 
 class Supervisor:
-    def __init__(self, recipe: Recipe, placement: Placement, on_ready: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        placement: Placement,
+        broadcasts: Broadcasts,
+        on_ready: Callable[[], None],
+    ) -> None:
+        self._broadcasts = broadcasts
         self._recipe, self._placement, self._on_ready = recipe, placement, on_ready
         self.size = placement.workers + placement.spares
         self.serving: list[WorkerHandle] = []
@@ -29,6 +38,8 @@ class Supervisor:
         self.spares: list[WorkerHandle] = []
         self.trouble: Exception | None = None
         """Why the latest worker ended, or did not start."""
+        self._standby: WorkerHandle | None = None
+        """The next process to open. It has done its imports, and holds nothing of the device."""
         self._living: set[WorkerHandle] = set()
         self._closing = False
 
@@ -36,16 +47,29 @@ class Supervisor:
         return sum(len(each.calls) for each in self._living)
 
     async def start_one(self) -> WorkerHandle:
-        worker = WorkerHandle(self._recipe, self._placement, self._promote_spares)
-        self._living.add(worker)
+        worker, self._standby = self._standby, None
+        if worker is not None and worker.end is not None:
+            await self._remove(worker)
+            worker = None
+        worker = worker or self._new_process()
         try:
             await worker.open()
+            await self._broadcasts.catch_up(worker)
         except Exception:
             await self._remove(worker)
             raise
+        worker.has_answered = False  # a broadcast does not count
         vacant = len(self.serving) < self._placement.workers
         (self.serving if vacant else self.spares).append(worker)
         self._promote_spares()
+        if self._placement.spares and self._standby is None:
+            with contextlib.suppress(OSError, RuntimeError):  # the next start will report it
+                self._standby = self._new_process()
+        return worker
+
+    def _new_process(self) -> WorkerHandle:
+        worker = WorkerHandle(self._recipe, self._placement, self._promote_spares)
+        self._living.add(worker)
         return worker
 
     def _promote_spares(self) -> None:
@@ -67,7 +91,7 @@ class Supervisor:
             await asyncio.wait((worker.retired,))
             self.trouble = worker.end
             _log.warning("Replacing %s. %s", worker, worker.end)
-            early = time.monotonic() - started < _STEADY_AFTER and not worker.outlasted_grace
+            early = time.monotonic() - started < _STEADY_AFTER and not worker.ended_on_purpose
             failures = failures + 1 if early else 0
             await worker.finish_calls(_FAULT_TIMEOUT)
             await self._remove(worker)  # first, since it holds memory that the next one needs

@@ -19,10 +19,21 @@ class Unfinished(enum.Enum):
     NOT_STARTED = enum.auto()
     """So it is safe to send the call elsewhere."""
     CANCELLED = enum.auto()
+    PREPARING = enum.auto()
+    """The cancelled call waits for a capture or a compile, so its grace begins again."""
 
 
-Reply = Pickled | Failure | Unfinished
-"""A worker's answer to a call: its result, its error, or neither."""
+class Item(NamedTuple):
+    pickled: Pickled
+
+
+Reply = Pickled | Item | Failure | Unfinished
+"""A worker's answer to a call: its result, an item of its stream, its error, or none of those."""
+
+
+def is_final(reply: Reply | WorkerLost) -> bool:
+    """After any other reply, the worker says no more about the call until `Process.resume`."""
+    return not isinstance(reply, Item) and reply is not Unfinished.PREPARING
 
 
 class Placement(NamedTuple):
@@ -48,13 +59,20 @@ class Listener(Protocol):
 
 
 class Process(Protocol):
-    """A `Worker` in another process. It reports to the `Listener` that it was started with."""
+    """A `Worker` in another process. It reports to the `Listener` that it was started with.
 
-    async def open(self, settings: Pickled) -> Identity | Failure:
+    Until `open` it may import the setup's code, but it leaves the device alone.
+    """
+
+    async def open(self) -> Identity | Failure:
         """Need not return if the process dies, since the listener hears of that."""
 
     def call(self, number: int, call: Pickled) -> None: ...
     def cancel(self, number: int) -> None: ...
+
+    def resume(self, number: int, cancel: bool) -> None:
+        """Ask for the next reply. With `cancel`, the call is cancelled first."""
+
     async def close(self) -> Failure | None: ...
     def kill(self) -> None: ...
 
@@ -70,5 +88,5 @@ class Transport(Protocol):
     """For the user, once connected."""
 
     def connect(self) -> AbstractAsyncContextManager[list[Placement]]: ...
-    def start(self, placement: Placement, listener: Listener) -> Process: ...
+    def start(self, placement: Placement, settings: Pickled, listener: Listener) -> Process: ...
     def slow_start_advice(self, placement: Placement) -> str: ...

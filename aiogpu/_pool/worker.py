@@ -1,27 +1,70 @@
 """What runs in each worker's process: one runtime, its warm state, and the calls."""
 
 import asyncio
+import collections
 import contextlib
-import contextvars
+import functools
 import inspect
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
 from aiogpu._errors import ArgumentError, DeviceFault, WorkerLost
-from aiogpu._loops.asyncio_loop import LaunchFuture
-from aiogpu._loops.loop import listen
+from aiogpu._loops.loop import resolve
+from aiogpu._pool.children import end_children_with_this_process
 from aiogpu._pool.context import within
+from aiogpu._pool.grace import Grace, SubmittedWork, submitted
+from aiogpu._pool.imports import run_leading_imports
 from aiogpu._pool.pickling import Failure, Packer, Pickled, unpack
 from aiogpu._pool.snapshots import check_lent_arrays
-from aiogpu._pool.transport import GraceOver, Reply, Unfinished
+from aiogpu._pool.transport import Item, Reply, Unfinished, is_final
 from aiogpu._runtime.runtime import Runtime
+
+Send = Callable[[Reply], object]
 
 
 class Settings(NamedTuple):
     runtime_options: Mapping[str, Any]
     setup: Callable[[Runtime], Any] | None
     grace: float | None
+    start_timeout: float | None
+
+
+class _Call:
+    """It sends one reply each time that the pool asks, so no reply can overtake another."""
+
+    task: asyncio.Task[Reply]
+
+    def __init__(self, send: Send, forget: Callable[[], object]) -> None:
+        self._send: Send | None = send
+        self._forget = forget
+        self._unsent: collections.deque[Reply] = collections.deque()
+        self._asked: asyncio.Future[None] | None = None
+        self.work = SubmittedWork()
+        # `Task.cancelling` would not do, since a failed TaskGroup leaves it raised.
+        self.is_cancelled = False
+
+    def ask(self, send: Send) -> None:
+        self._send = send
+        if self._unsent:
+            self.reply(self._unsent.popleft())
+        elif self._asked is not None:
+            resolve(self._asked)
+
+    async def asked(self) -> None:
+        self._asked = asyncio.get_running_loop().create_future()
+        await self._asked
+
+    def reply(self, reply: Reply) -> None:
+        send, self._send = self._send, None
+        if send is None:
+            self._unsent.append(reply)
+            return
+        if is_final(reply):
+            self._forget()
+        send(reply)
+
+    def on_done(self, task: asyncio.Task[Reply]) -> None:
+        self.reply(Unfinished.CANCELLED if task.cancelled() else task.result())
 
 
 class Worker:
@@ -30,15 +73,26 @@ class Worker:
     ) -> None:
         self._device, self._packer, self._on_end = device, packer, on_end
         self._state: tuple[object, ...] = ()
-        self._calls: dict[int, asyncio.Task[Reply]] = {}
-        # `Task.cancelling` would not do, since a failed TaskGroup leaves it raised.
-        self._cancelled: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
-        self._watchers: set[asyncio.Task[None]] = set()
+        self._calls: dict[int, _Call] = {}
+        self._grace: Grace | None = None
         self._accepting = True
         self._leave = asyncio.Event()
+        end_children_with_this_process()
 
-    async def open(self, settings: Pickled) -> str | Failure:
+    def load(self, settings: Pickled) -> None:
+        """Import the setup's code. `open` reports a failure."""
+        self._settings: Settings | Failure
+        try:
+            loaded: Settings = _unpack_or_explain("the setup", settings)
+            run_leading_imports(loaded.setup)
+            self._settings = loaded
+        except BaseException as error:
+            self._settings = self._packer.failure(error)
+
+    async def open(self) -> str | Failure:
         """Open the runtime and run the setup. Returns the name of the device."""
+        if isinstance(settings := self._settings, Failure):
+            return settings
         opened: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._life = asyncio.create_task(self._live(settings, opened))
         await asyncio.wait((opened, self._life), return_when=asyncio.FIRST_COMPLETED)
@@ -46,10 +100,10 @@ class Worker:
             return failure
         return self._gpu.device
 
-    async def _live(self, settings: Pickled, opened: asyncio.Future[None]) -> Failure | None:
+    async def _live(self, settings: Settings, opened: asyncio.Future[None]) -> Failure | None:
         # One task enters and leaves, as a setup that holds a task group requires.
         try:
-            options, setup, self._grace = _unpack_or_explain("the setup", settings)
+            options, setup, grace, start_timeout = settings
             async with contextlib.AsyncExitStack() as stack:
                 runtime = Runtime(self._device, on_fault=self._end, **options)
                 self._gpu = await stack.enter_async_context(runtime)
@@ -58,8 +112,8 @@ class Worker:
                     if isinstance(made, contextlib.AbstractAsyncContextManager):
                         made = stack.enter_async_context(made)
                     self._state = (await _awaitable("Pool: setup", made),)
-                if self._grace is not None:
-                    self._gpu._engine.observe(_note_submission)
+                if grace is not None:
+                    self._grace = Grace(self._gpu._engine, grace, start_timeout, self._end)
                 opened.set_result(None)
                 await self._leave.wait()
         except BaseException as error:
@@ -71,83 +125,97 @@ class Worker:
             return failure
         return None
 
-    def start_call(self, number: int, call: Pickled) -> asyncio.Task[Reply]:
-        """The task gives the reply, unless it is cancelled."""
-        task = self._calls[number] = asyncio.create_task(self._answer(call))
-        task.add_done_callback(lambda _: self._calls.pop(number))
-        return task
+    def start_call(self, number: int, request: Pickled, send: Send) -> None:
+        call = self._calls[number] = _Call(send, functools.partial(self._calls.pop, number))
+        call.task = asyncio.create_task(self._answer(call, request))
+        call.task.add_done_callback(call.on_done)
+
+    def resume(self, number: int, send: Send) -> None:
+        self._calls[number].ask(send)
 
     def cancel(self, number: int) -> bool:
-        """False if the call has ended, or has not arrived yet."""
-        if (task := self._calls.get(number)) is None:
+        """False if the call has sent its last reply, or has not arrived yet."""
+        if (call := self._calls.get(number)) is None:
             return False
-        self._cancelled.add(task)
-        return task.cancel()
+        # Only once, since a second cancel would interrupt its cleaning up.
+        if not call.is_cancelled and call.task.cancel():
+            call.is_cancelled = True
+            if self._grace is not None:
+                restart = functools.partial(call.reply, Unfinished.PREPARING)
+                self._grace.extend_until_done(call.task, call.work, restart)
+        return True
 
     async def close(self) -> Failure | None:
         """Cancel the calls that are left, then leave the setup and the runtime."""
         self._accepting = False
-        for number, task in self._calls.items():
-            if task not in self._cancelled:  # a second cancel would interrupt its cleaning up
-                self.cancel(number)
+        for number in self._calls:
+            self.cancel(number)
         if self._calls:
-            await asyncio.wait(self._calls.values())
+            await asyncio.wait([each.task for each in self._calls.values()])
         self._leave.set()
         return await self._life
 
-    async def _answer(self, call: Pickled) -> Reply:
+    async def _answer(self, call: _Call, request: Pickled) -> Reply:
         if not self._accepting:
             return Unfinished.NOT_STARTED
         if self._grace is None:
-            return await self._run(call)
-        _submitted.set(work := _SubmittedWork())
+            return await self._run(call, request)
+        submitted.set(call.work)
         try:
-            return await self._run(call)
+            return await self._run(call, request)
         finally:
-            await self._account_for(work.finish(), self._grace)
+            call.work.is_open = False
+            if not call.is_cancelled:
+                self._grace.watch_abandoned(call.work)
+            elif self._accepting:
+                # The pool times this reply. It must, since an endless kernel can block this loop.
+                await call.work.settled()
 
-    async def _run(self, call: Pickled) -> Reply:
+    async def _run(self, call: _Call, request: Pickled) -> Reply:
         reply: Reply
+        began = False
         try:
-            check_lent_arrays(call)
-            fn, args, caller = _unpack_or_explain("the call", call)
+            check_lent_arrays(request)
+            operation, fn, args, caller = _unpack_or_explain("the call", request)
             with within(caller):
-                result = await _awaitable("call: fn", fn(self._gpu, *self._state, *args))
-            reply = self._pack_result(result)
+                began = not inspect.iscoroutinefunction(fn)
+                made = fn(self._gpu, *self._state, *args)
+                began = True
+                if operation == "stream":
+                    made = self._iterate(call, _generator(made))
+                reply = self._pack_result(operation, await _awaitable(f"{operation}: fn", made))
         except asyncio.CancelledError:
             raise
         except BaseException as error:
-            reply = self._packer.failure(error)
+            reply = self._packer.failure(error)._replace(began=began)
         if not self._gpu.healthy:
             await asyncio.sleep(0)  # the runtime tells of a fault from the loop's next turn
             self._end(DeviceFault("A call closed the worker's runtime. Leave it open."))
         return reply
 
-    async def _account_for(self, unsettled: list[LaunchFuture[Any]], grace: float) -> None:
-        """See to it that the worker is killed if a call's cancelled work outlasts `grace`."""
-        if asyncio.current_task() in self._cancelled:
-            # The pool times this reply. It must, since an endless kernel can block this loop too.
-            while unsettled and self._accepting:
-                await unsettled.pop().settled()
-        elif abandoned := [each for each in unsettled if each.cancelled()]:  # by `fn` itself
-            self._watchers.add(watcher := asyncio.create_task(self._watch(abandoned, grace)))
-            watcher.add_done_callback(self._watchers.discard)
-
-    async def _watch(self, abandoned: list[LaunchFuture[Any]], grace: float) -> None:
+    async def _iterate(self, call: _Call, generator: AsyncGenerator[Any, Any]) -> None:
+        """One task takes every step, as a generator with a timeout or a task group requires."""
         try:
-            async with asyncio.timeout(grace):
-                for future in abandoned:
-                    await future.settled()
-        except TimeoutError:
-            self._end(GraceOver(f"it was killed, since cancelled work outlasted {grace=:g} s"))
+            async with contextlib.aclosing(generator):
+                step: Callable[[], Awaitable[Any]] = generator.__anext__
+                while not call.is_cancelled:
+                    call.reply(Item(self._pack_result("stream", await step())))
+                    try:
+                        await call.asked()
+                        step = generator.__anext__
+                    except asyncio.CancelledError as cancel:  # it may be the generator's own
+                        step = functools.partial(generator.athrow, cancel)
+        except* (StopAsyncIteration, GeneratorExit):  # a task group puts the second in a group
+            pass
 
-    def _pack_result(self, result: object) -> Pickled:
+    def _pack_result(self, operation: str, result: object) -> Pickled:
         try:
             # A copy, since the next call may write to an array that this one returned.
             return self._packer.pack(result).snapshot()
         except Exception as error:
             raise ArgumentError(
-                f"call: fn ran, but its result cannot be pickled: {error}. Return host values."
+                f"{operation}: fn ran, but its result cannot be pickled: {error}. Return host "
+                "values."
             ) from error
 
     def _end(self, reason: DeviceFault | WorkerLost) -> None:
@@ -156,35 +224,21 @@ class Worker:
             self._on_end(reason)
 
 
-class _SubmittedWork:
-    """The unsettled operations of one call, and of the tasks that it started."""
-
-    def __init__(self) -> None:
-        self._futures: set[LaunchFuture[Any]] = set()
-        self._finished = False
-
-    def add(self, future: LaunchFuture[Any]) -> None:
-        if not self._finished:
-            self._futures.add(future)
-            listen(future._ticket, lambda _: self._futures.discard(future))
-
-    def finish(self) -> list[LaunchFuture[Any]]:
-        self._finished = True
-        return list(self._futures)
-
-
-_submitted: contextvars.ContextVar[_SubmittedWork] = contextvars.ContextVar("aiogpu pool call")
-
-
-def _note_submission(future: LaunchFuture[Any]) -> None:
-    if (work := _submitted.get(None)) is not None:
-        work.add(future)
+def _generator(value: Any) -> AsyncGenerator[Any, Any]:
+    if inspect.isasyncgen(value):
+        return value
+    if inspect.iscoroutine(value):
+        value.close()
+    raise ArgumentError(
+        f"stream: fn returned {type(value).__name__}. Pass an `async def` that yields its items."
+    )
 
 
 def _awaitable(where: str, value: Any) -> Any:
     if not inspect.isawaitable(value):
         raise ArgumentError(
-            f"{where} returned {type(value).__name__}, which cannot be awaited. Use `async def`."
+            f"{where} returned {type(value).__name__}, which cannot be awaited. Use `async def` "
+            "and `return`: only pool.stream takes a function that yields."
         )
     return value
 

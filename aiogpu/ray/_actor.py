@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +13,10 @@ from ray.exceptions import OutOfMemoryError, RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from aiogpu import DeviceFault, WorkerLost
+from aiogpu._pool.fair_queue import FairQueue
 from aiogpu._pool.pickling import Failure, Packer, Pickled
 from aiogpu._pool.transport import Identity, Listener, Placement, Reply, Unfinished
-from aiogpu._pool.worker import Worker
+from aiogpu._pool.worker import Send, Worker
 from aiogpu.ray._connection import check_connected
 
 # Ray's own pickler, which knows its references and the serializers that users have registered.
@@ -33,14 +35,25 @@ class Actor:
         self._ended = asyncio.Event()
 
     async def open(self, settings: Pickled) -> Identity | Failure:
-        if isinstance(opened := await self._worker.open(settings), Failure):
+        self._worker.load(settings)
+        if isinstance(opened := await self._worker.open(), Failure):
             return opened
         return Identity(os.getpid(), opened, ray.get_runtime_context().get_node_id())
 
     async def call(self, number: int, call: Pickled) -> tuple[_End, Reply]:
+        return await self._reply(functools.partial(self._worker.start_call, number, call))
+
+    async def resume(self, number: int, cancel: bool) -> tuple[_End, Reply]:
+        if cancel:
+            self._worker.cancel(number)
+        return await self._reply(functools.partial(self._worker.resume, number))
+
+    async def _reply(self, ask: Callable[[Send], None]) -> tuple[_End, Reply]:
         """Ray may deliver replies in any order, so each says whether the worker has ended."""
-        await asyncio.wait((task := self._worker.start_call(number, call),))
-        return self._end, Unfinished.CANCELLED if task.cancelled() else task.result()
+        future: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        ask(future.set_result)
+        reply = await future
+        return self._end, reply
 
     async def cancel(self, number: int) -> bool:
         return self._worker.cancel(number)
@@ -71,8 +84,12 @@ def own_device(device: str) -> str:
 
 
 class ActorProcess:
-    def __init__(self, placement: Placement, max_calls: int, listener: Listener) -> None:
-        self._listener = listener
+    def __init__(
+        self, placement: Placement, settings: Pickled, max_calls: int, listener: Listener
+    ) -> None:
+        self._settings, self._listener = settings, listener
+        self._unsent = FairQueue[Pickled]()
+        self._sender: asyncio.Task[None] | None = None
         self._replies: dict[int, asyncio.Future[Any]] = {}
         self._cancels: set[asyncio.Task[None]] = set()
         gpus = 0 if placement.device.startswith("cpu") else 1
@@ -84,21 +101,43 @@ class ActorProcess:
             "num_gpus": gpus,
             "memory": 1 << 20,  # Ray places an actor that reserves nothing at random
             "max_restarts": 0,
-            "max_concurrency": 2 * max_calls + 2,  # their cancels, `watch` and `close`
+            "max_concurrency": 2 * max_calls + 4,  # their cancels, a broadcast, `watch`, `close`
             "scheduling_strategy": where,
         }
         self._actor: Any = ray.remote(Actor).options(**options).remote(placement.device)
 
-    async def open(self, settings: Pickled) -> Identity | Failure:
+    async def open(self) -> Identity | Failure:
         try:
-            opened: Identity | Failure = await _result(self._ask("open", settings))
+            opened: Identity | Failure = await _result(self._ask("open", self._settings))
         except RayError as error:
             raise WorkerLost(f"Pool: a worker died while it started: {error}") from error
         self._ask("watch").add_done_callback(lambda done: self._on_reply(None, done))
         return opened
 
     def call(self, number: int, call: Pickled) -> None:
-        reply = self._replies[number] = self._ask("call", number, call)
+        if not call.buffers:
+            return self._expect_reply("call", number, call)
+        self._unsent.add(call.tag, number, call)
+        if self._sender is None or self._sender.done():
+            self._sender = asyncio.create_task(self._send_large_calls())
+
+    async def _send_large_calls(self) -> None:
+        """One in each turn of the loop, since Ray copies the arrays before it returns."""
+        while self._unsent:
+            number, call = self._unsent.next_in_turn()
+            self._unsent.remove(number)
+            try:
+                self._expect_reply("call", number, call)
+            except Exception as error:
+                self._listener.on_reply(number, WorkerLost(f"Ray did not take the call: {error}"))
+            await asyncio.sleep(0)
+
+    def resume(self, number: int, cancel: bool) -> None:
+        if not cancel or self._is_reachable():
+            self._expect_reply("resume", number, cancel)
+
+    def _expect_reply(self, method: str, number: int, argument: object) -> None:
+        reply = self._replies[number] = self._ask(method, number, argument)
         reply.add_done_callback(lambda done: self._on_reply(number, done))
 
     def _on_reply(self, number: int | None, done: asyncio.Future[Any]) -> None:
@@ -115,6 +154,8 @@ class ActorProcess:
             self._listener.on_reply(number, reply)
 
     def cancel(self, number: int) -> None:
+        if self._unsent.remove(number):
+            return self._listener.on_reply(number, Unfinished.CANCELLED)
         task = asyncio.create_task(self._cancel(number, self._replies[number]))
         self._cancels.add(task)
         task.add_done_callback(self._cancels.discard)
@@ -137,6 +178,7 @@ class ActorProcess:
         return failure
 
     def kill(self) -> None:
+        self._unsent.clear()
         if self._is_reachable():
             with contextlib.suppress(RayError):  # Ray also ends an actor whose handle is dropped
                 ray.kill(self._actor)

@@ -11,6 +11,7 @@ import ray
 from aiogpu import AiogpuError, ArgumentError
 from aiogpu._checks import check_count
 from aiogpu._pool.base import BasePool, Setup
+from aiogpu._pool.pickling import Pickled
 from aiogpu._pool.transport import Listener, Placement, Process
 from aiogpu.ray._actor import PACKER, ActorProcess
 from aiogpu.ray._connection import connected, split_address
@@ -83,8 +84,8 @@ class _RayTransport:
             for index in range(count or gpus)
         ]
 
-    def start(self, placement: Placement, listener: Listener) -> Process:
-        return ActorProcess(placement, self._max_calls, listener)
+    def start(self, placement: Placement, settings: Pickled, listener: Listener) -> Process:
+        return ActorProcess(placement, settings, self._max_calls, listener)
 
     def slow_start_advice(self, placement: Placement) -> str:
         if placement.device.startswith("cpu"):

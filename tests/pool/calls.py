@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import os
+import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
-from support.polling import until
+from support.polling import DEADLINE, until
 
 import aiogpu
 from aiogpu.testing import Latch
@@ -69,6 +71,15 @@ async def warm_up(gpu):
     await gpu.load(module)
     latch = await Latch(gpu).__aenter__()  # never released, so a hold lasts until its deadline
     return {"made in": os.getpid(), "calls": 0, "factor": 3.0, "latch": latch}
+
+
+async def start_children(gpu):
+    """A fork, and a grandchild that ignores SIGTERM. Both outlast the tests' patience."""
+    if not (fork := os.fork()):
+        time.sleep(2 * DEADLINE)
+        os._exit(0)
+    script = f"trap '' TERM; sleep {2 * DEADLINE} >/dev/null & echo $!"
+    return [fork, int(subprocess.check_output(script, shell=True))]
 
 
 async def tripled(gpu, state, x):

@@ -17,6 +17,7 @@ from support.polling import DEADLINE, block_until, until
 import aiogpu
 from aiogpu._pool import supervisor
 from aiogpu._pool.local import pool as local_pool
+from benchmarks import pool_soak
 from pool.calls import alive, endless, held, is_idle, module, trap, tripled, visit, warm_up
 
 on_asyncio = pytest.mark.parametrize("anyio_backend", ["asyncio"])
@@ -58,6 +59,40 @@ async def test_a_spare_that_has_run_setup_takes_over(device, gate, caplog):
         os.kill(spare, signal.SIGKILL)
         assert (await pool.call(visit, retries=1))[0] == third
     assert not any(map(alive, gate.pids("set up")))
+
+
+IMPORTED = """
+import os, pathlib
+with pathlib.Path(__file__).with_name("gate").joinpath(__name__).open("a") as file:
+    print(os.getpid(), file=file)
+"""
+
+
+@on_asyncio
+async def test_the_next_process_has_done_the_imports_that_setup_begins_with(
+    gate, tmp_path, monkeypatch, caplog
+):
+    async def setup(gpu):
+        import early  # noqa: F401
+
+        gate.note("set up")
+        import late  # noqa: F401
+
+    for name in ("early", "late"):
+        (tmp_path / f"{name}.py").write_text(IMPORTED)
+    monkeypatch.syspath_prepend(tmp_path)
+    async with aiogpu.Pool("cpu", setup=setup) as pool:
+        (standby,) = set(await gate.reached("early", 3)) - set(gate.pids("set up"))
+        assert len(gate.pids("late")) == 2
+        os.kill(pool.workers()[0].pid, signal.SIGKILL)
+        assert (await gate.reached("late", 3))[-1] == standby
+
+        dead = (await gate.reached("early", 4))[-1]
+        os.kill(dead, signal.SIGKILL)
+        await until(lambda: not psutil.pid_exists(dead))
+        os.kill(pool.workers()[0].pid, signal.SIGKILL)
+        await gate.reached("late", 4)
+    assert not any(map(alive, gate.pids("early")))
 
 
 @on_asyncio
@@ -128,6 +163,12 @@ async def test_every_call_settles_rightly_under_load_through_every_kind_of_loss(
 
 
 @on_asyncio
+async def test_streams_and_broadcasts_stay_right_under_kills_and_nothing_grows(device, caplog):
+    figures = await pool_soak.soak("cuda:0" if device == "cuda" else device, kills=2)
+    assert figures["call.lost.count"] + figures["stream.lost.count"] > 0
+
+
+@on_asyncio
 async def test_a_crash_loop_backs_off_and_says_why(caplog, monkeypatch):
     async def setup(gpu):
         asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, os._exit, 7)
@@ -191,12 +232,15 @@ async def test_a_death_is_noticed_although_a_grandchild_holds_the_socket(gate, c
 PARENT = """
 import asyncio, ctypes, sys, aiogpu
 
-async def block(gpu):
-    print("blocking", flush=True)
+sys.path.append(sys.argv[2])
+from pool.calls import start_children
+
+async def block(gpu, children):
+    print(*children, flush=True)
     ctypes.PyDLL(None).sleep(100)  # with the GIL
 
 async def main():
-    async with aiogpu.Pool(sys.argv[1]) as pool:
+    async with aiogpu.Pool(sys.argv[1], setup=start_children) as pool:
         await pool.call(block)
 
 asyncio.run(main())
@@ -204,16 +248,19 @@ asyncio.run(main())
 
 
 @on_asyncio
-async def test_the_parent_starts_no_cuda_and_its_sigkill_ends_every_worker(device):
-    command = [sys.executable, "-c", PARENT, device]
+async def test_the_parent_starts_no_cuda_and_its_sigkill_ends_every_worker_and_their_children(
+    device,
+):
+    command = [sys.executable, "-c", PARENT, device, Path(__file__).parents[1]]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as parent:
         try:
-            assert parent.stdout.readline() == "blocking\n"
-            children = [each.pid for each in psutil.Process(parent.pid).children()]
+            children = {int(pid) for pid in parent.stdout.readline().split()}
+            assert len(children) == 2
+            children |= {each.pid for each in psutil.Process(parent.pid).children(recursive=True)}
             assert "libcuda" not in Path(f"/proc/{parent.pid}/maps").read_text()
         finally:
             parent.kill()
-    assert len(children) >= 2
+    assert len(children) >= 6
     await until(lambda: not any(map(alive, children)))
 
 
@@ -235,9 +282,9 @@ async def test_a_setup_that_never_ends_is_timed_out():
 
 @on_asyncio
 async def test_workers_are_spread_over_the_gpus_and_each_sees_its_own(monkeypatch):
-    def start_on_the_cpu(placement, device, environment, listener):
+    def start_on_the_cpu(placement, device, environment, *rest):
         started.append((placement.device, device, environment["CUDA_VISIBLE_DEVICES"]))
-        return start(placement, "cpu", environment, listener)
+        return start(placement, "cpu", environment, *rest)
 
     start, started = local_pool.LocalProcess, []
     monkeypatch.setattr(local_pool, "LocalProcess", start_on_the_cpu)

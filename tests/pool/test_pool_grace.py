@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import os
 import time
 
 import anyio
 import anyio.from_thread
+import numpy as np
 import pytest
-from support.polling import DEADLINE, until
+from support.polling import DEADLINE, block_until, until
 
 import aiogpu
 from aiogpu.testing import Latch
@@ -62,6 +64,81 @@ async def test_a_cancel_stops_anything_and_bystanders_may_run_again(pool, gate, 
     gate.open()
     assert await retried == 3.0
     assert gate.pids("spinning") == [victim]
+
+
+async def new_shape(gpu, state, gate):
+    def model(x):
+        if x.shape[1] != 4:
+            gate.note("entered")
+            block_until(lambda: gate.pids("open"))
+        return x * 2
+
+    captured = await gpu.capture(model, np.ones((1, 4), "f4"), max_batch=2)
+    await captured(np.ones((1, 5), "f4"))
+
+
+async def new_shape_with_a_timeout(gpu, state, gate):
+    call = asyncio.create_task(new_shape(gpu, state, gate))
+    await gate.reached()
+    call.cancel()
+
+
+async def slow_compile(gpu, state, gate):
+    """As a function that needs its result however the call ends."""
+    job = gpu._engine.loaders.call(lambda: block_until(lambda: gate.pids("open")))
+    compiling = asyncio.ensure_future(job)
+    gate.note("entered")
+    try:
+        await asyncio.shield(compiling)
+    finally:
+        await compiling
+
+
+@pytest.mark.parametrize("fn", [new_shape, new_shape_with_a_timeout, slow_compile])
+async def test_a_capture_or_a_compile_costs_no_worker(pool, gate, fn):
+    before, call = pool.workers(), asyncio.create_task(pool.call(fn, gate))
+    await gate.reached()
+    if fn is new_shape_with_a_timeout:
+        await call
+    call.cancel()
+    await anyio.sleep(1.5 * GRACE)  # for a deadline that should have been put off
+    gate.open()
+    await until(lambda: is_idle(pool))
+    assert (await pool.call(visit))[0] == before[0].pid
+    assert pool.workers() == before
+
+
+async def test_a_compile_is_no_excuse_for_a_kernel(pool, gate, caplog):
+    culprit = asyncio.create_task(pool.call(endless, gate))
+    await gate.reached("spinning")
+    compiling = asyncio.create_task(pool.call(slow_compile, gate))
+    await gate.reached()
+    culprit.cancel()
+    with anyio.fail_after(DEADLINE / 4), pytest.raises(aiogpu.WorkerLost, match="outlasted grace"):
+        await compiling
+
+
+async def test_an_endless_capture_is_excused_only_until_start_timeout(make_pool, gate, caplog):
+    pool = make_pool(1, setup=warm_up, grace=GRACE)
+    pool._settings = pool._settings._replace(start_timeout=0.1)  # too short to start a worker in
+    async with pool:
+        call = asyncio.create_task(pool.call(new_shape, gate))
+        (victim,) = await gate.reached()
+        call.cancel()
+        await until(lambda: not alive(victim))
+    assert "outlasted grace" in caplog.text
+
+
+async def test_leaving_a_stream_stops_its_kernel(pool, gate, caplog):
+    async def leaves_a_kernel(gpu, state):
+        state["latch"].hold()
+        await state["latch"].entered()
+        yield os.getpid()
+
+    stream = pool.stream(leaves_a_kernel)
+    victim = await anext(stream)
+    await stream.aclose()
+    await until(lambda: not alive(victim) and "outlasted grace" in caplog.text)
 
 
 async def test_a_failed_task_group_within_fn_stops_its_kernel_too(pool, caplog):

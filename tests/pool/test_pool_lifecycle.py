@@ -16,7 +16,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from support.polling import until
 
 import aiogpu
-from pool.calls import alive, held, throw, visit, warm_up
+from pool.calls import alive, held, start_children, throw, visit, warm_up
 
 pytestmark = [
     pytest.mark.anyio,
@@ -82,6 +82,19 @@ async def test_leaving_on_an_error_stops_the_calls(make_pool, gate):
         await call
     assert gate.pids("cancelled") == [pid]
     await until(lambda: not alive(pid))
+
+
+async def test_a_workers_children_end_with_it(make_pool, caplog):
+    async def survivors(gpu, children):
+        return [each for each in children if alive(each)]
+
+    async with make_pool(1, setup=start_children) as pool:
+        first = await pool.call(survivors)
+        os.kill(pool.workers()[0].pid, signal.SIGKILL)
+        await until(lambda: not any(map(alive, first)))
+        second = await pool.call(survivors, retries=1)
+    assert len(first) == len(second) == 2
+    await until(lambda: not any(map(alive, second)))
 
 
 async def test_a_failing_setup_raises_its_own_error_and_leaves_no_worker(make_pool, gate):

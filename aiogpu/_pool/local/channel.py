@@ -3,7 +3,7 @@
 A small message goes through the socket. A large one is cut into chunks, which go through a ring
 of shared memory, one ring each way. The receiver copies each chunk out and then frees it, so a
 message of any size needs the same few chunks, the two sides copy at the same time, and neither
-loop is held for more than a ringful. Large messages go one at a time, and small ones pass them.
+loop is held for more than a ringful. Small messages pass large ones, and tags take turns by chunk.
 
 The memory is a memfd. It has no name, so Linux frees it when both processes have let go.
 """
@@ -17,10 +17,11 @@ import socket
 import struct
 from array import array
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
+from aiogpu._pool.fair_queue import FairQueue
 from aiogpu._pool.pickling import Pickled
 
 # A ringful takes about half a millisecond to copy, and stays in the processor's cache.
@@ -33,13 +34,16 @@ EMPTY = Pickled(b"", [])
 
 
 class Kind(enum.IntEnum):
+    SETTINGS = enum.auto()
     OPEN = enum.auto()
     CALL = enum.auto()
+    RESUME = enum.auto()
     CANCEL = enum.auto()
     CLOSE = enum.auto()
     # From the child:
     OPENED = enum.auto()
     RESULT = enum.auto()
+    ITEM = enum.auto()
     NO_RESULT = enum.auto()
     ENDED = enum.auto()
     CLOSED = enum.auto()
@@ -53,11 +57,12 @@ class _Frame(enum.IntEnum):
     ABANDON = enum.auto()
 
 
-class _Large(NamedTuple):
+@dataclass(slots=True)
+class _Large:
     kind: int
-    number: int
     content: Pickled
-    chunks_left: collections.deque[memoryview]
+    chunks_left: collections.deque[memoryview] | None = None
+    """None until it has begun."""
 
 
 def new_memory() -> int:
@@ -82,9 +87,8 @@ class Channel:
         rings = [_chunks([shared[:_RING_BYTES]]), _chunks([shared[_RING_BYTES:]])]
         self._ring_out, self._ring_in = reversed(rings) if in_child else rings
         self._free_chunks = _CHUNKS
-        self._to_send: collections.OrderedDict[int, _Large] = collections.OrderedDict()
-        self._sending: _Large | None = None
-        self._receiving: _Large | None = None
+        self._to_send = FairQueue[_Large]()
+        self._receiving: dict[int, _Large] = {}
         self._unwritten, self._unparsed = bytearray(), bytearray()
         self._read_buffer = memoryview(bytearray(2 * _MOST_INLINE_BYTES))
         self.writable = True
@@ -96,30 +100,30 @@ class Channel:
         if not content.buffers and len(content.data) <= _MOST_INLINE_BYTES:
             self._write(_Frame.WHOLE, kind, number, bytes(content.data))
         elif self.writable:
-            self._to_send[number] = _Large(kind, number, content, _chunks(_parts(content)))
+            self._to_send.add(content.tag, number, _Large(kind, content))
             self._send_chunks()
 
     def withdraw(self, number: int) -> bool:
         """Whether a message with this number was still on its way. It then never arrives."""
-        if self._sending is None or self._sending.number != number:
-            return self._to_send.pop(number, None) is not None
-        self._sending = None
-        self._write(_Frame.ABANDON)
-        return True
+        if was_unsent := self._to_send.remove(number):
+            self._write(_Frame.ABANDON, number=number)
+        return was_unsent
 
     def _send_chunks(self) -> None:
-        while self._free_chunks and (self._sending or self._to_send):
-            if (message := self._sending) is None:
-                message = self._sending = self._to_send.popitem(last=False)[1]
-                sizes = array("Q", map(len, _parts(message.content)))
-                self._write(_Frame.BEGIN, message.kind, message.number, sizes.tobytes())
+        while self._free_chunks and self._to_send:
+            number, message = self._to_send.next_in_turn()
+            if message.chunks_left is None:
+                parts = _parts(message.content)
+                message.chunks_left = _chunks(parts)
+                sizes = array("Q", map(len, parts))
+                self._write(_Frame.BEGIN, message.kind, number, sizes.tobytes())
             chunk = message.chunks_left.popleft()
             self._ring_out[0][: len(chunk)] = chunk
             self._ring_out.rotate(-1)
             self._free_chunks -= 1
-            self._write(_Frame.CHUNK)
+            self._write(_Frame.CHUNK, number=number)
             if not message.chunks_left:
-                self._sending = None
+                self._to_send.remove(number)
 
     def _write(self, frame: _Frame, kind: int = 0, number: int = 0, body: bytes = b"") -> None:
         if self.writable:
@@ -171,25 +175,25 @@ class Channel:
         elif frame == _Frame.BEGIN:
             data, *buffers = (np.empty(size, np.uint8) for size in array("Q", body))
             content = Pickled(data.data, buffers)
-            self._receiving = _Large(kind, number, content, _chunks(_parts(content)))
+            self._receiving[number] = _Large(kind, content, _chunks(_parts(content)))
         elif frame == _Frame.CHUNK:
-            self._receive_chunk()
+            self._receive_chunk(number)
         elif frame == _Frame.FREE:
             self._free_chunks += 1
             self._send_chunks()
         else:
-            self._receiving = None
+            self._receiving.pop(number, None)
 
-    def _receive_chunk(self) -> None:
-        message = self._receiving
-        assert message is not None
+    def _receive_chunk(self, number: int) -> None:
+        message = self._receiving[number]
+        assert message.chunks_left is not None
         chunk = message.chunks_left.popleft()
         chunk[:] = self._ring_in[0][: len(chunk)]
         self._ring_in.rotate(-1)
         self._write(_Frame.FREE)
         if not message.chunks_left:
-            self._receiving = None
-            self._on_message(message.kind, message.number, message.content)
+            del self._receiving[number]
+            self._on_message(message.kind, number, message.content)
 
     def close(self) -> None:
         if self._socket.fileno() >= 0:
@@ -197,7 +201,7 @@ class Channel:
             self._loop.remove_writer(self._socket.fileno())
             self._socket.close()
         self.writable = False
-        self._sending = self._receiving = None
+        self._receiving.clear()
         # Dropping the last view of the shared memory unmaps it.
         for each in (self._ring_in, self._ring_out, self._to_send, self._unwritten, self._unparsed):
             each.clear()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import functools
 import gc
 import os
 import signal
@@ -14,7 +15,7 @@ from aiogpu._devices.cuda.discovery import start_driver
 from aiogpu._errors import AiogpuError
 from aiogpu._pool.local.channel import Channel, Kind
 from aiogpu._pool.pickling import Packer, Pickled
-from aiogpu._pool.transport import Reply, Unfinished
+from aiogpu._pool.transport import Item, Reply, Unfinished
 from aiogpu._pool.worker import Worker
 
 # Unpickling a device array would start CUDA in the parent.
@@ -41,7 +42,7 @@ class _Server:
 
     def __init__(self, device: str) -> None:
         self._worker = Worker(device, PACKER, lambda reason: self._send(Kind.ENDED, reason))
-        self._done = asyncio.Event()
+        self._loaded, self._done = asyncio.Event(), asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
 
     async def run(self, connection: socket.socket, memory: int) -> None:
@@ -54,21 +55,22 @@ class _Server:
 
     def _handle(self, kind: int, number: int, content: Pickled) -> None:
         if kind == Kind.CALL:
-            task = self._worker.start_call(number, content)
-            task.add_done_callback(
-                lambda _: self._reply(
-                    number, Unfinished.CANCELLED if task.cancelled() else task.result()
-                )
-            )
+            self._worker.start_call(number, content, functools.partial(self._reply, number))
+        elif kind == Kind.RESUME:
+            self._worker.resume(number, functools.partial(self._reply, number))
         elif kind == Kind.CANCEL:
             if not self._worker.cancel(number) and self._channel.withdraw(number):
                 self._reply(number, Unfinished.CANCELLED)
+        elif kind == Kind.SETTINGS:
+            self._worker.load(content)
+            self._loaded.set()
         else:
-            job = self._open(content) if kind == Kind.OPEN else self._close()
+            job = self._open() if kind == Kind.OPEN else self._close()
             self._tasks.append(asyncio.create_task(job))
 
-    async def _open(self, settings: Pickled) -> None:
-        opened = await self._worker.open(settings)
+    async def _open(self) -> None:
+        await self._loaded.wait()  # large settings come after a small message
+        opened = await self._worker.open()
         # With PyTorch imported, each full collection would hold every call up for 0.3 s.
         gc.collect()
         gc.freeze()
@@ -87,6 +89,8 @@ class _Server:
     def _reply(self, number: int, reply: Reply) -> None:
         if isinstance(reply, Pickled):
             self._channel.send(Kind.RESULT, number, reply)
+        elif isinstance(reply, Item):
+            self._channel.send(Kind.ITEM, number, reply.pickled)
         else:
             self._channel.send(Kind.NO_RESULT, number, PACKER.pack(reply))
 

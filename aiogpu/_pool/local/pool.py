@@ -14,6 +14,7 @@ from aiogpu._errors import ArgumentError
 from aiogpu._pool.base import BasePool, Setup
 from aiogpu._pool.local.child import PACKER
 from aiogpu._pool.local.process import LocalProcess, command
+from aiogpu._pool.pickling import Pickled
 from aiogpu._pool.transport import Listener, Placement, Process
 
 _MOST_PROCESSES = 256  # more is a mistake, and would exhaust the machine
@@ -86,13 +87,13 @@ class _LocalTransport:
         count = 1 if self._workers == 1 else await asyncio.to_thread(_count_gpus)
         return [f"cuda:{ordinal}" for ordinal in range(count)]
 
-    def start(self, placement: Placement, listener: Listener) -> Process:
+    def start(self, placement: Placement, settings: Pickled, listener: Listener) -> Process:
         device, environment = placement.device, self._environment
         if device.startswith("cuda"):
             # A worker sees only its own GPU, so that `model.cuda()` in a setup means that one.
             visible = _visible_name(int(device.removeprefix("cuda:")), environment)
             device, environment = "cuda:0", environment | {"CUDA_VISIBLE_DEVICES": visible}
-        return LocalProcess(placement, device, environment, listener)
+        return LocalProcess(placement, device, environment, settings, listener)
 
     def slow_start_advice(self, placement: Placement) -> str:
         return "Raise start_timeout if the setup is slow."

@@ -15,7 +15,7 @@ from aiogpu._loops.loop import resolve
 from aiogpu._pool.local import child
 from aiogpu._pool.local.channel import Channel, Kind, new_memory
 from aiogpu._pool.pickling import Failure, Pickled, unpack
-from aiogpu._pool.transport import Identity, Listener, Placement, Unfinished
+from aiogpu._pool.transport import Identity, Item, Listener, Placement, Unfinished
 
 # A dying process closes its socket before its exit status is known. Calls wait this long for it.
 _STATUS_TIMEOUT, _STATUS_TIMEOUT_WHILE_OPENING = 0.025, 5.0
@@ -33,7 +33,12 @@ def command(function: str, *args: int | str) -> list[str]:
 
 class LocalProcess:
     def __init__(
-        self, placement: Placement, device: str, environment: Mapping[str, str], listener: Listener
+        self,
+        placement: Placement,
+        device: str,
+        environment: Mapping[str, str],
+        settings: Pickled,
+        listener: Listener,
     ) -> None:
         """`device` is what the child, in its `environment`, calls the placement's device."""
         self._placement, self._listener = placement, listener
@@ -58,6 +63,7 @@ class LocalProcess:
             self._childs_ends = childs_ends.pop_all()
             threading.Thread(target=self._run, args=args, name="aiogpu-pool", daemon=True).start()
             on_error.pop_all()
+        self._channel.send(Kind.SETTINGS, content=settings)
 
     def _run(self, args: list[str], environment: dict[str, str], passed: tuple[int, int]) -> None:
         """Linux kills the child when the thread that started it ends, so this one waits for it."""
@@ -81,9 +87,13 @@ class LocalProcess:
             how = _describe_exit(popen.wait())
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._on_exit, how)
+        # In a container whose first process is this one, the child's orphans are ours to reap.
+        with contextlib.suppress(ChildProcessError):
+            while self._popen is not None:
+                os.waitpid(-self._popen.pid, 0)
 
-    async def open(self, settings: Pickled) -> Identity | Failure:
-        self._channel.send(Kind.OPEN, content=settings)
+    async def open(self) -> Identity | Failure:
+        self._channel.send(Kind.OPEN)
         if isinstance(opened := await self._opened, Failure):
             return opened
         assert self._popen is not None
@@ -100,6 +110,11 @@ class LocalProcess:
             self._listener.on_reply(number, Unfinished.CANCELLED)
         else:
             self._channel.send(Kind.CANCEL, number)
+
+    def resume(self, number: int, cancel: bool) -> None:
+        if cancel:
+            self._channel.send(Kind.CANCEL, number)
+        self._channel.send(Kind.RESUME, number)
 
     async def close(self) -> Failure | None:
         self._channel.send(Kind.CLOSE)
@@ -121,6 +136,8 @@ class LocalProcess:
     def _handle(self, kind: int, number: int, content: Pickled) -> None:
         if kind == Kind.RESULT:
             self._listener.on_reply(number, content)
+        elif kind == Kind.ITEM:
+            self._listener.on_reply(number, Item(content))
         elif kind == Kind.NO_RESULT:
             self._listener.on_reply(number, unpack(content))
         elif kind == Kind.ENDED:
