@@ -60,6 +60,15 @@ async def test_each_form_of_arg_binds_natively(gpu):
         assert binds_natively(gpu, affine, each, Arg(2), 0, 1), each
 
 
+async def test_an_unpickled_array_binds_natively_and_one_with_many_axes_in_python(gpu):
+    await gpu.load(MODULE)
+    unpickled, deep = pickle.loads(pickle.dumps(ints(2))), ints(2).reshape(2, *[1] * 8)
+    for host, is_native in ((unpickled, True), (deep, False)):
+        assert binds_natively(gpu, affine, host, 2, 1, 2) == is_native
+        await gpu.launch(affine, (host, 2, 1, 2), size=2)
+        assert host.ravel().tolist() == [1, 3]
+
+
 async def test_tensors_bind_natively_and_give_the_same_results(gpu, torch):
     x, y = torch.arange(4.0), torch.nn.Parameter(torch.ones(6))
     for target in (y, y[2:], Arg(y, access="write")):
