@@ -10,7 +10,7 @@ import numpy as np
 from aiogpu._capture.generator import Draws
 from aiogpu._devices.device import Device
 from aiogpu._errors import ArgumentError, CaptureError
-from aiogpu._libraries import LIBRARIES, ArrayLibrary, describe_result, library_of
+from aiogpu._libraries import ArrayLibrary, describe_result, library_of
 from aiogpu._work.arrays import Array
 from aiogpu._work.containers import map_leaves
 from aiogpu._work.values import Mismatch
@@ -80,7 +80,7 @@ class Function:
         self.device, self.label, self.fn, self.elements = device, label, fn, elements
         self.arrays = device.arrays
         self._state = state
-        self.draws = Draws((), device.target.ordinal)
+        self.draws = Draws(device.target.ordinal)
 
     def as_given(self, array: Any, element: Element) -> Any:
         """One of the device's arrays, as the function's own library has it."""
@@ -130,7 +130,7 @@ class Function:
     @contextlib.contextmanager
     def restoring_generator(self) -> Iterator[None]:
         """If the block fails."""
-        self.draws = Draws(LIBRARIES, self.device.target.ordinal)
+        self.draws = Draws(self.device.target.ordinal)
         try:
             yield
         except BaseException:

@@ -1,9 +1,9 @@
 """Takes back the random numbers that a function drew before it was refused."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from aiogpu._libraries import ArrayLibrary
+from aiogpu._libraries import LIBRARIES, ArrayLibrary
 
 
 class Draws:
@@ -12,8 +12,8 @@ class Draws:
     So it is put back only if it moved in several calls of the function, and never in between.
     """
 
-    def __init__(self, libraries: Sequence[ArrayLibrary], ordinal: int) -> None:
-        self._libraries, self._ordinal = libraries, ordinal
+    def __init__(self, ordinal: int) -> None:
+        self._ordinal = ordinal
         self._first = self._last = self._state()
         self._calls_that_drew = 0
         self._is_shared = False
@@ -32,5 +32,5 @@ class Draws:
                 library.set_random_state(state, self._ordinal)
 
     def _state(self) -> dict[ArrayLibrary, bytes]:
-        states = {each: each.random_state(self._ordinal) for each in self._libraries}
+        states = {each: each.random_state(self._ordinal) for each in LIBRARIES}
         return {library: state for library, state in states.items() if state is not None}
