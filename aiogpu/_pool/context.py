@@ -18,13 +18,18 @@ def read_context(with_span: bool) -> CallerContext:
     return current_name(), trace_headers
 
 
-@contextlib.contextmanager
-def within(caller: CallerContext) -> Iterator[None]:
+def within(caller: CallerContext) -> contextlib.AbstractContextManager[None]:
     tag_name, trace_headers = caller
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(tag(tag_name))
-        if trace_headers:
-            from opentelemetry import context, propagate
+    return _within_span(tag_name, trace_headers) if trace_headers else tag(tag_name)
 
-            stack.callback(context.detach, context.attach(propagate.extract(trace_headers)))
-        yield
+
+@contextlib.contextmanager
+def _within_span(tag_name: str | None, trace_headers: dict[str, str]) -> Iterator[None]:
+    from opentelemetry import context, propagate
+
+    token = context.attach(propagate.extract(trace_headers))
+    try:
+        with tag(tag_name):
+            yield
+    finally:
+        context.detach(token)

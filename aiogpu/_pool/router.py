@@ -125,7 +125,7 @@ class Router:
     async def advance(self, call: Call) -> Outcome:
         """Get a call's result, or the next item of a stream."""
         if call.remote is None:
-            pending = self._waiting + sum(each.count_calls() for each in self.supervisors)
+            pending = self._waiting + sum(map(Supervisor.count_calls, self.supervisors))
             if pending >= self._max_pending:
                 raise Overloaded(
                     f"{call.operation}: {pending} calls are pending. Try again later, or raise "

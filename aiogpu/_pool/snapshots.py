@@ -6,6 +6,7 @@ and the worker refuses the call unless what arrived has the fingerprint that was
 
 import weakref
 import zlib
+from array import array
 
 import numpy as np
 
@@ -29,11 +30,11 @@ class Snapshots:
         self._sizes: dict[int, int] = {}
 
     def take(self, call: Pickled) -> Pickled:
-        """The result has one more buffer, which holds the fingerprints of the others."""
+        """The fingerprints go after the pickle, where unpickling does not look."""
         if not call.buffers:
             return call
         buffers = list(call.buffers)
-        fingerprints = np.full(len(buffers), _NOT_LENT, np.int64)
+        fingerprints = array("q", [_NOT_LENT] * len(buffers))
         room = BUDGET - sum(self._sizes.values())
         for index, buffer in enumerate(buffers):
             if _is_constant(buffer):
@@ -45,15 +46,15 @@ class Snapshots:
                 self._sizes[id(copy)] = copy.size
                 weakref.finalize(copy, self._sizes.pop, id(copy))
                 room -= copy.size
-        return call._replace(buffers=[*buffers, fingerprints.view(np.uint8)])
+        return Pickled(b"".join((call.data, fingerprints)), buffers, call.tag)
 
 
 def check_lent_arrays(call: Pickled) -> None:
     """For the worker, with what `take` gave."""
     if not call.buffers:
         return
-    *buffers, fingerprints = call.buffers
-    for buffer, expected in zip(buffers, fingerprints.view(np.int64), strict=True):
+    fingerprints = memoryview(call.data)[-8 * len(call.buffers) :].cast("q")
+    for buffer, expected in zip(call.buffers, fingerprints, strict=True):
         if expected != _NOT_LENT and expected != _fingerprint(buffer):
             raise ArgumentError(
                 f"An array of {buffer.size:,} bytes was changed before the pool had sent it, so fn "
@@ -65,7 +66,8 @@ def check_lent_arrays(call: Pickled) -> None:
 
 def _fingerprint(buffer: Bytes) -> int:
     starts = (_SAMPLE_PLACES * (buffer.size - _SAMPLE_BYTES)).astype(np.intp)
-    return zlib.crc32(np.lib.stride_tricks.sliding_window_view(buffer, _SAMPLE_BYTES)[starts])
+    windows = np.ndarray(buffer.size - _SAMPLE_BYTES + 1, f"V{_SAMPLE_BYTES}", buffer, strides=(1,))
+    return zlib.crc32(windows[starts].tobytes())
 
 
 def _is_constant(memory: object) -> bool:

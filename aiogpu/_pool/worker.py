@@ -1,7 +1,6 @@
 """What runs in each worker's process: one runtime, its warm state, and the calls."""
 
 import asyncio
-import collections
 import contextlib
 import functools
 import inspect
@@ -37,7 +36,7 @@ class _Call:
     def __init__(self, send: Send, forget: Callable[[], object]) -> None:
         self._send: Send | None = send
         self._forget = forget
-        self._unsent: collections.deque[Reply] = collections.deque()
+        self._unsent: list[Reply] = []
         self._asked: asyncio.Future[None] | None = None
         self.work = SubmittedWork()
         # `Task.cancelling` would not do, since a failed TaskGroup leaves it raised.
@@ -46,7 +45,7 @@ class _Call:
     def ask(self, send: Send) -> None:
         self._send = send
         if self._unsent:
-            self.reply(self._unsent.popleft())
+            self.reply(self._unsent.pop(0))
         elif self._asked is not None:
             resolve(self._asked)
 
@@ -173,20 +172,20 @@ class Worker:
 
     async def _run(self, call: _Call, request: Pickled) -> Reply:
         reply: Reply
-        began = False
+        fn: Any = None
+        made = None
         try:
             check_lent_arrays(request)
             operation, fn, args, caller = _unpack_or_explain("the call", request)
             with within(caller):
-                began = not inspect.iscoroutinefunction(fn)
                 made = fn(self._gpu, *self._state, *args)
-                began = True
                 if operation == "stream":
                     made = self._iterate(call, _generator(made))
                 reply = self._pack_result(operation, await _awaitable(f"{operation}: fn", made))
         except asyncio.CancelledError:
             raise
         except BaseException as error:
+            began = made is not None or not (fn is None or inspect.iscoroutinefunction(fn))
             reply = self._packer.failure(error)._replace(began=began)
         if not self._gpu.healthy:
             await asyncio.sleep(0)  # the runtime tells of a fault from the loop's next turn

@@ -9,10 +9,12 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import anyio.from_thread
 import pytest
+from support.polling import until
 
 import aiogpu
-from pool.calls import Gate
+from pool.calls import Gate, is_idle
 
 TESTS = Path(__file__).parents[1]
 
@@ -26,6 +28,22 @@ def make_pool(request):
     from aiogpu.ray import Pool
 
     return lambda workers, **more: Pool(address, device="cpu", workers=workers, **more)
+
+
+@pytest.fixture(scope="module")
+def shared_pool(unopened_pool):
+    with (
+        anyio.from_thread.start_blocking_portal() as portal,
+        portal.wrap_async_context_manager(unopened_pool) as pool,
+    ):
+        yield pool
+
+
+@pytest.fixture
+async def pool(shared_pool):
+    """The module's `unopened_pool`, once it has recovered from the test before."""
+    await until(lambda: is_idle(shared_pool))
+    return shared_pool
 
 
 @pytest.fixture

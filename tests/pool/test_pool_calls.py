@@ -9,7 +9,6 @@ import sys
 import threading
 
 import anyio
-import anyio.from_thread
 import numpy as np
 import pytest
 from support.polling import until
@@ -22,7 +21,6 @@ from pool.calls import (
     QuotaError,
     alive,
     held,
-    is_idle,
     module,
     throw,
     trap,
@@ -39,19 +37,8 @@ pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")
-def shared_pool(make_pool):
-    pool = make_pool(2, setup=warm_up, max_pending=MAX_PENDING, runtime_options={"max_streams": 1})
-    with (
-        anyio.from_thread.start_blocking_portal() as portal,
-        portal.wrap_async_context_manager(pool),
-    ):
-        yield pool
-
-
-@pytest.fixture
-async def pool(shared_pool):
-    await until(lambda: is_idle(shared_pool))
-    return shared_pool
+def unopened_pool(make_pool):
+    return make_pool(2, setup=warm_up, max_pending=MAX_PENDING, runtime_options={"max_streams": 1})
 
 
 async def test_a_kernel_runs_on_a_copy_of_the_arguments(pool):

@@ -6,7 +6,6 @@ import os
 import time
 
 import anyio
-import anyio.from_thread
 import numpy as np
 import pytest
 from support.polling import DEADLINE, block_until, until
@@ -25,18 +24,8 @@ pytestmark = [
 
 
 @pytest.fixture(scope="module")
-def shared_pool(make_pool):
-    with (
-        anyio.from_thread.start_blocking_portal() as portal,
-        portal.wrap_async_context_manager(make_pool(1, setup=warm_up, grace=GRACE)) as pool,
-    ):
-        yield pool
-
-
-@pytest.fixture
-async def pool(shared_pool):
-    await until(lambda: is_idle(shared_pool))
-    return shared_pool
+def unopened_pool(make_pool):
+    return make_pool(1, setup=warm_up, grace=GRACE)
 
 
 async def never_awaited(gpu, state, gate):

@@ -7,7 +7,6 @@ import os
 import signal
 
 import anyio
-import anyio.from_thread
 import numpy as np
 import pytest
 from support.polling import until
@@ -23,19 +22,8 @@ pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")
-def shared_pool(make_pool):
-    pool = make_pool(1, setup=warm_up, max_pending=MAX_PENDING)
-    with (
-        anyio.from_thread.start_blocking_portal() as portal,
-        portal.wrap_async_context_manager(pool),
-    ):
-        yield pool
-
-
-@pytest.fixture
-async def pool(shared_pool):
-    await until(lambda: is_idle(shared_pool))
-    return shared_pool
+def unopened_pool(make_pool):
+    return make_pool(1, setup=warm_up, max_pending=MAX_PENDING)
 
 
 async def powers(gpu, state, x, count):
