@@ -14,6 +14,10 @@ CPU = -1
 ON_A_GPU = 'is on a GPU, but this runtime is on "cpu". Use a CUDA runtime.'
 
 
+class Unrecordable(Exception):
+    """A graph cannot repeat what the function did. The text is the cause and a remedy."""
+
+
 class MemoryPool(Protocol):
     """Memory that a library hands out only within `receiving`, and keeps until `release`."""
 
@@ -96,6 +100,10 @@ class ArrayLibrary(abc.ABC):
 
     def make_workspaces(self, ordinal: int) -> None:  # noqa: B027
         """Allocate now what the library keeps for good for the current stream."""
+
+    def recording(self, ordinal: int) -> AbstractContextManager[object]:
+        """Around the recording of a graph by this thread."""
+        return contextlib.nullcontext()
 
     def empty_cache(self, ordinal: int) -> None:  # noqa: B027
         """Give the driver back the free memory that is not in the device's own pool."""

@@ -10,10 +10,16 @@ from typing import Any
 import numpy as np
 
 from aiogpu._libraries.host import describe_numpy, viewing_as_numpy
-from aiogpu._libraries.library import CPU, ArrayLibrary, check_gpu, imported
+from aiogpu._libraries.library import CPU, ArrayLibrary, Unrecordable, check_gpu, imported
 from aiogpu._libraries.streams import stream_entry
 from aiogpu._pump import CALL_STREAM
-from aiogpu._third_party.torch_internals import PrivatePool, raw_stream_getter
+from aiogpu._third_party.torch_internals import (
+    SUPPORTED,
+    PrivatePool,
+    announcing_capture,
+    is_supported,
+    raw_stream_getter,
+)
 from aiogpu._work.arrays import Array, External, loaded
 from aiogpu._work.values import Mismatch
 
@@ -89,15 +95,7 @@ class _Torch(ArrayLibrary):
                 torch.cuda.set_stream(before)
 
     def reporting_host_reads(self, report: Callable[[str], None]) -> AbstractContextManager[object]:
-        class Mode(sys.modules["torch"].overrides.TorchFunctionMode):  # type: ignore[misc]
-            def __torch_function__(
-                self, func: Any, _: Any, args: Any = (), kwargs: Any = None
-            ) -> Any:
-                if (name := getattr(func, "__name__", "")) in _HOST_READS:
-                    report(name)
-                return func(*args, **kwargs or {})
-
-        return Mode()
+        return _watching(lambda name: report(name) if name in _HOST_READS else None)
 
     def packed(self, value: Any) -> Any:
         return value.detach().resolve_conj().resolve_neg().contiguous()
@@ -111,12 +109,24 @@ class _Torch(ArrayLibrary):
         _generator(ordinal).set_state(_tensor_of(np.frombuffer(bytearray(state), np.uint8)))
 
     def new_pool(self, ordinal: int) -> PrivatePool | None:
-        return None if ordinal == CPU or _started(ordinal) is None else PrivatePool(ordinal)
+        return PrivatePool(ordinal) if ordinal != CPU and _can_record(ordinal) else None
 
     def make_workspaces(self, ordinal: int) -> None:
-        if (torch := _started(ordinal)) is not None:
+        if _can_record(ordinal):
+            torch = sys.modules["torch"]
             square = torch.empty(16, 16, dtype=torch.float16, device=ordinal)
             torch.addmm(square[0], square, square) @ square
+
+    @contextlib.contextmanager
+    def recording(self, ordinal: int) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if (torch := _started(ordinal)) is not None and not _can_record(ordinal):
+                stack.enter_context(_watching(_refuse_to_record))
+            elif torch is not None and torch.__version__ >= (2, 13):
+                idle = sys.modules["cupy"].cuda.Stream(non_blocking=True)
+                in_torch = torch.cuda.ExternalStream(idle.ptr, ordinal)
+                stack.enter_context(announcing_capture(torch, in_torch))
+            yield
 
     def empty_cache(self, ordinal: int) -> None:
         if (torch := _started(ordinal)) is not None:
@@ -132,6 +142,30 @@ def _started(ordinal: int, *, may_start: bool = False) -> Any:
     if torch is None or ordinal == CPU or torch.cuda.is_initialized():
         return torch
     return torch if may_start and torch.cuda.is_available() else None
+
+
+def _can_record(ordinal: int) -> bool:
+    torch = _started(ordinal)
+    return bool(torch and is_supported(torch) and torch.cuda.get_allocator_backend() == "native")
+
+
+def _refuse_to_record(_: str) -> None:
+    torch = sys.modules["torch"]
+    raise Unrecordable(
+        f"graphs need {SUPPORTED} with its native allocator, and this is {torch.__version__} with "
+        f"backend:{torch.cuda.get_allocator_backend()}. Change that"
+    )
+
+
+def _watching(report: Callable[[str], None]) -> AbstractContextManager[object]:
+    """Reports the name of each PyTorch function that this thread calls."""
+
+    class Mode(sys.modules["torch"].overrides.TorchFunctionMode):  # type: ignore[misc]
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            report(getattr(func, "__name__", ""))
+            return func(*args, **kwargs or {})
+
+    return Mode()
 
 
 def _generator(ordinal: int) -> Any:

@@ -3,10 +3,23 @@
 The native binder also reads `ndarray._c_contiguous`.
 """
 
+import ctypes
+import functools
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from aiogpu._errors import AiogpuError
+
+_CUBLAS = "cupy_backends.cuda.libs.cublas"
+# All that matmul, dot, einsum and asfortranarray call. They look these up at each call.
+_PRODUCTS = (
+    "gemmEx", "gemmStridedBatchedEx", "sgemmBatched", "dgemmBatched", "cgemmBatched",
+    "zgemmBatched", "sgeam", "dgeam",
+)  # fmt: skip
+# CuPy gives gemmStridedBatchedEx a data type, which cuBLAS's C++ header makes a compute type.
+_COMPUTE_TYPES = {0: 68, 4: 68, 1: 70, 5: 70}  # real and complex, of 32 and of 64 bits
 
 
 def header_directories(package: Path) -> list[Path]:
@@ -50,3 +63,45 @@ def raw_settings(raw: Any) -> tuple[Any, ...]:
         expressions = state["name_expressions"]
     code = (raw.code, raw.file_path, raw.options, raw.backend)
     return *code, translate, raw.enable_cooperative_groups, expressions, jitify or None
+
+
+def wrap_array_constructor(wrapper: Callable[..., Any]) -> None:
+    """Sends `array`, `asarray` and `asanyarray` to `wrapper`, as `_wrap` describes."""
+    _wrap(sys.modules["cupy._core"], "array", wrapper)
+
+
+def has_loaded_cublas() -> bool:
+    return _CUBLAS in sys.modules
+
+
+def wrap_products(wrapper: Callable[..., None]) -> None:
+    """CuPy refuses all of cuBLAS in a capture, only because it does not check the conditions."""
+    for name in _PRODUCTS:
+        _wrap(sys.modules[_CUBLAS], name, wrapper)
+
+
+def new_cublas_handle() -> int:
+    return int(sys.modules[_CUBLAS].create())
+
+
+def call_cublas(name: str, *arguments: int) -> None:
+    """A routine as CuPy's binding names and takes it, without that binding's refusal."""
+    if name == "gemmStridedBatchedEx":
+        *first, compute_type, algorithm = arguments
+        arguments = (*first, _COMPUTE_TYPES.get(compute_type, compute_type), algorithm)
+    symbol = f"cublas{name[0].upper()}{name[1:]}" + ("_v2" if name.startswith("set") else "")
+    # Each argument is an integer or a pointer, and so has a register or 8 bytes of the stack.
+    if status := getattr(_cublas_library(), symbol)(*map(ctypes.c_int64, arguments)):
+        raise sys.modules[_CUBLAS].CUBLASError(status)
+
+
+@functools.cache
+def _cublas_library() -> ctypes.CDLL:
+    pathfinder = sys.modules["cuda.pathfinder"]
+    return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublas").abs_path)  # as CuPy finds it
+
+
+def _wrap(module: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """For good, and only once. `wrapper` gets the name and the original before the arguments."""
+    if not isinstance(original := getattr(module, name), functools.partial):
+        setattr(module, name, functools.partial(wrapper, name, original))

@@ -4,9 +4,21 @@ import contextlib
 import ctypes
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from aiogpu._errors import AiogpuError
+
+SUPPORTED = "PyTorch from 2.11 to 2.13"
+# The only key that has no meaning to PyTorch, and that `torch.tensor` does not turn off.
+_HOOK_KEY = "TESTING_ONLY_GenericMode"
+
+
+def is_supported(torch: Any) -> bool:
+    return bool(torch.__version__ >= (2, 11))
 
 
 def _private(torch: Any, name: str) -> Any:
@@ -15,7 +27,7 @@ def _private(torch: Any, name: str) -> Any:
     except AttributeError as error:
         raise AiogpuError(
             f"aiogpu needs torch._C.{name}, which PyTorch {torch.__version__} lacks. Install a "
-            "PyTorch from 2.11 to 2.13."
+            f"{SUPPORTED}."
         ) from error
 
 
@@ -69,3 +81,98 @@ class PrivatePool:
         while self._uses:
             self._uses -= 1
             self._release(self._ordinal, self._id)
+
+
+@contextlib.contextmanager
+def announcing_capture(torch: Any, idle_stream: Any) -> Iterator[None]:
+    """Tells the allocator that a capture is under way, so that it leaves events and memory alone.
+
+    From 2.13 a private pool no longer does that. Only PyTorch's own graph class can, so this has
+    one record something on another stream meanwhile.
+    """
+    graph = torch.cuda.CUDAGraph(keep_graph=True)
+    scratch = torch.empty(1, device=idle_stream.device)
+    with torch.cuda.stream(idle_stream):
+        graph.capture_begin(capture_error_mode="relaxed")
+        scratch.zero_()  # an empty graph is a warning
+    try:
+        yield
+    finally:
+        with torch.cuda.stream(idle_stream):
+            graph.capture_end()
+
+
+@dataclass(slots=True)
+class Operator:
+    """Goes on with an intercepted call. The operators that it calls are intercepted too."""
+
+    _overload: Any
+    _keys: Any
+    _key: Any
+
+    @property
+    def name(self) -> str:
+        return str(self._overload.__name__).partition(".")[0].strip("_")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        core = sys.modules["torch"]._C
+        core._dispatch_tls_set_dispatch_key_included(self._key, True)
+        try:
+            return self._overload.redispatch(self._keys, *args, **kwargs)
+        finally:
+            core._dispatch_tls_set_dispatch_key_included(self._key, False)
+
+
+class OperatorHooks:
+    """Python kernels for some of ATen's operators, which run only within `enabled`.
+
+    A handler gets what `context` gives, the `Operator` and the arguments. Its own operations are
+    not intercepted. It is left out if the context is None, or if the tensors are being traced.
+    """
+
+    def __init__(self, context: Callable[[], object]) -> None:
+        self._torch, self._context = sys.modules["torch"], context
+        self._key = _private(self._torch, "_parse_dispatch_key")(_HOOK_KEY)
+        library = self._torch.library
+        self._operators, self._others = (library.Library(each, "IMPL") for each in ("aten", "_"))
+        self._others.fallback(library.fallthrough_kernel, _HOOK_KEY)
+
+    def enabled(self) -> AbstractContextManager[object]:
+        guard: AbstractContextManager[object] = self._torch._C._IncludeDispatchKeyGuard(self._key)
+        return guard
+
+    def register(self, name: str, handler: Callable[..., Any]) -> None:
+        """For one overload, such as "nonzero.default", or for all that take tensors."""
+        packet, _, only = name.partition(".")
+        overloads = getattr(self._torch.ops.aten, packet)
+        for each in [only] if only else overloads.overloads():
+            overload = getattr(overloads, each)
+            if "dimname" not in each.lower() and self._torch._C._dispatch_has_kernel(
+                overload.name()
+            ):
+                kernel = self._kernel(overload, handler)
+                self._operators.impl(overload, kernel, _HOOK_KEY, with_keyset=True)
+
+    def _kernel(self, overload: Any, handler: Callable[..., Any]) -> Callable[..., Any]:
+        core, key = self._torch._C, self._key
+        modes, transforms = core._len_torch_dispatch_stack, core._functorch.peek_interpreter_stack
+        at = {"aten::copy_": 1, "aten::_local_scalar_dense": 0}.get(overload.name())
+
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            operator, context = Operator(overload, keys.remove(key), key), self._context()
+            # A tensor that stands for a number arrives as that number, which cannot be passed on.
+            if at is not None and not isinstance(args[at], self._torch.Tensor):
+                args = (*args[:at], self._torch.from_numpy(np.array(args[at])), *args[at + 1 :])
+            core._dispatch_tls_set_dispatch_key_included(key, False)
+            try:
+                if context is None or modes() or transforms():
+                    return operator(*args, **kwargs)
+                return handler(context, operator, *args, **kwargs)
+            finally:
+                core._dispatch_tls_set_dispatch_key_included(key, True)
+
+        # Or Dynamo would compile it, when the eager part of a compiled function calls the operator.
+        frames = core._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+        return kernel

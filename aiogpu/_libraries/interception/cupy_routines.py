@@ -1,0 +1,60 @@
+"""CuPy's uploads and matrix products, both of which CuPy refuses to record."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from aiogpu._libraries.interception.invocation import current
+from aiogpu._third_party import cupy_internals
+
+# What cuBLAS recommends for the newest GPUs. Without one it would allocate inside the graph.
+_WORKSPACE_BYTES = 32 << 20
+
+
+def prepare_products() -> None:
+    """Before a recording on the current stream, since making a handle cannot be recorded."""
+    if cupy_internals.has_loaded_cublas():
+        cupy_internals.wrap_products(_product)
+        _handle(sys.modules["cupy"].cuda.get_current_stream().ptr)
+        sys.modules["cupy"].cuda.get_cublas_handle()  # which CuPy asks for, though we use ours
+
+
+def intercept_uploads() -> None:
+    cupy_internals.wrap_array_constructor(_array)
+
+
+def _array(_: str, original: Callable[..., Any], value: Any, *args: Any, **kwargs: Any) -> Any:
+    invocation = current.invocation
+    if invocation is None or invocation.warm_ups is None or not _is_on_host(value):
+        return original(value, *args, **kwargs)
+    host = np.asarray(value, args[0] if args else kwargs.get("dtype"))
+    if invocation.graph is None:
+        invocation.note("upload", host)
+        return original(value, *args, **kwargs)
+    # A copy, since the function may write to it. To block would spoil the recording.
+    return original(invocation.hoist(host).copy(), *args[:5], **kwargs | {"blocking": False})
+
+
+def _is_on_host(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_on_host, value))
+    return isinstance(value, np.ndarray | np.generic | int | float | complex | range)
+
+
+def _product(name: str, original: Callable[..., None], *args: int) -> None:
+    if current.invocation is None or current.invocation.graph is None:
+        return original(*args)
+    cupy = sys.modules["cupy"]
+    handle = _handle(stream := cupy.cuda.get_current_stream().ptr)
+    workspace = cupy.cuda.alloc(_WORKSPACE_BYTES)  # a temporary of the graph, like any other
+    cupy_internals.call_cublas("setStream", handle, stream)
+    cupy_internals.call_cublas("setWorkspace", handle, workspace.ptr, _WORKSPACE_BYTES)
+    return cupy_internals.call_cublas(name, handle, *args[1:])
+
+
+@functools.cache  # each replica has a stream, which lasts as long as the process
+def _handle(stream: int) -> int:
+    return cupy_internals.new_cublas_handle()

@@ -1,0 +1,92 @@
+"""One call of a captured function, as the operations inside it see it."""
+
+import collections
+import threading
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, Protocol
+
+import numpy as np
+
+from aiogpu._libraries.frames import calling_frame, is_users_frame
+from aiogpu._libraries.library import Unrecordable
+
+Host = np.ndarray[Any, Any]
+Site = tuple[str, CodeType, int]
+Transfers = dict[Site, list[Host]]
+"""What crossed between the host and the device in a plain call, in order for each place."""
+
+
+class HostRead(Exception):
+    """A graph cannot give the host this value."""
+
+
+class Graph(Protocol):
+    """What is being recorded."""
+
+    def clamp(self, tensor: Any, low: int, high: int) -> Any:
+        """A copy of packed integers. Clamping any of them moves the fault counter."""
+
+    def constant(self, host: Host) -> Any:
+        """A device array that has these values now, and for as long as the graph lasts."""
+
+
+@dataclass(eq=False)
+class Invocation:
+    label: str
+    device_type: str
+    """As PyTorch names it."""
+    graph: Graph | None = None
+    """None in a plain call."""
+    warm_ups: list[Transfers] | None = None
+    """Those for one graph. A plain call is one of them, and fills the last in."""
+    may_assume: bool = True
+    """Not if the function has state, which it could spoil before a wrong guess is noticed."""
+    is_inside_checked_operator: bool = False
+    _visits: collections.Counter[Site] = field(default_factory=collections.Counter)
+
+    def note(self, kind: str, host: Host) -> None:
+        assert self.warm_ups
+        self.warm_ups[-1].setdefault(_site(kind), []).append(host.copy())
+
+    def hoist(self, host: Host) -> Any:
+        """Values that the function sends to the device, as a constant of the graph."""
+        assert self.graph is not None
+        visit, warm_ups = self._visit("upload")
+        for noted in warm_ups:
+            # Libraries take other paths while recording, so an upload may be new or out of turn.
+            if visit < len(noted) and host.tobytes() not in map(np.ndarray.tobytes, noted):
+                raise Unrecordable(
+                    "it sends the device values that differ from one call to the next, and a "
+                    "replay would repeat the last. Pass those values as an argument"
+                )
+        return self.graph.constant(host)
+
+    def assume(self, kind: str) -> Host:
+        """What a library read at this point of every warm-up. The caller has the graph verify it.
+
+        The user's own reads are refused: they usually depend on the data, and can be rewritten.
+        """
+        visit, warm_ups = self._visit(kind)
+        values = {noted[visit].tobytes() if visit < len(noted) else None for noted in warm_ups}
+        is_constant = len(values) == 1 and None not in values
+        if not is_constant or not self.may_assume or is_users_frame(calling_frame()):
+            raise HostRead(kind)
+        return warm_ups[0][visit]
+
+    def _visit(self, kind: str) -> tuple[int, list[list[Host]]]:
+        """How often this call has been here before, and what each warm-up noted here."""
+        self._visits[site := _site(kind)] += 1
+        return self._visits[site] - 1, [each.get(site, []) for each in self.warm_ups or ()]
+
+
+class _Current(threading.local):
+    invocation: Invocation | None = None
+
+
+current = _Current()
+
+
+def _site(kind: str) -> Site:
+    frame = calling_frame()
+    return kind, frame.f_code, frame.f_lasti
