@@ -1,6 +1,7 @@
 """Await GPU work as you await a socket."""
 
 from aiogpu._batcher import Batcher
+from aiogpu._capture.axes import Axis
 from aiogpu._capture.captured import Captured
 from aiogpu._devices.loader import DeviceProperties
 from aiogpu._errors import (
@@ -34,6 +35,7 @@ __all__ = [
     "AiogpuError",
     "Arg",
     "ArgumentError",
+    "Axis",
     "Batcher",
     "BoundKernel",
     "CaptureError",

@@ -1,98 +1,85 @@
-"""`Captured`: checks each call, and hands it to the graphs for its shapes."""
+"""`Captured`: turns each call into a request, and hands it to the route for its shapes."""
 
 import collections
-import functools
+import itertools
+import logging
 import time
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from aiogpu._capture.check import Checker, Results
-from aiogpu._capture.family import Family, capture_family
-from aiogpu._capture.function import Element, Function, Host, Position, fill_template
-from aiogpu._capture.plain_calls import PlainCalls
-from aiogpu._capture.settings import CallShape, Settings
-from aiogpu._capture.stats import CapturedStats, Counters
-from aiogpu._devices.device import Shape
+from aiogpu._capture import native_binder
+from aiogpu._capture.cache import Cache
+from aiogpu._capture.function import Function
+from aiogpu._capture.recording import Settings
+from aiogpu._capture.routes import Route
+from aiogpu._capture.signature import ROWS, Request, Signature, cells
+from aiogpu._capture.stats import CapturedStats
+from aiogpu._checks import check_count
 from aiogpu._engine.admission import NOTHING, Admission, After, Priority
 from aiogpu._engine.allocation import produce_several
-from aiogpu._engine.engine import Engine, State
+from aiogpu._engine.engine import Engine
 from aiogpu._errors import ArgumentError, RuntimeClosed
 from aiogpu._loops.asyncio_loop import LaunchFuture
-from aiogpu._pump import (
-    CALL_STREAM,
-    CapturedFunction,
-    Direction,
-    Mode,
-    Sharing,
-    Work,
-    register_captured,
-    set_rows,
-)
-from aiogpu._run import check_function, submit_call
+from aiogpu._pump import CALL_STREAM, Direction, Mode, RequestBinder, Work, batch_counters
+from aiogpu._run import check_function
 from aiogpu._stats import merged, read_durations
 from aiogpu._work.arrays import Array
 from aiogpu._work.binding import Uses
 from aiogpu._work.transfers import require_array
 
-_MOST_FAMILIES = 16
-_MOST_FAST_PATHS = 4096
+_MOST_REPLICAS = 128
+_log = logging.getLogger("aiogpu")
 
 
-class Captured:
-    """A function that is replayed as CUDA graphs. Get one with `await gpu.capture(...)`."""
+class Captured(RequestBinder):
+    """A function that is replayed as CUDA graphs. Get one with `await gpu.capture(...)`.
 
-    def __init__(
-        self,
-        engine: Engine,
-        function: Function,
-        settings: Settings,
-        uses: Uses,
-        shapes: list[Shape],
-    ) -> None:
-        self._engine, self._function, self._settings = engine, function, settings
-        self._uses, self._ranks = uses, list(map(len, shapes))
-        self._is_ragged = settings.is_ragged(shapes)
-        self._native = CapturedFunction(function.label, settings.copies)
-        self._families: dict[tuple[Shape, ...], Family] = {}
-        self._fast_paths = engine.new_fast_paths()
-        self._closed = False
-        self._release_call: LaunchFuture[None] | None = None
-        self._plain_calls = PlainCalls(engine, function, settings)
+    Call it with arguments like the examples, and perhaps `priority=` and `after=`. That queues the
+    call, and gives a future of what the function returns. The results are new NumPy arrays if
+    every argument is on the host, and else new device arrays.
+    """
 
-    def __call__(
-        self, *arrays: Any, priority: Priority = "normal", after: After = NOTHING
-    ) -> LaunchFuture[Any]:
-        """Queue a call, and resolve to what the function returns.
+    def __init__(self, engine: Engine, function: Function, settings: Settings) -> None:
+        super().__init__()
+        self._engine, self._function = engine, function
+        # Weakly, so that dropping this frees its memory without the garbage collector.
+        own = weakref.ref(self)
 
-        The results are new NumPy arrays if every argument is on the host, and else new device
-        arrays. A host array is read when its batch begins, so leave it alone until then.
-        """
-        if after is NOTHING:
-            future: LaunchFuture[Any] | None = self._fast_paths.call(self, arrays, priority)
-            if future is not None:
-                return future
-        return self._submit(arrays, priority, after)
+        def on_change() -> None:
+            if (binder := own()) is not None:
+                binder._clear_routes()
+
+        self._cache = Cache(engine, function, settings, on_change)
+
+    if TYPE_CHECKING:
+
+        def __call__(
+            self, *args: Any, priority: Priority = "normal", after: After = NOTHING, **kwargs: Any
+        ) -> LaunchFuture[Any]: ...
 
     def stats(self, *, reset: bool = False) -> CapturedStats:
         """Counters since the capture, or since the last call with `reset`. Any thread may ask."""
-        plain, families = self._plain_calls.counters, tuple(self._families.values())
-        if reset:
-            self._plain_calls.counters = Counters()
-        sizes, used, computed, waits, queued = self._engine.batch_counters(self._native, reset)
-        sizes = collections.Counter(sizes) + collections.Counter(plain.sizes)
-        used, computed = used + plain.used, computed + plain.computed
+        cache, recordings = self._cache, self._cache.recordings
+        counters = (
+            batch_counters(self._engine.frontend, q, reset)
+            for q in (cache.replays, cache.calls.queue)
+        )
+        sizes, used, computed, waits, queued = zip(*counters, strict=True)
+        all_sizes = collections.Counter(sizes[0]) + collections.Counter(sizes[1])
         return CapturedStats(
             name=self._function.label,
-            queued=queued + len(self._plain_calls.waiting),
-            batch_sizes=MappingProxyType(dict(sorted(sizes.items()))),
-            padding=1 - used / computed if computed else 0.0,
-            wait=merged(read_durations(waits), plain.wait),
-            graphs=sum(each.graph_count for each in families),
-            device_bytes=sum(each.device_bytes for each in families),
-            pinned_bytes=sum(each.pinned_bytes for each in families),
+            queued=sum(queued),
+            batch_sizes=MappingProxyType(dict(sorted(all_sizes.items()))),
+            padding=1 - sum(used) / sum(computed) if any(computed) else 0.0,
+            wait=merged(*map(read_durations, waits)),
+            eager_batches=sum(sizes[1].values()),
+            graphs=sum(each.graph_count for each in recordings),
+            device_bytes=sum(each.device_bytes for each in recordings),
+            pinned_bytes=sum(each.pinned_bytes for each in recordings),
         )
 
     async def aclose(self) -> None:
@@ -100,202 +87,155 @@ class Captured:
 
         Like `trim`, that makes launches wait for running kernels. A cancel leaves it to finish.
         """
-        engine = self._engine
-        engine.check_thread("aclose")
-        self._closed, self._fast_paths = True, engine.new_fast_paths()
-        if engine.state is not State.OPEN:
-            return
-        if self._release_call is None:
-            work = Work("release()")
-            work.order_on(self, Mode.OVERWRITE)
-            admission = Admission(0, [], (), None)
-            self._release_call = submit_call(
-                engine, admission, work, Uses(engine.device), self._release, "capture"
-            )
-        await self._release_call.settled()
-        self._release_call.result()
+        self._engine.check_thread("aclose")
+        await self._cache.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
 
     def __repr__(self) -> str:
         return f"<aiogpu.Captured {self._function.label}>"
 
     def _submit(
-        self, values: tuple[Any, ...], priority: Priority, after: After
+        self, /, *args: Any, priority: Priority = "normal", after: After = NOTHING, **kwargs: Any
     ) -> LaunchFuture[Any]:
-        engine, label = self._engine, self._function.label
-        admission = engine.admit(label, priority, after, None)
-        if self._closed:
-            raise RuntimeClosed(f"{label}: it is closed. Capture the function again.")
-        arguments = self._checked(values)
-        shape = self._settings.shape_of(label, [each.shape for each in arguments])
-        uses = self._uses_with(arguments)
-        family = self._families.get(shape.family)
-        if family is None or self._settings.eager:
-            work = self._new_work(uses)
-            return self._plain_calls.submit(admission, work, uses, arguments, shape, self._prepare)
+        """Gets the calls that the native binder declines."""
+        engine, function, cache = self._engine, self._function, self._cache
+        admission = engine.admit(function.label, priority, after, None)
+        if cache.is_closed:
+            raise RuntimeClosed(f"{function.label}: it is closed. Capture the function again.")
+        request = function.signature.bind(engine.device, args, kwargs)
+        route, lasts = cache.route(request)
+        if lasts and not function.uses.external:
+            work = self._new_work(route, function.uses.copy())
+            native_binder.add_route(self, function.signature, request, route, work)
+        future = self._submit_request(admission, request, route)
+        future._ticket.plan, future._ticket.on_grant = route, cache.calls.on_grant
+        if route.examples is not None:
+            cache.learn_from(request, route, future._ticket)
+        return future
 
-        uses.keep.append(family)
-        results, shapes = family.results, family.results.shapes_for(shape.rows, shape.length)
+    def _submit_request(
+        self, admission: Admission, request: Request, route: Route
+    ) -> LaunchFuture[Any]:
+        engine, signature = self._engine, self._function.signature
+        uses = self._function.uses.copy()
+        uses.keep.append(self)
+        for each in request.arrays:
+            uses.add(each, Mode.READ)
 
         def work_for(outputs: Sequence[Any]) -> Work:
-            work = self._new_work(uses, family, shape)
-            for direction, each in (
-                *((Direction.TO_DEVICE, each) for each in arguments),
-                *((Direction.TO_HOST, engine.device.describe(each)) for each in outputs),
-            ):
-                _add_array(work, direction, each, shape)
+            work, rows = self._new_work(route, uses.copy()), request.sizes[ROWS]
+            if not rows and not route.is_empty:
+                return work
+            results = [a for a in map(engine.device.describe, outputs) if a is not None]
+            shapes = (signature.row_shape(each.shape) for each in (*request.arrays, *results))
+            work.set_request(
+                route.bucket, rows or 1, cells(request.sizes), [*itertools.chain(*shapes)]
+            )
+            for each in request.arrays:
+                each.record_rows(work, Direction.TO_DEVICE)
+            for each in results:
+                each.record_rows(work, Direction.TO_HOST)
             return work
 
-        if any(each.on_device for each in arguments):
+        if route.results is None or route.recording is None:  # the function's call makes them
+            return engine.submit(admission, work_for(()), uses.keep, uses.external)
+        form, shapes = route.results.form, route.results.shapes(request.sizes)
+        wanted = [(shape, each.dtype) for shape, each in zip(shapes, form.elements, strict=True)]
+        if not any(each.on_device for each in request.arrays):
+            outputs = [
+                element.on_host(signature.label, np.empty(*layout))
+                for element, layout in zip(form.elements, wanted, strict=True)
+            ]
+            keep, result = [uses.keep, outputs], form.build(outputs)
+            return engine.submit(admission, work_for(outputs), keep, uses.external, result=result)
 
-            def build(outputs: list[Any]) -> tuple[Work, object]:
-                given = list(map(self._function.as_given, outputs, results.elements))
-                return work_for(outputs), fill_template(results.template, given)
+        def build(outputs: list[Any]) -> tuple[Work, object]:
+            uses.keep.append(outputs)
+            return work_for(outputs), form.build_on_device(outputs)
 
-            wanted = [(each, e.dtype) for each, e in zip(shapes, results.elements, strict=True)]
-            placeholder = self._new_work(uses)
-            return produce_several(engine, admission, placeholder, uses, wanted, build)
+        placeholder = self._new_work(route, uses.copy())
+        for each in request.arrays:
+            if not each.on_device:
+                each.record_use(placeholder, writes=False)
+        return produce_several(engine, admission, placeholder, uses, wanted, build)
 
-        outputs = [
-            element.on_host(label, np.empty(each, element.dtype))
-            for each, element in zip(shapes, results.elements, strict=True)
-        ]
-        if shape.rows and not self._uses.external and all(map(_is_plain, values)):
-            self._remember(values, outputs, family, shape)
-        result = fill_template(results.template, outputs)
-        keep = [uses.keep, outputs]
-        return engine.submit(admission, work_for(outputs), keep, uses.external, result=result)
-
-    def _checked(self, values: Sequence[Any]) -> list[Array]:
-        label, elements = self._function.label, self._function.elements
-        if len(values) != len(elements):
-            raise ArgumentError(
-                f"{label} takes {len(elements)} arrays, as many as its examples, but got "
-                f"{len(values)}."
-            )
-        arguments = describe_arguments(self._engine, label, values)
-        for index, (array, wanted, rank) in enumerate(
-            zip(arguments, elements, self._ranks, strict=True)
-        ):
-            found = Element.of(array, None).name
-            if found != wanted.name or len(array.shape) != rank:
-                raise ArgumentError(
-                    f"{label}: argument {index + 1} is {found} with {len(array.shape)} axes, but "
-                    f"its example was {wanted.name} with {rank}. Convert it, or reshape it."
-                )
-        shapes = [each.shape for each in arguments]
-        if self._settings.is_ragged(shapes) and not self._is_ragged:
-            raise ArgumentError(
-                f"{label}: the shapes {shapes} differ on axis 1, but the examples' did not, so "
-                "nothing has checked that padding is harmless. Capture with such examples."
-            )
-        return arguments
-
-    def _uses_with(self, arguments: Sequence[Array]) -> Uses:
-        declared = self._uses
-        uses = Uses(declared.space, [self], declared.external, list(declared.accesses))
-        for each in arguments:
-            uses.add(each, Mode.READ)
-        return uses
-
-    def _new_work(
-        self, uses: Uses, family: Family | None = None, shape: CallShape | None = None
-    ) -> Work:
+    def _new_work(self, route: Route, uses: Uses) -> Work:
         work = Work(self._function.label)
-        work.order_on(self, Mode.READ)  # so that closing comes after it
-        for access in uses.accesses:
-            work.access(*access)
-        if family is not None and shape is not None and shape.rows:
-            set_rows(work, family.sets[shape.padded_length], shape.rows, shape.length)
+        work.order_on(route.recording or self._function, Mode.READ)  # releasing comes after it
+        uses.flush(work)
         return work
-
-    def _remember(
-        self, arrays: tuple[Host, ...], outputs: list[Host], family: Family, shape: CallShape
-    ) -> None:
-        if len(self._fast_paths) >= _MOST_FAST_PATHS:
-            self._fast_paths = self._engine.new_fast_paths()
-        work, template = self._new_work(self._uses, family, shape), family.results.template
-        fill = None if type(template) is Position else functools.partial(fill_template, template)
-        self._fast_paths.add(arrays, tuple(outputs), work, family, fill)
-
-    # The rest runs on a thread, with the shared stream current.
-
-    def _prepare(self, shape: CallShape, examples: Callable[[], list[Host]]) -> Results | None:
-        function, settings = self._function, self._settings
-        if settings.eager and not (settings.max_batch or settings.lengths):
-            return None  # nothing is joined or cut, so results may have any shape
-        if (family := self._families.get(shape.family)) is None:
-            if not (shape.rows and shape.length):
-                raise ArgumentError(
-                    f"{function.label}: the first call of a shape must not be empty."
-                )
-            if settings.eager:
-                family = Family(Checker(function, settings, examples()).results)
-            else:
-                family = capture_family(function, settings, examples(), self._native)
-            families = dict(self._families)
-            if len(families) >= _MOST_FAMILIES:
-                del families[min(families, key=lambda key: families[key].last_used)]
-                self._fast_paths = self._engine.new_fast_paths()
-            self._families = {**families, shape.family: family}
-        family.last_prepared = time.monotonic_ns()
-        return family.results
-
-    def _release(self) -> None:
-        families, self._families = self._families, {}
-        for family in families.values():
-            family.release()
-        if not self._settings.eager:
-            self._function.arrays.empty_caches()
-            self._engine.device.memory.trim()
-
-
-register_captured(Captured)
 
 
 async def capture(
     engine: Engine,
     fn: Callable[..., Any],
-    examples: Sequence[Any],
-    settings: Settings,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None,
+    *,
+    max_batch: int | None,
+    lengths: Sequence[int] | None,
+    axes: Mapping[Any, Any] | None,
+    copies: int,
     reads: Sequence[Any],
     writes: Sequence[Any],
+    check: bool,
+    eager: bool,
+    name: str | None,
+    progress: Callable[[int, int], object] | None,
 ) -> Captured:
-    admission = engine.admit("capture", "normal", (), None)
-    label = f"capture({check_function('capture', fn)})"
-    arguments = describe_arguments(engine, f"{label}: an example for", examples)
-    shape = settings.shape_of(label, [each.shape for each in arguments])
-    declared = Uses(engine.device)
-    declare(declared, f"{label}: reads", reads, Mode.READ)
-    state = declare(declared, f"{label}: writes", writes, Mode.UPDATE)
-    # Declared arrays are older than any running call, so no call can have freed their memory.
-    declared.external = tuple(each for each in declared.external if each[0] != CALL_STREAM)
-    if state and settings.copies > 1:
-        raise ArgumentError(f"{label}: calls that write state cannot overlap. Leave out copies.")
-    elements = list(map(Element.of, arguments, examples))
-    function = Function(engine.device, label, fn, elements, state)
-    captured = Captured(engine, function, settings, declared, [each.shape for each in arguments])
-
-    work, uses = Work("capture()"), captured._uses_with(arguments)
-    fetch = functools.partial(function.download_arguments, arguments)
-
-    def prepare() -> None:
-        if captured._prepare(shape, fetch) is None:
-            function.call_on_host(fetch())  # which warms it up, and shows its errors
-
-    await submit_call(
-        engine, admission, work, uses, prepare, "run" if settings.eager else "capture"
+    admission, device, began = (
+        engine.admit("capture", "normal", (), None),
+        engine.device,
+        time.monotonic(),
     )
+    label = _label(fn, name)
+    if not isinstance(kwargs, Mapping | None):
+        raise ArgumentError(f"{label}: kwargs has type {type(kwargs).__name__}. Pass a mapping.")
+    if progress is not None:
+        check_function("capture: progress", progress)
+    examples = args, dict(kwargs or {})
+    signature = Signature.of_examples(
+        device, label, fn, examples, max_batch=max_batch, lengths=lengths, axes=axes
+    )
+    settings = Settings(
+        check_count("capture: copies", copies, most=_MOST_REPLICAS), bool(check), bool(eager)
+    )
+    uses = Uses(device)
+    _declare(uses, f"{label}: reads", reads, Mode.READ)
+    state = _declare(uses, f"{label}: writes", writes, Mode.UPDATE)
+    # Declared arrays are older than any running call, so no call can have freed their memory.
+    uses.external = tuple(each for each in uses.external if each[0] != CALL_STREAM)
+    if state and settings.replicas > 1:
+        raise ArgumentError(f"{label}: calls that write state cannot overlap. Leave out copies.")
+    # Padding would reach the state.
+    function = Function(device, fn, signature.exact() if state else signature, uses, state)
+    request = function.signature.bind(device, *examples)
+    if not all(signature.bind(device, *examples).sizes):
+        raise ArgumentError(f"{label}: the examples must not be empty.")
+
+    captured = Captured(engine, function, settings)
+    await captured._cache.prepare(request, admission, progress)
+    native_binder.configure(captured, engine, function.signature, captured._cache.calls.on_grant)
+    graphs, seconds = captured.stats().graphs, time.monotonic() - began
+    _log.info("%s is ready after %.1f s, with %d graphs", label, seconds, graphs)
     return captured
 
 
-def describe_arguments(engine: Engine, label: str, values: Sequence[Any]) -> list[Array]:
-    return [
-        require_array(engine.device, value, f"{label}: argument {index + 1}", on_device=None)
-        for index, value in enumerate(values)
-    ]
+def _label(fn: Callable[..., Any], name: object) -> str:
+    own = check_function("capture", fn)
+    if name is None:
+        return f"capture({own})"
+    if not isinstance(name, str) or not name.isprintable() or not name:
+        raise ArgumentError(f"capture: name is {name!r}. Pass some printable text.")
+    return name
 
 
-def declare(uses: Uses, where: str, values: Sequence[Any], mode: Mode) -> list[Array]:
+def _declare(uses: Uses, where: str, values: Sequence[Any], mode: Mode) -> list[Array]:
     if not isinstance(values, list | tuple):
         raise ArgumentError(f"{where} must be a list of device arrays.")
     writes = mode is not Mode.READ
@@ -306,26 +246,3 @@ def declare(uses: Uses, where: str, values: Sequence[Any], mode: Mode) -> list[A
     for array in arrays:
         uses.add(array, mode)
     return arrays
-
-
-def _is_plain(value: object) -> bool:
-    return type(value) is np.ndarray and value.flags.c_contiguous and value.dtype.isnative
-
-
-def _add_array(work: Work, direction: Direction, array: Array | None, shape: CallShape) -> None:
-    assert array is not None
-    if not shape.rows:
-        return
-    if array.nbytes and not array.on_device:
-        array._transfer(
-            work,
-            direction,
-            0,
-            True,
-            Sharing.COPIED if direction is Direction.TO_DEVICE else Sharing.EXCLUSIVE,
-        )
-    else:
-        address = array.address if array.on_device else 0
-        work.transfer(
-            direction, 0, array.nbytes, array.nbytes, [], 0, address, True, Sharing.EXCLUSIVE
-        )

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from aiogpu._capture.signature import Signature
 from aiogpu._devices.graphs import is_users_frame
 from aiogpu._errors import AiogpuError, CaptureError
 
@@ -45,7 +46,7 @@ _CAUSES = (
 
 
 @contextlib.contextmanager
-def explaining(label: str, arguments: Sequence[Any]) -> Iterator[None]:
+def explaining(signature: Signature, arguments: Sequence[Any]) -> Iterator[None]:
     try:
         yield
     except AiogpuError:
@@ -55,12 +56,18 @@ def explaining(label: str, arguments: Sequence[Any]) -> Iterator[None]:
         shapes = ", ".join(str(tuple(each.shape)) for each in arguments)
         unknown = (
             f"it failed for arguments shaped {shapes}, with {text.splitlines()[0].rstrip('.')}. "
-            f"Make it take every size that max_batch and lengths allow, {_OR_EAGER}"
+            f"{_padding(signature)}Make it take every size that max_batch, lengths and axes allow, "
+            f"{_OR_EAGER}"
         )
         reason = next((cause for pattern, cause in _CAUSES if re.search(pattern, text)), unknown)
-        message = f"{label}: {reason}.{_users_line(error)}"
+        message = f"{signature.label}: {reason}.{_users_line(error)}"
         traceback.clear_frames(error.__traceback__)  # which hold the capture's memory
         raise CaptureError(message) from error
+
+
+def _padding(signature: Signature) -> str:
+    padded = "; ".join(map(signature.describe_axis, signature.padded_axes))
+    return padded and f"These are padded: {padded}. To pad fewer, name them in axes=. "
 
 
 def _users_line(error: BaseException) -> str:

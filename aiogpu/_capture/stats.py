@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from aiogpu._stats import BatchCounters, Durations
+from aiogpu._stats import Durations
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,16 +14,11 @@ class CapturedStats:
     batch_sizes: Mapping[int, int]
     """How many batches had each number of rows."""
     padding: float
-    """The share of the rows times the length that was computed for no caller."""
+    """The share of the rows, times their free axes, that was computed for no caller."""
     wait: Durations
     """From a call until its batch began."""
+    eager_batches: int
+    """How many of the batches called the function, for want of graphs."""
     graphs: int
     device_bytes: int
     pinned_bytes: int
-
-
-class Counters(BatchCounters):
-    """Of the calls without graphs. The pump counts the rest."""
-
-    used: int = 0
-    computed: int = 0

@@ -51,6 +51,9 @@ class Memory(Protocol):
     def allocate(self, shape: Shape, dtype: np.dtype[Any]) -> Any:
         """Blocks. Raises `MemoryError`. The array is free to use after `Device.default_stream`."""
 
+    def allocation_of(self, new_array: Any) -> object:
+        """What every view of the array keeps alive."""
+
     def allocate_pinned(self, shape: Shape, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
         """Blocks. Raises `MemoryError`."""
 

@@ -52,6 +52,8 @@ class Delivery:
             resolved_by_hand = isinstance(detail, asyncio.InvalidStateError)
             if not (resolved_by_hand or (isinstance(detail, Exception) and self._loop.is_closed())):
                 raise detail
+        elif kind == "batch":  # whatever has become of this one of its requests
+            detail(0)
         elif ticket.reaped:
             return
         elif kind == "overdue":

@@ -1,4 +1,4 @@
-"""Joins the pump to one event loop. The rest of the runtime reaches the pump only through here."""
+"""Joins the pump to one event loop."""
 
 import contextlib
 import contextvars
@@ -54,7 +54,7 @@ class Engine:
         spans = options.spans is not False and _spans(options.spans, device.key)
         self._origins = debugging.Origins() if debugging.is_requested() else None
         watchdog = options.watchdog
-        self._frontend = frontend = Frontend(
+        self.frontend = frontend = Frontend(
             max_streams=options.max_streams,
             max_pending=options.max_pending,
             cores=self._cores,
@@ -70,12 +70,9 @@ class Engine:
         )
         # These return None, having done nothing, unless all is plainly right.
         self.fast_launch, self.fast_replay = frontend.launch, frontend.replay
-        self.new_fast_paths = frontend.new_fast_paths
         self._pending, self._reports = frontend.pending, frontend.reports
         self.expect_launches, self.tickets = frontend.expect_launches, self._pending.tickets
-        self.batch_counters = self._reports.batch_counters
         self.collect, self.reorder = frontend.collector.collect, frontend.reorder
-        self.free_snapshots = frontend.free_snapshots
         self.waiters = Waiters(self._pending, loop, options.max_pending)
         self._delivery = Delivery(
             frontend, loop, error_for=self._error_for, on_overdue=self._warn_overdue
@@ -95,7 +92,7 @@ class Engine:
 
     def start(self, streams: Streams) -> None:
         """Let work run. The device must be open."""
-        frontend, device, loop = self._frontend, self.device, self.loop
+        frontend, device, loop = self.frontend, self.device, self.loop
         threads = (
             device.library.loader.properties.multiprocessors * _MOST_THREADS_PER_MULTIPROCESSOR
         )
@@ -116,7 +113,7 @@ class Engine:
 
     def stop(self, open_error: BaseException | None = None) -> None:
         """Fail whatever is left, and tell every thread to end. Never waits for the device."""
-        frontend, self.open_error = self._frontend, open_error
+        frontend, self.open_error = self.frontend, open_error
         running = self._reports.count_states()[1]
         frontend.stop()
         with contextlib.suppress(RuntimeError):  # waking a waiter fails if its loop is closed
@@ -137,13 +134,13 @@ class Engine:
     def join(self, timeout: float) -> bool:
         """Whether every thread has ended. It is also what ends the CPU device's streams."""
         pools = self._threads
-        return self._frontend.join(int(timeout * 1e9)) and all(each.ended for each in pools)
+        return self.frontend.join(int(timeout * 1e9)) and all(each.ended for each in pools)
 
     def stop_threads(self, pump_deadline: float, loader_deadline: float) -> None:
         """For the interpreter's exit. Nothing is collected, so unfinished work keeps its memory."""
-        self._frontend.stop()
+        self.frontend.stop()
         self.loaders.abandon()
-        self._frontend.join(int(max(pump_deadline - time.monotonic(), 0) * 1e9))
+        self.frontend.join(int(max(pump_deadline - time.monotonic(), 0) * 1e9))
         self.loaders.join(loader_deadline)
 
     @property
@@ -152,19 +149,19 @@ class Engine:
 
     def _advance(self, state: State) -> None:
         self.state = max(self.state, state)
-        self._frontend.fast_path = self.state is State.OPEN and not self._observers
+        self.frontend.fast_path = self.state is State.OPEN and not self._observers
         if self.state > State.OPEN:
             self.waiters.end()
 
     @property
     def inherited(self) -> bool:
         """Whether this process is a fork of the one that opened the engine."""
-        return self._frontend.inherited
+        return self.frontend.inherited
 
     @property
     def is_healthy(self) -> bool:
         """It asks the device, since another library may have broken it."""
-        return self.state <= State.OPEN and not self.inherited and self._frontend.check_health()
+        return self.state <= State.OPEN and not self.inherited and self.frontend.check_health()
 
     @property
     def is_idle(self) -> bool:
@@ -178,7 +175,7 @@ class Engine:
             raise wrong_loop(operation)
 
     def _check_process(self, operation: str) -> None:
-        if self._frontend.inherited:
+        if self.frontend.inherited:
             raise RuntimeClosed(
                 f"{operation}: this runtime was opened before a fork, and belongs to the parent. "
                 "Open runtimes after forking; modules may be declared before."
@@ -253,7 +250,7 @@ class Engine:
         lease = admission.lease
         if lease is not None:
             admission.mark(work)
-        future: LaunchFuture[Any] = self._frontend.submit(
+        future: LaunchFuture[Any] = self.frontend.submit(
             work,
             keep,
             admission.priority,
@@ -272,7 +269,7 @@ class Engine:
 
     def held(self, future: LaunchFuture[Any]) -> Held:
         """Control of an operation that was submitted as held, or that will be granted a stream."""
-        return Held(self._frontend, future._ticket)
+        return Held(self.frontend, future._ticket)
 
     def call_queue(self, owner: str | int) -> CallQueue:
         """For "run", for "capture", or for the handle of a leased stream."""

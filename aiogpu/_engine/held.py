@@ -103,11 +103,17 @@ class Held:
             end_call(self.ticket, True)
 
     def _set_error(self, error: BaseException) -> None:
-        if isinstance(error, StopIteration):  # which a future cannot carry
-            error, cause = RuntimeError(f"{self.ticket.label} raised StopIteration"), error
-            error.__cause__ = cause
         if not self.ticket.reaped:
-            self.ticket.error = error
+            self.ticket.error = carriable(self.ticket.label, error)
+
+
+def carriable(label: str, error: BaseException) -> BaseException:
+    """A future cannot carry `StopIteration`."""
+    if not isinstance(error, StopIteration):
+        return error
+    replacement = RuntimeError(f"{label} raised StopIteration")
+    replacement.__cause__ = error
+    return replacement
 
 
 def interrupted(ticket: Ticket, interrupt: BaseException) -> RuntimeError:

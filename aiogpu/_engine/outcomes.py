@@ -57,7 +57,12 @@ def error_for(ticket: Ticket, device: Device, fault: str) -> BaseException:
                 f"{name}: a host array was changed before the work was done with it. An array is "
                 "not safe to refill if the work writes it, if it is pinned or larger than "
                 f"{LARGEST_SNAPSHOT >> 20} MiB, or if {SNAPSHOT_BUDGET >> 20} MiB of arrays are "
-                "waiting already. Await the future first, or pass x.copy()."
+                "waiting already. One that is passed by value must not have a pending write. "
+                "Await the future first, or pass x.copy()."
+            )
+        case Cause.BAD_VALUE:
+            return ArgumentError(
+                f"{name}: an index was out of range. Check the call's ids and positions."
             )
         case Cause.CLOSED:
             return RuntimeClosed(

@@ -14,7 +14,7 @@ from aiogpu._launch.loading import PlanRequest
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._program.module import BoundKernel, Kernel
 from aiogpu._program.plans import PlanCache
-from aiogpu._pump import Batching, Work
+from aiogpu._pump import IssueMode, Work
 from aiogpu._work.arrays import Array
 from aiogpu._work.binding import Uses, bind_launches, take_snapshots
 from aiogpu._work.transfers import add_copy, require_array
@@ -68,6 +68,7 @@ class Graph:
             if queued is not None:
                 return cast("LaunchFuture[tuple[Any, ...]]", queued)
         admission = engine.admit("replay", priority, after, None)
+        is_fresh = out is None
         if out is None:
             out = [np.empty(each.shape, each.dtype) for each in self._outputs]
         if not isinstance(out, tuple | list):
@@ -78,7 +79,7 @@ class Graph:
                 f"outputs, but got {len(inputs)} and {len(out)}. Pass one array for each."
             )
         work, uses = Work("replay"), Uses(engine.device, [self._keep], self._external)
-        work.batching = Batching.WHOLE
+        work.issue_mode, work.code = IssueMode.WHOLE, id(self._steps)
         for index, (value, recorded) in enumerate(zip(inputs, self._inputs, strict=True)):
             where = f"replay: input {index}"
             given = require_array(engine.device, value, where, on_device=None)
@@ -90,7 +91,7 @@ class Graph:
             where = f"replay: output {index}"
             given = require_array(engine.device, value, where, on_device=None, writes=True)
             _refuse_overlap(where, given, index, "output", self._outputs)
-            add_copy(work, where, recorded, given)
+            add_copy(work, where, recorded, given, fresh=is_fresh)
             uses.add(given, None)
         return engine.submit(admission, work, uses.keep, uses.external, result=tuple(out))
 
@@ -160,5 +161,5 @@ async def record(
             bind_launches(work, uses, device.target, [launch], host_arrays=False)
             uses.keep.append(step.kernel)
     work.drop_repeated_accesses()
-    work.batching = Batching.WHOLE
+    work.issue_mode, work.code = IssueMode.WHOLE, id(work)
     return Graph(engine, work, uses, recorded_inputs, recorded_outputs, [*code.values()])

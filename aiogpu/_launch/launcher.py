@@ -163,7 +163,7 @@ class Launcher:
         return work, uses
 
     def _guess(self, request: _Request, launches: list[BoundKernel]) -> tuple[Work, Uses]:
-        work, uses = Work(request.label), Uses(self._engine.device)
+        work, uses = Work(request.label), Uses(self._engine.device, on_host=[])
         for launch in launches:
             guess_uses(uses, launch, request.plans.get(launch.kernel))
         uses.flush(work)
@@ -179,7 +179,7 @@ class Launcher:
         return future
 
     def _submit_untuned(self, admission: Admission, untuned: Untuned) -> LaunchFuture[None]:
-        engine, uses = self._engine, Uses(self._engine.device)
+        engine, uses = self._engine, Uses(self._engine.device, on_host=[])
         for value in untuned.arguments:
             with contextlib.suppress(Mismatch):  # binding reports it, with the parameter's name
                 uses.add_any(value, Mode.UPDATE)

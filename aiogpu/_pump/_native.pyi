@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from aiogpu._program.function import Function
 
-MAX_SKIPS: int
-BATCHES_PER_COPY: int
+OVERFLOWS_TO_GROW: int
+BATCHES_PER_REPLICA: int
 CALL_STREAM: int
 STAGING_BYTES: int
 LARGEST_SNAPSHOT: int
@@ -32,9 +32,8 @@ class WorkKind(enum.Enum):
     LEASE = 2
     SIGNAL = 3
     CALL = 4
-    JOINED_CALL = 5
 
-class Batching(enum.Enum):
+class IssueMode(enum.Enum):
     SLICED = 0
     WHOLE = 1
     PARALLEL = 2
@@ -65,8 +64,9 @@ class Cause(enum.Enum):
     DEPENDENCY_DROPPED = 4
     UNWRITTEN = 5
     HOST_ARRAY_CHANGED = 6
-    FAULT = 7
-    CLOSED = 8
+    BAD_VALUE = 7
+    FAULT = 8
+    CLOSED = 9
 
 class Verdict(enum.Enum):
     PROCEED = 0
@@ -92,9 +92,6 @@ def fingerprint(
 
 def register_arg(arg_type: type, /) -> None:
     """Have native code make and read the usual instances of `Arg`."""
-
-def register_captured(captured_type: type, /) -> None:
-    """Have native code answer the usual calls of a `Captured`."""
 
 class Device:
     @staticmethod
@@ -139,7 +136,7 @@ class Plan:
 
 class Work:
     kind: WorkKind
-    batching: Batching
+    issue_mode: IssueMode
     code: int
     def __init__(self, label: str, /) -> None: ...
     @property
@@ -182,6 +179,8 @@ class Work:
     def signal(self, stream: int, /) -> None: ...
     def allocates(self, address: int, nbytes: int, /) -> Callable[[], None]:
         """Returns what to call when the new array is freed."""
+    def read_by_value(self, address: int, nbytes: int, /) -> None: ...
+    def set_request(self, bucket: Bucket, rows: int, cells: int, extents: list[int], /) -> None: ...
     def extend(self, other: Work, /) -> None: ...
     def drop_repeated_accesses(self) -> None: ...
     def run_side_by_side(self) -> None: ...
@@ -193,6 +192,7 @@ class Tag:
 
 class Ticket:
     keep: Any
+    plan: Any
     result: Any
     error: BaseException | None
     on_grant: Callable[[int], None] | None
@@ -260,10 +260,6 @@ class Reports:
     def lane_counters(self, reset: bool, /) -> list[tuple[int, bool, bool, int, int]]: ...
     def counters(self, reset: bool, /) -> tuple[_Rows, _Rows, int, int, int]: ...
     def trace(self) -> list[tuple[int, str, str, int, int, int, int, int, int]]: ...
-    def batch_counters(
-        self, function: CapturedFunction, reset: bool
-    ) -> tuple[dict[int, int], int, int, tuple[int, float, int, int], int]:
-        """Batches by their rows, rows times length used and computed, waits, and queued calls."""
     @property
     def wakes(self) -> int: ...
 
@@ -294,7 +290,6 @@ class Frontend:
         /,
     ) -> None: ...
     def replay(self, work: Work, keep: object, result: object, priority: object, /) -> Any: ...
-    def new_fast_paths(self) -> FastPaths: ...
     def launch(
         self,
         kernel: object,
@@ -342,41 +337,80 @@ class Frontend:
     @property
     def reports(self) -> Reports: ...
 
-class CapturedFunction:
-    def __init__(self, label: str, copies: int) -> None: ...
+_Layouts = Sequence[tuple[Sequence[int], int]]
 
-class FastPaths:
-    def add(
-        self,
-        arrays: tuple[object, ...],
-        outputs: tuple[object, ...],
-        work: Work,
-        family: object,
-        make_result: Callable[[tuple[Any, ...]], object] | None,
-        /,
-    ) -> None: ...
-    def call(self, captured: object, arrays: tuple[object, ...], priority: object, /) -> Any: ...
-    def __len__(self) -> int: ...
+class BatchQueue:
+    def __init__(self, label: str, replicas: int, /) -> None: ...
 
-class GraphSet:
-    @property
-    def last_used(self) -> int: ...
-    def __init__(
-        self,
-        function: CapturedFunction,
-        inputs: list[tuple[int, int]],
-        outputs: list[tuple[int, int]],
-        length: int,
+class Bucket:
+    def __init__(self, queue: BatchQueue, max_rows: int, cells: int, /) -> None: ...
+    def set_graphs(
+        self, inputs: _Layouts, outputs: _Layouts, fallback: Bucket | None, /
     ) -> None: ...
-    def set_copy(
+    def add_replica(
         self,
-        index: int,
         graphs: list[tuple[int, int, list[int], list[int]]],
         pinned: list[int],
         staging: list[int],
+        fault_counter: int,
+        /,
     ) -> None: ...
+    def take_overflows(self) -> int: ...
+    @property
+    def max_rows(self) -> int: ...
+    @property
+    def last_used(self) -> int: ...
 
-def set_rows(work: Work, graphs: GraphSet, rows: int, length: int) -> None: ...
+class EagerBatch:
+    @property
+    def requests(self) -> list[tuple[Any, int, list[int], bool]]:
+        """The route of each, its rows, its extents, and whether any argument is on the device."""
+    def upload(
+        self, first: int, count: int, rows: int, layouts: _Layouts, inputs: list[int], host: int, /
+    ) -> None:
+        """Pack some requests into arrays of `rows` rows, by way of host memory of their size."""
+    def resolve(self, index: int, result: object, /) -> None: ...
+    def fail(self, index: int, error: BaseException, /) -> None: ...
+    def end(self) -> None: ...
+
+class RequestBinder:
+    def _configure(
+        self,
+        frontend: Frontend,
+        tree: object,
+        axes: list[tuple[tuple[int, ...], bool]],
+        joins: bool,
+        array_types: tuple[type, type, int],
+        allocate: Callable[[tuple[int, ...], Any], object],
+        on_grant: Callable[[int], None],
+        /,
+    ) -> None:
+        """A node of `tree` is None for a constant, (type, keys, children) for a container, and
+        (element, scalar type, axes, is_value) for an array. An axis is (sizes, is_ragged).
+        """
+    def _add_route(
+        self,
+        key: list[int],
+        constants: tuple[object, ...],
+        route: object,
+        work: Work,
+        outputs: list[Any],
+        build: Callable[[Any], object] | None,
+        build_on_device: Callable[[Any], object] | None,
+        may_grow: bool,
+        /,
+    ) -> None:
+        """An output is (host dtype, device dtype, item size, extents). The builders get a tuple of
+        them. With no `build` the only one is the result, and with neither there are none.
+        """
+    def _clear_routes(self) -> None: ...
+
+def begin_batch(frontend: Frontend, queue: BatchQueue, /) -> EagerBatch | None: ...
+def batch_counters(
+    frontend: Frontend, queue: BatchQueue, reset: bool, /
+) -> tuple[dict[int, int], int, int, _Durations, int]:
+    """Batches by their rows, cells used and computed, waits, and queued requests."""
+
 def begin_call(call: Ticket) -> bool: ...
 def end_call(call: Ticket, failed: bool) -> None: ...
 def is_cuda_fault(status: int) -> bool: ...

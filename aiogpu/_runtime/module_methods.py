@@ -16,7 +16,7 @@ from aiogpu._launch.loading import PlanRequest
 from aiogpu._program.module import Dimensions, Module
 from aiogpu._program.signature import Signature
 from aiogpu._providers.registry import as_kernel, as_module
-from aiogpu._pump import Batching, Mode, Plan, Work
+from aiogpu._pump import IssueMode, Mode, Plan, Work
 from aiogpu._runtime import watching
 from aiogpu._work.arrays import Array
 from aiogpu._work.elements import check_array
@@ -97,7 +97,7 @@ class ModuleMethods:
             for copy in reload.copies:
                 work.copy(*copy)
             work.order_on(module, Mode.OVERWRITE)
-            work.batching = Batching.WHOLE
+            work.issue_mode = IssueMode.WHOLE
             engine.submit(admission, work, [module, reload.old, reload.fresh])
         await PlanRequest(warm).wait(engine)
 

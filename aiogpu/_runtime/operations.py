@@ -142,7 +142,8 @@ class Operations(abc.ABC):
 
         def note_unwritten(work: Work, new: Array) -> None:
             if new.nbytes:
-                weakref.finalize(new.owner, work.allocates(new.address, new.nbytes)).atexit = False
+                allocation = self._engine.device.memory.allocation_of(new.owner)
+                weakref.finalize(allocation, work.allocates(new.address, new.nbytes)).atexit = False
 
         return self._allocate("empty", shape, dtype, priority, note_unwritten)
 

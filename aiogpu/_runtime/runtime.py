@@ -2,15 +2,15 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from aiogpu._capture.axes import Axis
 from aiogpu._capture.captured import Captured, capture
-from aiogpu._capture.settings import Settings
 from aiogpu._checks import check_seconds
 from aiogpu._devices.choice import check_name, choose_device
 from aiogpu._engine.admission import NOTHING, Admission, After, Priority
@@ -212,26 +212,45 @@ class Runtime(Operations, ModuleMethods):
         fn: Callable[..., Any],
         /,
         *examples: Any,
+        kwargs: Mapping[str, Any] | None = None,
         max_batch: int | None = None,
         lengths: Sequence[int] | None = None,
+        axes: Mapping[Any, Mapping[int, Axis] | Any] | None = None,
         copies: int = 1,
         reads: Sequence[Any] = (),
         writes: Sequence[Any] = (),
         check: bool = True,
         eager: bool = False,
+        name: str | None = None,
+        progress: Callable[[int, int], object] | None = None,
     ) -> Captured:
         """Turn a PyTorch, CuPy or Triton function into CUDA graphs that run without Python.
 
-        The examples fix the arguments' dtypes and ranks, and whether `fn` gets tensors. With
-        `max_batch`, axis 0 is independent rows, and concurrent calls are joined. With `lengths`,
-        axis 1 is padded with zeros to the next of them. Up to `copies` replays may overlap.
-        `reads` and `writes` are device arrays that `fn` reaches by itself.
+        The examples, and the keyword examples in `kwargs`, fix the arguments' dtypes and ranks, and
+        whether `fn` gets tensors. With `max_batch`, axis 0 is independent rows, and concurrent
+        calls are joined. `axes` names axes that are padded with zeros, and `lengths` is short for
+        axis 1 of every argument. Up to `copies` replays may overlap. `reads` and `writes` are
+        device arrays that `fn` reaches by itself. `progress` gets (graphs done, graphs in all).
 
         Raises `CaptureError` if `fn` cannot be captured or, with `check`, if replays, batches or
         padding would change its results. `eager` joins calls in the same way, but calls `fn`.
         """
-        settings = Settings.checked(max_batch, lengths, copies, check, eager)
-        return await capture(self._engine, fn, examples, settings, reads, writes)
+        return await capture(
+            self._engine,
+            fn,
+            examples,
+            kwargs,
+            max_batch=max_batch,
+            lengths=lengths,
+            axes=axes,
+            copies=copies,
+            reads=reads,
+            writes=writes,
+            check=check,
+            eager=eager,
+            name=name,
+            progress=progress,
+        )
 
     async def empty_pinned(self, shape: Any, dtype: DTypeLike = "float32") -> np.ndarray[Any, Any]:
         """A NumPy array in pinned memory, which the device reads and writes without staging.
@@ -253,7 +272,7 @@ class Runtime(Operations, ModuleMethods):
     async def trim(self) -> None:
         """Give cached memory back to the driver, which makes launches wait for running kernels."""
         self._engine.check_usable("trim")
-        self._engine.free_snapshots()
+        self._engine.frontend.free_snapshots()
         await self._engine.allocators.call(self._engine.device.memory.trim)
 
     async def drain(self) -> None:

@@ -101,13 +101,16 @@ class Array:
         if writes:
             self._transfer(work, Direction.TO_HOST, copy, True, sharing)
 
-    def _transfer(
-        self, work: Work, direction: Direction, device: int, direct: bool, sharing: Sharing
-    ) -> None:
-        nbytes = run = self.nbytes
-        if not nbytes:
-            return
-        axes: list[tuple[int, int]] = []
+    def record_rows(self, work: Work, direction: Direction) -> None:
+        """Add this as an argument or a result of a request, on whichever side it is."""
+        is_shared = direction is Direction.TO_DEVICE and not self.on_device and self.nbytes
+        sharing = Sharing.COPIED if is_shared and not self.immutable else Sharing.EXCLUSIVE
+        device = (self.address or 1) if self.on_device else 0  # an empty array may have no address
+        work.transfer(direction, self.address, self.nbytes, *self.runs(), device, True, sharing)
+
+    def runs(self) -> tuple[int, list[tuple[int, int]], int]:
+        """The bytes that lie side by side, how those runs are laid out, and the bytes to swap."""
+        run, axes = self.nbytes, list[tuple[int, int]]()
         if self.strides is not None:
             run = self.dtype.itemsize
             for count, step in zip(reversed(self.shape), reversed(self.strides), strict=True):
@@ -116,9 +119,14 @@ class Array:
                 elif count > 1:
                     axes.append((count, step))
         swap = 0 if self.dtype.isnative else self.dtype.itemsize // (1 + (self.dtype.kind == "c"))
-        if self.immutable:
-            sharing = Sharing.EXCLUSIVE
-        work.transfer(direction, self.address, nbytes, run, axes, swap, device, direct, sharing)
+        return run, axes, swap
+
+    def _transfer(
+        self, work: Work, direction: Direction, device: int, direct: bool, sharing: Sharing
+    ) -> None:
+        if nbytes := self.nbytes:
+            sharing = Sharing.EXCLUSIVE if self.immutable else sharing
+            work.transfer(direction, self.address, nbytes, *self.runs(), device, direct, sharing)
 
 
 class Space(Protocol):

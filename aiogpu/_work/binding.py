@@ -46,8 +46,16 @@ class Uses:
     accesses: list[_Access] = field(default_factory=list)
     snapshots: Mapping[int, object] | None = None
     """From `take_snapshots`, for launches that are bound after their call."""
+    on_host: list[tuple[Array, bool]] | None = None
+    """For a placeholder: its host arrays, and whether each may be written."""
+    by_value: tuple[Array, ...] = ()
+
+    def copy(self) -> "Uses":
+        return Uses(self.space, [self.keep], self.external, list(self.accesses))
 
     def add(self, array: Array, mode: Mode | None) -> None:
+        if self.on_host is not None and not array.on_device:
+            self.on_host.append((array, mode is not Mode.READ and not array.read_only))
         self.keep.append(array.owner)
         for entry in array.external:
             # By handle: an owner may be an array, whose `==` is work for the device.
@@ -109,6 +117,8 @@ class Uses:
         for access in self.accesses:
             work.access(*access)
         self.accesses.clear()
+        for array, writes in self.on_host or ():
+            array.record_use(work, writes=writes)
 
 
 @dataclass(slots=True)
@@ -135,6 +145,8 @@ def bind_launches(
     ]
     running = [each for each in checked if 0 not in each.grid]
     stage(work, [value for each in running for value in each.values if isinstance(value, Staged)])
+    for array in uses.by_value if host_arrays else ():
+        work.read_by_value(*array.extent)
     for each in running:
         values = [v.address + v.start if isinstance(v, Staged) else v for v in each.values]
         work.launch(each.plan, each.grid, each.block, each.shared, values)
@@ -309,6 +321,7 @@ def _bind_value(
         )
     if array is not None:
         _check_by_value(parameter, array, carray)
+        uses.by_value += (array,)
     elif not is_plain_value and uses.add_texture(value, mode):
         if parameter.size != 8 or parameter.kind != "uint":
             raise Mismatch(

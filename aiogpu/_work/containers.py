@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 SCALARS: frozenset[type] = frozenset({bool, complex, float, int, str, type(None)})
@@ -29,12 +29,12 @@ def _map(
     enclosing.remove(id(value))
     if all(new is old for new, old in zip(after, before, strict=True)):
         return value
-    return _refilled(value, after)
+    return refilled(value, after)
 
 
-def _refilled(container: Any, items: list[Any]) -> Any:
+def refilled(container: Any, items: list[Any]) -> Any:
     """A copy with other items. A subclass is kept, whatever its constructor takes."""
-    if not isinstance(container, dict):
+    if not isinstance(container, Mapping):
         with contextlib.suppress(TypeError, ValueError):
             changed: Any = type(container)(items)
             if list(map(id, changed)) == list(map(id, items)):
@@ -44,7 +44,7 @@ def _refilled(container: Any, items: list[Any]) -> Any:
         getattr(changed, "__dict__", {}).update(getattr(container, "__dict__", {}))
         return changed
     changed = copy.copy(container)
-    keys = container if isinstance(container, dict) else range(len(items))
+    keys = container if isinstance(container, Mapping) else range(len(items))
     for key, item in zip(keys, items, strict=True):
         changed[key] = item
     return changed

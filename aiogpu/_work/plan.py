@@ -115,7 +115,11 @@ def _usual_element(pointer: Parameter) -> _Element:
         return ..., 0, 0
     if (usual := usual_format(pointer)) is None:
         return ..., 0, 1
-    name, size = usual
-    code = _DLPACK_CODES[name if name in _DLPACK_CODES else name.rstrip("0123456789")]
+    return element_type(*usual)
+
+
+def element_type(name: str, size: int) -> _Element:
+    """How native code knows an array of the named dtype."""
+    code = _DLPACK_CODES.get(name if name in _DLPACK_CODES else name.rstrip("0123456789"), 255)
     # NumPy has bfloat16 and the 8-bit floats only once ml_dtypes is imported.
     return np.dtype(name) if name in np.sctypeDict else ..., 256 * code + 8 * size, size

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from aiogpu._errors import ArgumentError
-from aiogpu._pump import Batching, Work
+from aiogpu._pump import IssueMode, Work
 from aiogpu._work.arrays import Array
 
 # As many commands as the pump issues in one go, so that a cancel never leaves a copy half done.
@@ -35,7 +35,7 @@ def copy_rows(work: Work, where: str, source: Array, target: Array) -> None:
         to = target.address + sum(map(operator.mul, index, (p.target_step for p in planes)))
         start = source.address + sum(map(operator.mul, index, (p.source_step for p in planes)))
         work.copy_rows(to, start, width, *rows)
-    work.batching = Batching.WHOLE
+    work.issue_mode = IssueMode.WHOLE
 
 
 def check_rows(where: str, source: Array) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from support.arrays import library_of, listed
-from support.capturing import affine, closed_gate, rows
+from support.capturing import affine, call_until_replayed, closed_gate, rows
 from support.polling import DEADLINE, until
 from support.tasks import in_tasks, results_of
 
@@ -116,7 +116,7 @@ async def test_a_bad_argument_fails_that_call_alone(gpu, latch, capture):
     gate = await closed_gate(gpu, latch)
     good = [captured(rows(), rows(), after=gate)]
     for arguments, reason in [
-        ((rows(),), "takes 2 arrays"),
+        ((rows(),), "argument 2 is missing"),
         ((rows(), rows().astype("f8")), "argument 2 is float64.*float32"),
         ((rows()[0], rows()), "argument 1 .* 1 ax"),
         ((rows(), rows(2)), "same number of rows"),
@@ -158,7 +158,7 @@ async def test_what_is_no_function_or_no_example_is_refused(gpu):
         with pytest.raises(ArgumentError, match="not a plain function"):
             await gpu.capture(function, rows())
     with pytest.raises(ArgumentError, match="example"):
-        await gpu.capture(affine, 1.0)
+        await gpu.capture(affine, object())
 
 
 async def test_other_shapes_are_captured_on_demand(capture):
@@ -172,12 +172,48 @@ async def test_other_shapes_are_captured_on_demand(capture):
     await in_tasks(client, 8)
 
 
+async def test_a_shape_that_does_not_recur_is_not_recorded(gpu):
+    captured = await gpu.capture(affine, rows())
+    for width in [*range(5, 41)] * 2:
+        assert_array_equal(await captured(x := rows(1, width=width)), affine(x), strict=True)
+    await gpu.drain()
+    stats = captured.stats()
+    assert (stats.graphs, stats.eager_batches) == (1, 72)
+
+
+async def test_a_shape_that_recurs_gets_graphs_for_as_many_rows_as_it_needs(gpu):
+    captured = await gpu.capture(affine, rows(), max_batch=16)
+    first, x = captured.stats().graphs, rows(width=5)
+    await call_until_replayed(captured, x)
+    assert captured.stats().graphs == first + 1
+    with anyio.fail_after(DEADLINE):
+        while max(captured.stats().batch_sizes) < 16:
+            assert_array_equal(await results_of(map(captured, [x] * 100)), [affine(x)] * 100)
+    assert captured.stats().graphs == 2 * first
+
+
+@pytest.mark.slow
 async def test_the_cache_of_shapes_is_bounded(gpu):
     captured, counts = await gpu.capture(affine, rows()), []
-    for width in [*range(1, 41), 4, 1]:
-        assert_array_equal(await captured(x := rows(1, width=width)), affine(x), strict=True)
+    for width in [*range(1, 25), 1]:
+        assert_array_equal(await call_until_replayed(captured, x := rows(width=width)), affine(x))
         counts.append(captured.stats().graphs)
-    assert 1 < max(counts) == counts[24] <= 24
+    assert max(counts) == counts[-1] == 16
+    captured.stats(reset=True)
+    await captured(rows())
+    assert captured.stats().eager_batches == 0
+
+
+@pytest.mark.slow
+async def test_shapes_are_evicted_by_memory_too(gpu, monkeypatch):
+    captured = await gpu.capture(affine, rows())
+    before = captured.stats().device_bytes
+    await call_until_replayed(captured, rows(width=1 << 18))
+    one = captured.stats().device_bytes - before + captured.stats().pinned_bytes
+    monkeypatch.setattr("aiogpu._capture.cache.Cache._most_bytes", 2.5 * one)
+    for width in range(1, 5):
+        await call_until_replayed(captured, rows(width=(1 << 18) - width))
+    assert captured.stats().graphs == 3
 
 
 async def test_a_new_shape_stalls_neither_the_loop_nor_other_callers(gpu):

@@ -111,7 +111,7 @@ async def test_padding_an_argument_that_is_broadcast_is_refused(capture):
     with pytest.raises(CaptureError, match=r"shorter arguments.*broadcast"):
         await capture(scale, rows(), rows(width=1), lengths=(8,))
     captured = await capture(scale, rows(), rows(), lengths=(8,))
-    with pytest.raises(aiogpu.ArgumentError, match="differ on axis 1"):
+    with pytest.raises(aiogpu.ArgumentError, match="must have one size"):
         await captured(rows(), rows(width=1))
     captured = await capture(lambda x, by: x * by[:, None], rows(), np.ones(1, "f4"), lengths=(8,))
     assert_array_equal(await captured(rows(), np.full(1, 2, "f4")), 2 * rows())
@@ -169,9 +169,12 @@ async def test_the_remedies_for_rows_and_padding_work(capture):
     assert_allclose(await captured(x, x * 0 + 1), x.mean(1))
 
 
-async def test_a_length_on_another_axis_is_refused(capture):
-    with pytest.raises(CaptureError, match="axis 1"):
-        await capture(lambda x: x[:, :, None] * x[:, None, :], rows(), lengths=(4, 8))
+async def test_a_result_whose_padding_cannot_be_cut_off_is_refused(capture):
+    def outer_product(x):
+        return (x[:, :, None] * x[:, None, :]).reshape(len(x), -1)
+
+    with pytest.raises(CaptureError, match="depends on axis 1 of argument 1"):
+        await capture(outer_product, rows(), lengths=(4, 8))
 
 
 async def test_state_that_is_not_declared_is_refused(gpu):

@@ -126,7 +126,7 @@ def test_values_that_do_not_fit_are_refused(declaration, value, advice):
         ("float2*", "f4", ["f4", "c8", "f4,f4"], ["f8", "c16", "i4,i4"]),
         ("float**", "u8", ["u8", "i8"], ["f4", "f8"]),
         ("Pair*", None, [PAIR, "u1"], ["i4,f8", "f4"]),
-        ("void*", None, ["u1", PAIR], ["O", "f4"]),
+        ("void*", None, ["u1", "f4", PAIR], ["O"]),
         ("struct Hidden*", None, ["u1", PAIR], ["O", "f4"]),
     ],
 )

@@ -1,12 +1,14 @@
 """A new array whose first writer was lost holds another request's data, so nothing may read it."""
 
+import gc
+
 import numpy as np
 import pytest
 from support.arrays import ints, listed, uploaded
 from support.holding import keep_queued, opened
 from support.kernels import ONE_THREAD, affine, copy_one, put, stoppable
 
-from aiogpu import DependencyError
+from aiogpu import Arg, DependencyError
 
 pytestmark = pytest.mark.anyio
 NEVER_WRITTEN = "a new array that nothing has written"
@@ -55,8 +57,10 @@ async def test_readers_fail_however_late_they_come(held, reader):
 
 WRITERS = {
     "the same kernel": lambda gpu, x, five: gpu.launch(copy_one, (five, x), **ONE_THREAD),
+    "another kernel": lambda gpu, x, five: gpu.launch(put, (x, 5), **ONE_THREAD),
     "fill": lambda gpu, x, five: gpu.fill(x, 5),
     "upload": lambda gpu, x, five: gpu.upload(np.full(4, 5, "i4"), out=x),
+    "run": lambda gpu, x, five: gpu.run(lambda x: x.fill(5), Arg(x, access="write")),
 }
 
 
@@ -112,6 +116,16 @@ async def test_an_array_that_was_written_outlives_a_cancelled_writer(held):
     result = gpu.download(new)
     latch.release()
     assert (await result).tolist() == [9]
+
+
+async def test_a_view_outlives_its_array_and_is_still_refused(held):
+    gpu, latch, gate = held
+    view = (await without_writer(gpu, gate)).reshape(2, 2)
+    latch.release()
+    await gpu.drain()
+    gc.collect()
+    with pytest.raises(DependencyError):
+        await gpu.download(view)
 
 
 async def test_the_memory_is_readable_once_another_array_has_it(held):

@@ -1,8 +1,10 @@
 """Functions to capture. They use only what NumPy, CuPy and PyTorch share."""
 
+import anyio
 import numpy as np
 
 from support.holding import keep_queued
+from support.polling import DEADLINE
 
 WIDTH = 4
 
@@ -29,6 +31,17 @@ async def numbering(gpu):
         return x[:, 0] * 0 + counter
 
     return number
+
+
+async def call_until_replayed(captured, *args, **kwargs):
+    """Returns the first result that came from a graph."""
+    with anyio.fail_after(DEADLINE):
+        while True:
+            before = captured.stats().eager_batches
+            result = await captured(*args, **kwargs)
+            if captured.stats().eager_batches == before:
+                return result
+            await anyio.sleep(0.001)
 
 
 async def closed_gate(gpu, latch):

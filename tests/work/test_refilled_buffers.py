@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 from support.arrays import ints, listed
-from support.holding import hold, keep_queued, opened
+from support.holding import hold, keep_queued, opened, slow_compiler
 from support.kernels import MODULE, ONE_THREAD, add, affine, cold_module, copy_one, put
 
 import aiogpu
@@ -90,6 +90,29 @@ async def test_a_buffer_is_refilled_while_its_work_is_queued(device, way, layout
         latch.release()
         assert [await each for each in results] == list(range(FRAMES))
     assert (buffer == -1).all()
+
+
+@pytest.mark.parametrize("pointer", ["const int*", "int*"])
+async def test_a_buffer_is_refilled_while_its_kernel_compiles(gpu, pointer):
+    submit = await by_launch(gpu, cold_module(FIRST.format(pointer))["first"])
+    buffer, results = np.zeros(4, "i4"), []
+    with slow_compiler(gpu):
+        for frame in range(FRAMES):
+            buffer[:] = frame
+            results.append(submit(buffer))
+    assert [await each for each in results] == list(range(FRAMES))
+
+
+@pytest.mark.parametrize("options", [{"max_batch": 4}, {"max_batch": 4, "eager": True}])
+@pytest.mark.parametrize("width", [8, 3, 300_000], ids=["known", "new", "large"])
+async def test_a_buffer_is_refilled_between_captured_calls(gpu, options, width):
+    doubled = await gpu.capture(lambda x: 2 * x, ints(8)[None], **options)
+    buffer, futures = np.zeros((1, width), "i4"), []
+    for frame in range(20):
+        buffer[:] = frame
+        futures.append(doubled(buffer))
+    buffer[:] = -1
+    assert [np.unique(await each).tolist() for each in futures] == [[2 * i] for i in range(20)]
 
 
 async def test_a_buffer_is_refilled_while_a_function_reads_it(gpu):

@@ -62,6 +62,9 @@ class CpuMemory:
         offset = -block.__array_interface__["data"][0] % _ALIGNMENT
         return CpuArray(np.ndarray(shape, dtype, block, offset))
 
+    def allocation_of(self, new_array: Any) -> object:
+        return new_array._values.base
+
     def allocate_pinned(self, shape: Shape, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
         nbytes = math.prod(shape) * dtype.itemsize
         try:

@@ -65,8 +65,8 @@ class CpuArrays:
         memory.owner = owner
         return CpuArray(np.ndarray(shape, dtype, memory))
 
-    def zeros(self, shape: Shape, dtype: np.dtype[Any]) -> Any:
-        return CpuArray(np.zeros(shape, dtype))
+    def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Any:
+        return CpuArray(np.empty(shape, dtype))
 
     def upload(self, host: Host) -> Any:
         return CpuArray(np.array(host, order="C"))

@@ -40,8 +40,8 @@ class CudaArrays:
         memory = cupy.cuda.UnownedMemory(address, nbytes, owner, self._ordinal)
         return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
 
-    def zeros(self, shape: Shape, dtype: np.dtype[Any]) -> Any:
-        return cupy.zeros(shape, dtype)
+    def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Any:
+        return cupy.empty(shape, dtype)
 
     def upload(self, host: np.ndarray[Any, Any]) -> Any:
         self.write(array := cupy.empty(host.shape, host.dtype), host)

@@ -130,6 +130,9 @@ class CudaMemory:
                 self._pool.set_limit(size=limit)
             self._true_limit = 0
 
+    def allocation_of(self, new_array: Any) -> object:
+        return new_array
+
     def allocate_pinned(self, shape: Shape, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
         nbytes = math.prod(shape) * dtype.itemsize
         try:

@@ -38,6 +38,7 @@ enum class Cause : std::uint8_t {
   kDependencyDropped,  // somebody's cancel: fails explicit dependents, but no one else
   kUnwritten,          // see unwritten_memory.hpp
   kHostArrayChanged,   // see host_arguments.hpp
+  kBadValue,           // see Replica::fault_counter
   kFault,
   kClosed,
 };
@@ -93,8 +94,11 @@ struct Run {
   Nanoseconds seen_running = 0;  // at the last poll
   Nanoseconds device_time = -1;
   int lane_index = -1;
-  std::size_t rows_taken = 0;  // by batches, of a captured function's call
-  int batches = 0;             // those of them that have not ended
+  // For a request; see batching/former.cpp.
+  std::size_t rows_taken = 0;
+  int batches = 0;  // that have some of its rows, and have not ended
+  bool is_suspect = false;
+  bool alone = false;
 
   // Its event has failed, although the device lives. Its memory will be leaked rather than freed.
   void lose_track(Status status) {
@@ -165,9 +169,13 @@ struct Operation : OperationFields {
   Ref ref() { return {this, id}; }
   bool settled() const { return state > State::kRunning; }
   bool sound() const { return state == State::kFinished && !incomplete; }
+  // A request stays in its queues until batches have taken all its rows.
+  bool has_left_queue() const {
+    return settled() || (work.kind == WorkKind::kRequest && run.rows_taken == work.request.rows);
+  }
   // Whether it is a batch with launches that are still to become members.
   bool spreading() const {
-    return work.batching == Batching::kSpread && members.size() < work.commands.size() &&
+    return work.issue_mode == IssueMode::kSpread && members.size() < work.commands.size() &&
            !settled() && !failure && !run.cut_short;
   }
 

@@ -61,7 +61,7 @@ struct Counters {
     if (record.outcome.state != State::kFinished || work.is_call()) return;
 
     const auto total = [&](const Transfer& each, std::uint64_t& usual) -> std::uint64_t& {
-      return work.kind == WorkKind::kRows && each.device ? copied : usual;
+      return work.kind == WorkKind::kRequest && each.device ? copied : usual;
     };
     for (const Transfer& each : work.uploads) total(each, uploaded) += each.host.bytes;
     if (!record.incomplete) {

@@ -135,27 +135,45 @@ struct NewArray {
 };
 
 enum class WorkKind : std::uint8_t {
-  kCommands,    // the pump issues them
-  kBorrow,      // the client is handed a stream, and enqueues the work itself
-  kLease,       // likewise, but it keeps that stream for as long as a user likes
-  kSignal,      // makes Work::signalled wait for this point of the operation's stream
-  kCall,        // a thread of the client's enqueues it on the call stream; see calls.cpp
-  kJoinedCall,  // likewise, but the client joins these, so it may be granted any number
-  kRows,        // a call of a captured function, whose transfers are its arrays; see joining.cpp
-  kBatch,       // runs the rows of several such calls. The scheduler makes these itself
+  kCommands,  // the pump issues them
+  kBorrow,    // the client is handed a stream, and enqueues the work itself
+  kLease,     // likewise, but it keeps that stream for as long as a user likes
+  kSignal,    // makes Work::signalled wait for this point of the operation's stream
+  kCall,      // a thread of the client's enqueues it on the call stream; see calls.cpp
+  kRequest,   // a call of a captured function, whose transfers are its arrays; see batch.hpp
+  kBatch,     // replays a graph for the rows of several requests. The scheduler makes these itself
 };
 
 struct Batch;
-struct CapturedFunction;
-struct GraphSet;
+struct BatchQueue;
+struct Bucket;
+struct Work;
+
+struct Request {
+  std::shared_ptr<Bucket> bucket;
+  std::size_t rows = 0;
+  std::size_t cells = 0;             // of a row, without its padding
+  std::vector<std::size_t> extents;  // the shape of one row of each argument, then of each result
+};
 
 struct BatchRef {
-  std::shared_ptr<CapturedFunction> function;
+  std::shared_ptr<BatchQueue> queue;
   Batch* batch = nullptr;
 };
 
+// What the host does before and after work whose transfers go through memory of its own.
+class HostSteps {
+ public:
+  // False if it has left the job to a copier.
+  virtual bool prepare(const Work& work) = 0;
+  virtual void finish(const Work& work) = 0;
+
+ protected:
+  ~HostSteps() = default;
+};
+
 // How several commands reach the device.
-enum class Batching : std::uint8_t {
+enum class IssueMode : std::uint8_t {
   kSliced,    // in order, a few at a time, so that a cancel can drop the rest
   kWhole,     // in order and all at once, as a graph if possible
   kParallel,  // all at once, as the branches of a graph: the launches do not conflict
@@ -167,6 +185,7 @@ struct Work {
   std::vector<Transfer> uploads;
   std::vector<Command> commands;
   std::vector<Transfer> downloads;
+  std::vector<HostView> by_value;  // host arrays that were read into `parameters`
   std::vector<Access> accesses;
   std::vector<std::byte> parameters;
   std::vector<std::size_t> scratch_pointers;  // offsets in `parameters`
@@ -178,25 +197,24 @@ struct Work {
   Address code = 0;                         // tells apart functions or graphs that share a label
 
   WorkKind kind = WorkKind::kCommands;
-  Batching batching = Batching::kSliced;
+  IssueMode issue_mode = IssueMode::kSliced;
   bool uses_scratch = false;
   bool prints = false;
   bool follows_calls = false;  // as if it had kCallStream among its external streams
   Stream signalled = nullptr;
-  std::shared_ptr<GraphSet> graphs;  // for kRows, as are the next two
-  std::size_t rows = 0;
-  std::size_t length = 0;
+  Request request;
+  HostSteps* host_steps = nullptr;
   BatchRef batch;
 
   bool fits_staging() const { return staged_bytes <= kStagingBytes; }
   bool needs_staging() const { return !tokens.empty() || (staged_bytes > 0 && fits_staging()); }
-  bool is_call() const { return kind == WorkKind::kCall || kind == WorkKind::kJoinedCall; }
+  bool is_call() const { return kind == WorkKind::kCall; }
   bool borrows_stream() const {
     return kind == WorkKind::kBorrow || kind == WorkKind::kLease || is_call();
   }
   bool needs_grant() const { return borrows_stream() || (uses_scratch && !fits_staging()); }
   bool needs_stream() const {
-    if (batching == Batching::kSpread) return false;
+    if (issue_mode == IssueMode::kSpread) return false;
     return kind != WorkKind::kCommands || !commands.empty() || !uploads.empty() ||
            !downloads.empty();
   }
@@ -265,9 +283,12 @@ struct Work {
     written.reset();
     prints = false;
     kind = WorkKind::kCommands;
-    batching = Batching::kSliced;
+    issue_mode = IssueMode::kSliced;
     uses_scratch = follows_calls = false;
-    graphs.reset();
+    request.bucket.reset();
+    request.extents.clear();
+    host_steps = nullptr;
+    by_value.clear();
     batch = {};
   }
 };

@@ -8,7 +8,8 @@ void define_calls(nb::module_& module) {
   module.def(
       "begin_call", [](Ticket& call) { return call.shared->pump->begin_call(call); }, WithoutGil());
   module.def(
-      "end_call", [](Ticket& call, bool failed) { call.shared->pump->end_call(call, failed); },
+      "end_call",
+      [](Ticket& call, bool failed) { call.shared->pump->end_call(*call.ref.operation, failed); },
       WithoutGil());
 }
 

@@ -39,6 +39,19 @@ bool simply_finished(const Ticket& ticket) {
   return ticket.outcome.state == State::kFinished && !ticket.cancel_requested && !ticket.listeners;
 }
 
+// Left until now so that submitting is quick, and a cancelled request is spared it.
+void build_result(Ticket& ticket) {
+  const nb::object build = std::move(ticket.build_result);
+  if (!build || !ticket.sound() || ticket.cancel_requested) return;
+  try {
+    ticket.result = build(ticket.result);
+  } catch (const nb::python_error& error) {
+    ticket.error = nb::borrow(error.value());
+    ticket.failure = {Cause::kClient};
+    ticket.outcome.state = State::kFailed;
+  }
+}
+
 bool needs_no_python(const Message& item) {
   if (item.kind != Notification::kSettled) return false;  // and the pump may be writing the record
   const auto& ticket = static_cast<const Ticket&>(*item.record);
@@ -113,6 +126,8 @@ bool Collector::take_messages(bool take_callbacks) {
     auto& ticket = static_cast<Ticket&>(*record);
     if (kind == Notification::kSettled) {
       deliver(ticket, take_callbacks);
+    } else if (kind == Notification::kBatchGranted) {
+      for_python_.append(nb::make_tuple("batch", nb::handle(ticket.object), ticket.on_grant));
     } else {
       for_python_.append(nb::make_tuple(kind == Notification::kGranted ? "granted" : "overdue",
                                         nb::handle(ticket.object),
@@ -143,6 +158,7 @@ void Collector::resolve_early() {
 void Collector::deliver(Ticket& ticket, bool take_callbacks) {
   static PyObject* const kSetResult = intern("set_result");
   shared_.versions.settle(ticket);
+  build_result(ticket);
   const nb::object future = std::move(ticket.future);
   if (future && simply_finished(ticket)) {
     const nb::object result = std::move(ticket.result);

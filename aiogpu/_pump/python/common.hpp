@@ -60,9 +60,9 @@ inline const Label* label_for(const std::string& text) {
 
 void define_bound(nb::module_& module);
 void define_fingerprint(nb::module_& module);
-void define_fast_paths(nb::module_& module);
+void define_request_binder(nb::module_& module);
 void define_plan(nb::module_& module);
-void define_work(nb::module_& module);
+nb::class_<Work> define_work(nb::module_& module);
 void define_ticket(nb::module_& module);
 void define_frontend(nb::module_& module);
 void define_calls(nb::module_& module);

@@ -3,8 +3,8 @@
 #include <nanobind/stl/string.h>
 #include <pthread.h>
 
+#include "batching.hpp"
 #include "devices/devices.hpp"
-#include "fast_paths.hpp"
 #include "frontend.hpp"
 #include "tag.hpp"
 
@@ -105,8 +105,6 @@ void define_frontend(nb::module_& module) {
            })
       .def("expect_launches", expect_launches)
       .def("replay", &Frontend::replay, any, any, any, any)
-      .def("new_fast_paths",
-           [](nb::pointer_and_handle<Frontend> self) { return FastPaths(nb::borrow(self.h)); })
       .def("launch", &Frontend::launch, any, any, any, any, any, any, any)
       .def("submit", &Frontend::submit, any, any, any, any, any, any, any)
       .def("amend", &Frontend::amend)
@@ -144,12 +142,11 @@ NB_MODULE(_native, module) {
   // What a closed runtime leaves in use on the device is leaked on purpose.
   nanobind::set_leak_warnings(false);
   pthread_atfork(nullptr, nullptr, [] { ++aiogpu::fork_generation; });
-  module.attr("MAX_SKIPS") = aiogpu::ReadyQueue::kMaxSkips;
-  aiogpu::define_work(module);
+  const auto work = aiogpu::define_work(module);
   aiogpu::define_bound(module);
   aiogpu::define_fingerprint(module);
   aiogpu::define_plan(module);
-  aiogpu::define_fast_paths(module);
+  aiogpu::define_request_binder(module);
   aiogpu::define_tag(module);
   aiogpu::define_ticket(module);
   aiogpu::define_calls(module);
@@ -157,6 +154,7 @@ NB_MODULE(_native, module) {
   aiogpu::define_pending(module);
   aiogpu::define_collector(module);
   aiogpu::define_spinner(module);
-  aiogpu::define_captured(module, aiogpu::define_reports(module));
+  aiogpu::define_reports(module);
+  aiogpu::define_batching(module, work);
   aiogpu::define_frontend(module);
 }

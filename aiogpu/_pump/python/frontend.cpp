@@ -108,8 +108,8 @@ void Frontend::read_external(nb::handle external, std::vector<External>& handles
   }
 }
 
-nb::object Frontend::post(Inbox::Entry& entry, nb::handle keep, nb::handle plan,
-                          nb::handle result) {
+nb::object Frontend::post(Inbox::Entry& entry, nb::handle keep, nb::handle plan, nb::handle result,
+                          nb::handle on_grant, nb::handle build_result) {
   static PyObject* const kTicket = intern("_ticket");
   Tag tag = current_tag();
   entry.tag = tag.get();
@@ -128,6 +128,8 @@ nb::object Frontend::post(Inbox::Entry& entry, nb::handle keep, nb::handle plan,
   ticket.keep = nb::borrow(keep);
   ticket.plan = nb::borrow(plan);
   ticket.result = nb::borrow(result);
+  ticket.on_grant = nb::borrow(on_grant);
+  ticket.build_result = nb::borrow(build_result);
   ticket.object = handle.inc_ref().ptr();
   shared->pending.add(ticket);
   entry.client = static_cast<ClientRecord*>(&ticket);

@@ -28,7 +28,8 @@ class Frontend {
   // take the draft. What has to run some belongs in `bind`, which fills in the work or declines.
   template <class Bind>
   Inbox::Entry* draft_fast_path(nb::handle priority, Bind bind);
-  nb::object post(Inbox::Entry& entry, nb::handle keep, nb::handle plan, nb::handle result = {});
+  nb::object post(Inbox::Entry& entry, nb::handle keep, nb::handle plan, nb::handle result = {},
+                  nb::handle on_grant = {}, nb::handle build_result = {});
 
   nb::object submit(Work& work, nb::handle keep, int priority, const nb::list& needs,
                     nb::handle external, bool held, const Ticket* lease);

@@ -76,8 +76,8 @@ nb::object fault(Reports& reports) {
 
 }  // namespace
 
-nb::class_<Reports> define_reports(nb::module_& module) {
-  return nb::class_<Reports>(module, "Reports")
+void define_reports(nb::module_& module) {
+  nb::class_<Reports>(module, "Reports")
       .def("counters", counters)
       .def("trace", trace)
       .def("lane_counters", lane_counters)

@@ -11,7 +11,6 @@ struct Reports {
   Pump& pump() const { return *shared.pump; }
 };
 
-nb::class_<Reports> define_reports(nb::module_& module);
-void define_captured(nb::module_& module, nb::class_<Reports> reports);
+void define_reports(nb::module_& module);
 
 }  // namespace aiogpu

@@ -1,6 +1,6 @@
 #include "spinner.hpp"
 
-#include "core/batching/captured.hpp"
+#include "core/batching/batch.hpp"
 #include "core/issuing/pacing.hpp"
 
 namespace aiogpu {
@@ -30,12 +30,14 @@ void Spinner::disable() {
 }
 
 std::optional<Nanoseconds> Spinner::time_for(const Work& work) const {
-  if (!schedule_turn_ || work.is_call()) return {};  // a call's thread needs the GIL
+  const Bucket* bucket = work.request.bucket.get();
+  // A call's thread needs the GIL.
+  if (!schedule_turn_ || work.is_call() || (bucket && bucket->queue->makes_calls)) return {};
   if (always_) return 0;
   if (!has_little_in_flight() || !work.fits_staging() || !shared_.pump->linger.pays()) return {};
-  Nanoseconds expected = work.graphs ? work.graphs->least_duration() : 0;
+  Nanoseconds expected = bucket ? bucket->least_duration() : 0;
   for (const Command& command : work.commands) expected += expected_duration(command);
-  if (work.batching == Batching::kParallel) expected /= kGraphBranches;
+  if (work.issue_mode == IssueMode::kParallel) expected /= kGraphBranches;
   // A batch is allowed about the time that binding it has just taken.
   const Nanoseconds issuing = work.commands.size() * kMicrosecond;
   if (expected > kLongestSpin + issuing || issuing > 2 * kLongestSpin) return {};

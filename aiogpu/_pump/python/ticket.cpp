@@ -48,6 +48,7 @@ void define_ticket(nb::module_& module) {
       .value("DEPENDENCY_DROPPED", Cause::kDependencyDropped)
       .value("UNWRITTEN", Cause::kUnwritten)
       .value("HOST_ARRAY_CHANGED", Cause::kHostArrayChanged)
+      .value("BAD_VALUE", Cause::kBadValue)
       .value("FAULT", Cause::kFault)
       .value("CLOSED", Cause::kClosed);
 
@@ -77,6 +78,7 @@ void define_ticket(nb::module_& module) {
       .def_ro("cancel_requested", &Ticket::cancel_requested)
       .def_rw("internal", &Ticket::internal);
   define_optional<&Ticket::keep>(type, "keep");
+  define_optional<&Ticket::plan>(type, "plan");
   define_optional<&Ticket::result>(type, "result");
   define_optional<&Ticket::error>(type, "error");
   define_optional<&Ticket::on_grant>(type, "on_grant");

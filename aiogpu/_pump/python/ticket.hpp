@@ -38,6 +38,7 @@ struct Ticket : ClientRecord {
   nb::object keep;
   nb::object plan;
   nb::object result;
+  nb::object build_result;  // makes the real result from `result`, once there is one
   nb::object error;
   nb::object on_grant;
   nb::object listeners;

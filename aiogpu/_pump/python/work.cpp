@@ -90,7 +90,7 @@ void run_side_by_side(Work& work) {
   });
   const bool repeats = recent.seen_before(shape_of(work, 0, work.commands.size()));
   const bool parallel = repeats && all_short && merge_if_independent(work);
-  work.batching = parallel ? Batching::kParallel : Batching::kSpread;
+  work.issue_mode = parallel ? IssueMode::kParallel : IssueMode::kSpread;
 }
 
 void add_access(Work& work, Address begin, std::size_t bytes, Mode mode, nb::handle tensor) {
@@ -122,7 +122,7 @@ nb::object allocates(Work& work, Address begin, std::size_t bytes) {
 
 }  // namespace
 
-void define_work(nb::module_& module) {
+nb::class_<Work> define_work(nb::module_& module) {
   module.attr("STAGING_BYTES") = kStagingBytes;
 
   nb::enum_<Mode>(module, "Mode")
@@ -148,16 +148,15 @@ void define_work(nb::module_& module) {
       .value("BORROW", WorkKind::kBorrow)
       .value("LEASE", WorkKind::kLease)
       .value("SIGNAL", WorkKind::kSignal)
-      .value("CALL", WorkKind::kCall)
-      .value("JOINED_CALL", WorkKind::kJoinedCall);
+      .value("CALL", WorkKind::kCall);
 
-  nb::enum_<Batching>(module, "Batching")
-      .value("SLICED", Batching::kSliced)
-      .value("WHOLE", Batching::kWhole)
-      .value("PARALLEL", Batching::kParallel)
-      .value("SPREAD", Batching::kSpread);
+  nb::enum_<IssueMode>(module, "IssueMode")
+      .value("SLICED", IssueMode::kSliced)
+      .value("WHOLE", IssueMode::kWhole)
+      .value("PARALLEL", IssueMode::kParallel)
+      .value("SPREAD", IssueMode::kSpread);
 
-  nb::class_<Work>(module, "Work")
+  return nb::class_<Work>(module, "Work")
       .def(
           "__init__",
           [](Work* self, const std::string& label) { (new (self) Work)->label = label_for(label); })
@@ -196,6 +195,11 @@ void define_work(nb::module_& module) {
              work.signalled = reinterpret_cast<Stream>(stream);
            })
       .def("extend", extend)
+      .def("read_by_value",
+           [](Work& work, Address data, std::size_t bytes) {
+             work.by_value.push_back(HostView::packed(reinterpret_cast<std::byte*>(data), bytes));
+             work.access(data, bytes, Mode::kRead);
+           })
       .def("allocates", allocates)
       .def_rw("code", &Work::code)
       .def("drop_repeated_accesses", drop_repeated_accesses)
@@ -205,7 +209,7 @@ void define_work(nb::module_& module) {
                      return work.uses_scratch && !work.fits_staging() ? work.staged_bytes : 0;
                    })
       .def_rw("kind", &Work::kind)
-      .def_rw("batching", &Work::batching);
+      .def_rw("issue_mode", &Work::issue_mode);
 }
 
 }  // namespace aiogpu

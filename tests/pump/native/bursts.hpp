@@ -2,25 +2,24 @@
 #pragma once
 
 #include "check.hpp"
-#include "core/batching/captured.hpp"
+#include "core/batching/batch.hpp"
 #include "core/scheduling/scheduler.hpp"
 
 namespace aiogpu::testing {
 
-// A function of three copies and up to four rows. Its batches start, and never end.
+// A function of three replicas and up to four rows. Its batches start, and never end.
 class Burst {
  public:
   Burst() {
-    set_->function = std::make_shared<CapturedFunction>(&label_, 3);
-    set_->copies = std::vector<GraphSet::Copy>(3);
-    for (GraphSet::Copy& copy : set_->copies) copy.graphs.emplace_back().rows = 4;
+    bucket_->queue = std::make_shared<BatchQueue>(&label_, 3);
+    bucket_->max_rows = 4;
+    for (int i = 0; i < 3; ++i) bucket_->replicas.emplace_back().graphs.emplace_back().rows = 4;
   }
 
   void call_at(Nanoseconds microseconds, Priority priority = kNormal) {
     Submission call;
-    call.work.kind = WorkKind::kRows;
-    call.work.graphs = set_;
-    call.work.rows = 1;
+    call.work.kind = WorkKind::kRequest;
+    call.work.request = {bucket_, 1, 1, {}};
     call.client = this;
     call.priority = priority;
     call.submitted_at = microseconds * kMicrosecond;
@@ -29,14 +28,14 @@ class Burst {
 
   // Those of the batch that starts then, or 0.
   std::size_t rows_at(Nanoseconds microseconds) {
-    scheduler_.end_bursts(microseconds * kMicrosecond);
+    scheduler_.advance_batches(microseconds * kMicrosecond);
     const Operation* batch = scheduler_.next();
     return batch ? batch->work.batch.batch->rows : 0;
   }
 
  private:
   const Label label_{"burst", 0};
-  const std::shared_ptr<GraphSet> set_ = std::make_shared<GraphSet>();
+  const std::shared_ptr<Bucket> bucket_ = std::make_shared<Bucket>();
   Scheduler scheduler_{4};
 };
 

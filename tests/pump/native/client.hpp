@@ -120,8 +120,8 @@ class Client {
       add_need(job, load_.jobs[load_.jobs.size() - 2], submission);
     }
     if (!plain && load_.one_in(15)) submission.external = fence(job);
-    tally_["spread"] += submission.work.batching == Batching::kSpread;
-    tally_["parallel"] += submission.work.batching == Batching::kParallel;
+    tally_["spread"] += submission.work.issue_mode == IssueMode::kSpread;
+    tally_["parallel"] += submission.work.issue_mode == IssueMode::kParallel;
     tally_["leased"] += job.leased;
     if (load_.one_in(2)) submission.check = pump_->request_check();
     const bool held = submission.held;
@@ -181,7 +181,7 @@ class Client {
   void amend(Job& job) {
     if (job.settled) return;
     Work work = load_.work_for(job, false);
-    const bool must_reorder = work.batching == Batching::kSpread;
+    const bool must_reorder = work.issue_mode == IssueMode::kSpread;
     pump_->with_scheduler([&](Scheduler& scheduler) { scheduler.amend(job.ref, work); });
     if (must_reorder || load_.one_in(2)) {
       pump_->with_scheduler([](Scheduler& scheduler) { scheduler.reorder(); });

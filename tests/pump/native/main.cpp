@@ -2,9 +2,9 @@
 //
 //   pump_test stress FIRST_SEED ROUNDS    prints how often each thing happened
 //   pump_test scenarios CROWD_SIZE
+#include "batching.hpp"
 #include "bursts.hpp"
 #include "client.hpp"
-#include "joining.hpp"
 #include "ordering.hpp"
 #include "scenarios.hpp"
 
@@ -28,7 +28,7 @@ int main(int count, char** arguments) {
   for (std::uint64_t seed = first; seed < end; ++seed) {
     context = "seed " + std::to_string(seed);
     Client(seed, tally).run(kJobsPerRound);
-    JoiningClient(seed, tally).run();
+    BatchingClient(seed, tally).run();
   }
   for (const auto& [name, times] : tally) std::printf("%s: %zu\n", name.c_str(), times);
 }

@@ -171,7 +171,7 @@ inline void graph_shapes_tell_parallel_from_ordered() {
   Effect first, second;
   second.kernel = 1;
   Work ordered, parallel;
-  parallel.batching = Batching::kParallel;
+  parallel.issue_mode = IssueMode::kParallel;
   kernels.add_launch(ordered, first);
   kernels.add_launch(parallel, second);
   CHECK(shape_of(ordered, 0, 1) != shape_of(parallel, 0, 1));
@@ -182,7 +182,7 @@ inline void graphs_are_made_only_when_allowed_and_go_before_their_code() {
   Kernels kernels;
   Effect effect;
   Work work;
-  work.batching = Batching::kWhole;
+  work.issue_mode = IssueMode::kWhole;
   kernels.add_launch(work, effect);
   const auto cache = resources.new_graph_cache();
   const auto has_graph = [&](bool may_build) {

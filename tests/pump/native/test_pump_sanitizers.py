@@ -24,7 +24,7 @@ EVENTS = {
     *("refused", "client", "dependency failed", "dependency dropped", "fault", "closed"),
     *("amended", "granted", "leased", "spread", "parallel", "graph launches", "chunked"),
     *("helper threads", "copier threads", "stalls", "paused", "flags"),
-    *("calls", "rows", "large rows", "split calls", "full batches"),
+    *("calls", "rows", "large rows", "split calls", "full batches", "eager batches"),
 }
 
 

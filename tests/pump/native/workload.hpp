@@ -145,9 +145,9 @@ class Workload {
     if (placeholder) return work;
     if (job.kind == Kind::kCall) work.kind = WorkKind::kBorrow;
     if (job.kind == Kind::kLease) work.kind = WorkKind::kLease;
-    if (job.kind == Kind::kBatch && one_in(3)) work.batching = Batching::kWhole;
+    if (job.kind == Kind::kBatch && one_in(3)) work.issue_mode = IssueMode::kWhole;
     if (job.kind == Kind::kSideBySide && !job.leased) {
-      work.batching = merge_if_independent(work) ? Batching::kParallel : Batching::kSpread;
+      work.issue_mode = merge_if_independent(work) ? IssueMode::kParallel : IssueMode::kSpread;
     }
     return work;
   }

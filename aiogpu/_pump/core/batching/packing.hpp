@@ -1,17 +1,20 @@
-// Moves a batch's rows between its calls' arrays and its graph's.
+// Moves a batch's rows between its requests' arrays and its own.
 //
 // Host rows pass through the batch's pinned memory, which is laid out as the graph's arrays are.
-// Rows that no call fills repeat the batch's last row: it is valid input, and no earlier caller's.
+// Padding within a row is zeros. Rows that no request fills repeat the batch's last row: it is
+// valid input, and no earlier caller's.
 #pragma once
 
 #include <limits>
 
-#include "captured.hpp"
+#include "batch.hpp"
 
 namespace aiogpu {
 
-// Fills in the copies and the replay of a batch that has its parts and its graph.
-void describe_batch(Batch& batch, Work& work);
+// Adds the uploads and the copies that fill the inputs.
+void describe_inputs(const BatchRows& batch, Work& work);
+// Adds those, the replay, and what hands out its results.
+void describe_replay(Batch& batch, Work& work);
 
 // Part of a batch's pinned memory, and by default all of it.
 struct ByteRange {
@@ -19,18 +22,12 @@ struct ByteRange {
   std::size_t end = std::numeric_limits<std::size_t>::max();
 };
 
-ByteRange pinned_range(const Batch& batch, const Transfer& transfer);
+ByteRange pinned_range(const BatchRows& batch, const Transfer& transfer);
 // Outputs lie side by side, from the start of the pinned memory.
-std::size_t output_bytes(const Batch& batch);
+std::size_t output_bytes(const BatchRows& batch);
 
 // These touch only host memory, and need no lock. Threads may work on different ranges at once.
-void pack_inputs(const Batch& batch, ByteRange range = {});
-void unpack_outputs(const Batch& batch, ByteRange range = {});
-
-// What is left of the upload of a batch whose inputs are in its staging memory.
-Copy from_staging(const Batch& batch, const Transfer& upload);
-
-// Whether copying these would hold the pump up.
-bool is_slow_to_copy(const std::vector<Transfer>& transfers);
+void pack_inputs(const BatchRows& batch, ByteRange range = {});
+void unpack_outputs(const BatchRows& batch, ByteRange range = {});
 
 }  // namespace aiogpu

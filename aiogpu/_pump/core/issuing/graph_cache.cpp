@@ -13,7 +13,7 @@ constexpr int kMaxCopies = 8;  // of one shape, for batches that run side by sid
 
 std::uint64_t shape_of(const Work& work, std::size_t begin, std::size_t end) {
   // Far apart, because ids are consecutive and the first is added to the seed.
-  std::uint64_t hash = work.batching == Batching::kParallel ? std::uint64_t{1} << 63 : 0;
+  std::uint64_t hash = work.issue_mode == IssueMode::kParallel ? std::uint64_t{1} << 63 : 0;
   for (std::size_t i = begin; i < end; ++i) {
     hash = (hash + std::get<Launch>(work.commands[i]).kernel->id) * 0x9e37'79b9'7f4a'7c15;
     hash ^= hash >> 29;
@@ -24,7 +24,7 @@ std::uint64_t shape_of(const Work& work, std::size_t begin, std::size_t end) {
 CachedGraph* GraphCache::acquire(Work& work, std::size_t begin, std::size_t end, Stream stream,
                                  bool may_build) {
   const std::uint64_t shape = shape_of(work, begin, end);
-  const bool worth_building = recent_.seen_before(shape) || work.batching != Batching::kSliced;
+  const bool worth_building = recent_.seen_before(shape) || work.issue_mode != IssueMode::kSliced;
   Graph evicted = nullptr;
   CachedGraph* entry = reserve(shape, false, stream, evicted);
   if (!entry && worth_building && may_build) {
@@ -40,7 +40,7 @@ CachedGraph* GraphCache::acquire(Work& work, std::size_t begin, std::size_t end,
     const auto& launch = std::get<Launch>(work.commands[i]);
     calls.push_back({launch.kernel, &launch.geometry, work.parameters.data() + launch.parameters});
   }
-  if (prepare(*entry, calls, work.batching == Batching::kParallel) == kOk) return entry;
+  if (prepare(*entry, calls, work.issue_mode == IssueMode::kParallel) == kOk) return entry;
   // Launching one by one will tell which launch is at fault.
   release(*entry);
   return nullptr;

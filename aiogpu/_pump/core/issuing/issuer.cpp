@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "core/batching/packing.hpp"
 #include "pacing.hpp"
 
 namespace aiogpu {
@@ -153,18 +152,10 @@ Status Issuer::take_steps(Operation& operation, Issued& outcome) {
   if (run.step == Step::kGranted) {
     if (Status status = bind_memory(operation)) return status;
     run.step = Step::kUploads;
-    if (work.kind == WorkKind::kBatch && !work.uploads.empty()) {
-      if (is_slow_to_copy(work.uploads)) {
-        outcome = Issued::kCopying;
-        return kOk;
-      }
-      pack_inputs(*work.batch.batch);
+    if (work.host_steps && !work.host_steps->prepare(work)) {
+      outcome = Issued::kCopying;
+      return kOk;
     }
-  }
-  if (run.step == Step::kUploads && work.batch.batch && is_slow_to_copy(work.uploads)) {
-    run.step = Step::kCommands;
-    const Copy rest = from_staging(*work.batch.batch, work.uploads.front());
-    if (Status status = issue_command(run, rest)) return status;
   }
   // The copier's few threads must never wait behind a kernel, so the stream drains first.
   if (run.step == Step::kUploads) {
@@ -182,8 +173,8 @@ Status Issuer::take_steps(Operation& operation, Issued& outcome) {
     if (Status status = issue_slice(operation)) return status;
     if (run.cursor < work.commands.size()) return kOk;
     run.step = Step::kDownloads;
-    // A batch has the next one queued behind it, so it goes on the device whole.
-    if (run.expected > kLongWork && !work.downloads.empty() && !work.batch.batch) return kOk;
+    // Waiting lets a cancel spare the copies, which does not matter for the work's own memory.
+    if (run.expected > kLongWork && !work.downloads.empty() && !work.host_steps) return kOk;
   }
   if (run.step == Step::kDownloads && !operation.cancelled) {
     const bool chunked = needs_copier(work, work.downloads);
@@ -291,7 +282,7 @@ Status Issuer::issue_slice(Operation& operation) {
   const auto& commands = work.commands;
   const std::size_t limit = std::min(commands.size(), run.cursor + kMaxSlice);
   std::size_t end = run.cursor;
-  while (end < limit && (work.batching != Batching::kSliced || run.expected <= kLongWork)) {
+  while (end < limit && (work.issue_mode != IssueMode::kSliced || run.expected <= kLongWork)) {
     run.expected += expected_duration(commands[end++]);
   }
   if (end > run.cursor) run.drained = false;
@@ -311,7 +302,7 @@ Status Issuer::issue_launches(Operation& operation, std::size_t begin, std::size
   Work& work = operation.work;
   Run& run = operation.run;
   const Stream stream = run.stream;
-  if (end - begin >= kMinGraph || work.batching == Batching::kParallel) {
+  if (end - begin >= kMinGraph || work.issue_mode == IssueMode::kParallel) {
     if (CachedGraph* entry = graphs_->acquire(work, begin, end, stream, run.may_build_graph)) {
       operation.graphs.push_back(entry);
       return device_.launch_graph(stream, entry->graph);
@@ -354,6 +345,23 @@ Status Issuer::issue_command(const Run& run, const Command& command) {
   return device_.prefetch(stream, prefetch.memory, prefetch.bytes, prefetch.to_host);
 }
 
+Status Issuer::issue_for_call(const Operation& call, const Work& copies) {
+  const Run& run = call.run;
+  for (const Transfer& each : copies.uploads) {
+    const auto host = reinterpret_cast<Address>(each.host.data);
+    if (Status status =
+            device_.copy(run.stream, each.device, host, each.host.bytes, Direction::kToDevice))
+      return status;
+  }
+  for (const Command& command : copies.commands) {
+    if (Status status = issue_command(run, command)) return status;
+  }
+  if (device_.call_stream()) return kOk;
+  // Without one, the call's function computes on its own thread, and follows no stream.
+  const Status status = device_.record(run.stream, run.event);
+  return status == kOk ? device_.synchronize(run.event) : status;
+}
+
 void Issuer::finish_step(Operation& operation) {
   Run& run = operation.run;
   for (CachedGraph* entry : operation.graphs) graphs_->release(*entry);
@@ -371,14 +379,7 @@ void Issuer::finish_step(Operation& operation) {
 
 void Issuer::write_results(Operation& operation) {
   const Work& work = operation.work;
-  if (Batch* batch = work.batch.batch) {
-    for (Batch::Part& part : batch->parts) {
-      const HostArguments* arguments = part.call->work.host_arguments;
-      if (arguments && !arguments->sources_are_intact()) part.failure = {Cause::kHostArrayChanged};
-    }
-    if (!work.downloads.empty() && !is_slow_to_copy(work.downloads)) unpack_outputs(*batch);
-    return;
-  }
+  if (work.host_steps) return work.host_steps->finish(work);
   if (work.is_call() || work.downloads.empty() || !work.fits_staging() || operation.cancelled)
     return;
   if (work.host_arguments) work.host_arguments->check_targets();

@@ -18,6 +18,8 @@ class Issuer {
 
   // Sets `fatal` if the device is lost.
   Issued advance(Operation& operation, Status& fatal);
+  // Puts uploads and commands on the stream of a call that has begun.
+  Status issue_for_call(const Operation& call, const Work& copies);
   // The host's part, once the device has passed the operation's event.
   void finish_step(Operation& operation);
   // Gives back what the operation borrowed. Never calls the device.

@@ -46,7 +46,7 @@ void learn_duration(const Operation& operation, Measurement measured) {
   const Run& run = operation.run;
   if (run.failure || operation.cancelled) return;
   const std::size_t count = run.cursor - run.slice_begin;
-  const bool parallel = operation.work.batching == Batching::kParallel;
+  const bool parallel = operation.work.issue_mode == IssueMode::kParallel;
   const double branches = parallel ? std::min(kGraphBranches, count) : 1;
 
   std::vector<const DurationHistory*> updated;

@@ -58,6 +58,7 @@ void HostArguments::choose_sources(Work& work) {
 
 bool HostArguments::sources_are_intact() const {
   return std::all_of(all.begin(), all.end(), [](const HostArgument& each) {
+    if (each.is_value) return !each.is_superseded();
     return !each.is_read || each.uses_snapshot || each.has_new_values || each.is_intact();
   });
 }

@@ -39,6 +39,7 @@ struct HostArgument {
   std::shared_ptr<HostWrites> writes;
   std::uint64_t writes_seen = 0;
   bool is_read = false, is_written = false;
+  bool is_value = false;        // it was read at the call, which is too early if it is superseded
   bool written_unseen = false;  // by other code than `write`, which must be taken to have done so
 
   bool uses_snapshot = false;

@@ -63,15 +63,19 @@ HostArgument& add(HostArguments& arguments, const HostView& view,
 }  // namespace
 
 std::unique_ptr<HostArguments> Lender::lend(Work& work, bool placeholder) {
-  if (std::none_of(work.uploads.begin(), work.uploads.end(), is_shared) &&
+  if (work.by_value.empty() && std::none_of(work.uploads.begin(), work.uploads.end(), is_shared) &&
       std::none_of(work.downloads.begin(), work.downloads.end(), is_shared)) {
     return nullptr;
   }
   std::size_t wanted = 0;
   for (const Transfer& each : work.uploads) wanted += snapshot_bytes(each);
   auto arguments = with_room_for(wanted);
-  arguments->all.reserve(work.uploads.size() + work.downloads.size());
+  arguments->all.reserve(work.uploads.size() + work.downloads.size() + work.by_value.size());
 
+  for (const HostView& each : work.by_value) {
+    if (auto writes = writes_to(each, false))
+      add(*arguments, each, std::move(writes)).is_value = true;
+  }
   for (Transfer& each : work.downloads) {
     if (!is_shared(each)) continue;
     each.argument = &add(*arguments, each.host, writes_to(each.host, true));
@@ -119,6 +123,10 @@ void Lender::transfer_to(Work& work, HostArguments& arguments) {
   for (Transfer& each : work.uploads) {
     if (!match(each, &HostArgument::is_read) || each.sharing != Sharing::kCopied) continue;
     snapshots.emplace(each.argument, each.argument->snapshot);
+  }
+  for (const HostView& each : work.by_value) {
+    auto [it, end] = by_address.equal_range(each.data);
+    for (; it != end; ++it) it->second->is_value |= !snapshots.count(it->second);
   }
   for (HostArgument& each : arguments.all) {
     each.snapshot = snapshots[&each];

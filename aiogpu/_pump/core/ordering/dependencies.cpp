@@ -115,6 +115,16 @@ void Dependencies::settle(Operation& operation, State state) {
   review(operation);
 }
 
+void Dependencies::conclude(Operation& operation) {
+  operation.abandoned = operation.run.untracked;
+  operation.incomplete = operation.cancelled && operation.work.interruptible();
+  if (operation.failure || operation.run.failure) {
+    fail(operation, operation.failure ? operation.failure : operation.run.failure);
+  } else {
+    settle(operation, operation.run.cut_short ? State::kDropped : State::kFinished);
+  }
+}
+
 void Dependencies::pass_on_failure(const Operation& before, Operation& after) {
   if (before.sound() || after.settled() || after.failure) return;
   const bool failed = before.failure && before.failure.cause != Cause::kDependencyDropped;

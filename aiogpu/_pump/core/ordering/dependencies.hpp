@@ -38,6 +38,8 @@ class Dependencies {
   void open(Operation& operation);
   void settle(Operation& operation, State state);
   void fail(Operation& operation, Failure failure);
+  // Settles an operation that has started, as its run went.
+  void conclude(Operation& operation);
   void reap(Operation& operation);
 
   // Follows the changes above through the graph, filling `runnable` and `settled`. A unit of effort

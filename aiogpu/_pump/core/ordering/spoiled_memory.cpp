@@ -54,6 +54,8 @@ void SpoiledMemory::settled(Operation& operation) {
 
   const Failure& failure = operation.failure;
   if (operation.state != State::kFailed || failure.cause == Cause::kDependencyDropped) return;
+  // One caller's bad values are no reason to fail the other callers of a function with state.
+  if (operation.work.kind == WorkKind::kRequest) return;
   const Failure for_readers{Cause::kDependencyFailed, failure.status, operation.work.label};
   operation.spoiled_output =
       std::make_shared<SpoiledOutput>(SpoiledOutput{for_readers, operation.epoch});

@@ -1,7 +1,6 @@
 // The scheduler as the pump's threads see it: what runs next, where, and what follows its end.
 #include <algorithm>
 
-#include "core/batching/captured.hpp"
 #include "scheduler.hpp"
 
 namespace aiogpu {
@@ -50,7 +49,7 @@ Operation* Scheduler::next() {
     // A fence that was added with its grant has failed.
     if (operation->failure) operation->run.failure = operation->failure;
     if (operation->work.kind == WorkKind::kBatch && operation->run.step == Step::kStart) {
-      fill_batch(*operation);
+      former_.fill(*operation);
     }
     operation->run.may_build_graph = operation->work.commands.size() > 1 && device_is_quiet();
   }
@@ -128,7 +127,7 @@ Operation* Scheduler::pick_for_reserved_lane() {
 Lane* Scheduler::lane_behind_predecessors(Operation& operation) {
   const Work& work = operation.work;
   if (operation.lane || operation.held || operation.enqueued || operation.unissued > 0 ||
-      work.needs_grant() || work.kind == WorkKind::kRows || !work.fits_staging() ||
+      work.needs_grant() || work.kind == WorkKind::kRequest || !work.fits_staging() ||
       !dependencies_.predecessors_known()) {
     return nullptr;
   }
@@ -261,17 +260,8 @@ void Scheduler::conclude(Operation& operation, Nanoseconds time) {
   if (operation.fence) fences_.passed(operation);
   if (operation.work.kind == WorkKind::kLease) operation.lane->leased = false;
   if (operation.lane) lanes_.give_if_idle(*operation.lane, time);
-  operation.work.kind == WorkKind::kBatch ? conclude_batch(operation) : settle_started(operation);
-}
-
-void Scheduler::settle_started(Operation& operation) {
-  operation.abandoned = operation.run.untracked;
-  operation.incomplete = operation.cancelled && operation.work.interruptible();
-  if (operation.failure || operation.run.failure) {
-    dependencies_.fail(operation, operation.failure ? operation.failure : operation.run.failure);
-  } else {
-    dependencies_.settle(operation, operation.run.cut_short ? State::kDropped : State::kFinished);
-  }
+  call_grants_left_ += std::exchange(operation.has_call_grant, false);
+  operation.work.batch.batch ? former_.ended(operation) : dependencies_.conclude(operation);
 }
 
 void Scheduler::report_overdue(Operation& operation) {
@@ -280,7 +270,7 @@ void Scheduler::report_overdue(Operation& operation) {
   Operation* reported = operation.group.get() ? operation.group.operation : &operation;
   if (const Batch* batch = operation.work.batch.batch) {
     if (batch->parts.empty()) return;
-    reported = batch->parts.front().call;
+    reported = batch->parts.front().request;
   }
   notifications.push_back({Notification::kOverdue, reported});
 }

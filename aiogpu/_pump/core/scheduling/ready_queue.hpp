@@ -69,7 +69,7 @@ class FairQueue {
     std::deque<Ref> operations;
   };
 
-  static bool stale(Ref ref) { return !ref.get() || ref.operation->settled(); }
+  static bool stale(Ref ref) { return !ref.get() || ref.operation->has_left_queue(); }
 
   // Returns whether its share has more.
   bool remove_front() {

@@ -136,9 +136,21 @@ void Scheduler::absorb() {
   dependencies_.settled.clear();
   if (halted_) return;
   if (calls_.size() > 0) grant_calls();
-  if (batch_wanted_.empty()) return;
-  for (const auto& function : batch_wanted_) request_batch(function);
-  batch_wanted_.clear();
+  if (!former_.has_news()) return;
+  const bool awaited_burst = former_.awaits_burst();
+  former_.open_batches();
+  needs_polling |= former_.awaits_burst() && !awaited_burst;  // so that the lead comes round
+  absorb();
+}
+
+void Scheduler::advance_batches(Nanoseconds known_until) {
+  former_.advance_to(known_until);
+  absorb();
+}
+
+void Scheduler::batch_unpacked(const BatchRef& ref) {
+  if (halted_) return;
+  former_.unpacked(ref);
   absorb();
 }
 
@@ -146,7 +158,7 @@ void Scheduler::enqueue(Operation& operation) {
   if (operation.waiting > 0 && !operation.lane) return stackable_.push_back(operation.ref());
   operation.enqueued = true;
   if (operation.work.is_call()) return enqueue_call(operation);
-  if (operation.work.kind == WorkKind::kRows) return join(operation);
+  if (operation.work.kind == WorkKind::kRequest) return former_.add(operation);
   if (operation.lane || operation.leased_lane) return placed_.push_back(operation.ref());
   const bool large = has_tags_ && large_.part_of_device(operation) > 0;
   ReadyQueue& queue = large                                     ? large_.waiting
@@ -179,7 +191,7 @@ void Scheduler::halt(Failure failure) {
     if (operation->settled()) continue;
     operation->failure = failure;
     operation->interrupt();
-    if (operation->lane && operation->work.kind != WorkKind::kRows) {
+    if (operation->lane && operation->work.kind != WorkKind::kRequest) {
       running_at_halt_.push_back(operation->work.label);
     }
   }

@@ -7,6 +7,7 @@
 #include <deque>
 #include <vector>
 
+#include "core/batching/former.hpp"
 #include "core/ordering/dependencies.hpp"
 #include "fences.hpp"
 #include "lanes.hpp"
@@ -29,7 +30,8 @@ struct Submission {
 };
 
 struct Notification {
-  enum Kind : std::uint8_t { kSettled, kGranted, kOverdue };
+  // A batch has no client, so kBatchGranted comes to one of the requests that wait for it.
+  enum Kind : std::uint8_t { kSettled, kGranted, kBatchGranted, kOverdue };
   Kind kind;
   Operation* operation;
 };
@@ -59,8 +61,6 @@ class Scheduler {
   explicit Scheduler(std::size_t max_streams, bool serial = false)
       : lanes_(max_streams), serial_(serial), call_grants_left_(std::max(max_streams, kMaxDepth)) {}
 
-  ~Scheduler();  // in joining.cpp
-
   void set_resident_threads(std::uint64_t count) { large_.resident_threads = count; }
 
   // For the client. `submit` and `amend` swap in the work, leaving empty buffers.
@@ -75,7 +75,8 @@ class Scheduler {
 
   // In calls.cpp. Null if the call is no longer wanted.
   Operation* start_call(Ref ref);
-  // In joining.cpp. For each of `to_unpack`, once its rows have been handed out.
+  // Each must be given to `batch_unpacked`, once its rows have been handed out.
+  std::vector<BatchRef>& to_unpack() { return former_.to_unpack; }
   void batch_unpacked(const BatchRef& ref);
 
   // For the pump's threads; in dispatch.cpp.
@@ -89,10 +90,9 @@ class Scheduler {
   void list_queries(std::vector<Query>& queries);
   void completed(Operation& operation, Nanoseconds time);
   void report_overdue(Operation& operation);
-  // In joining.cpp. Lets filling batches go if their calls have paused. No earlier call than
-  // `known_until` is still on its way.
-  void end_bursts(Nanoseconds known_until);
-  bool has_filling_batch() const { return !filling_.empty(); }
+  // See BatchFormer.
+  bool awaits_burst() const { return former_.awaits_burst(); }
+  void advance_batches(Nanoseconds known_until);
 
   // From a pause until as many unpauses, only high priority is issued. In dispatch.cpp.
   void pause() { ++pauses_, paused_at_ = now(); }
@@ -110,7 +110,6 @@ class Scheduler {
   std::deque<Lane>& lanes() { return lanes_.all(); }
 
   std::deque<Notification> notifications;
-  std::vector<BatchRef> to_unpack;
   bool needs_polling = false;  // there is something on the device that the last poll did not know
   bool keeping_up = true;      // the last poll found that the device keeps nothing waiting
 
@@ -128,24 +127,14 @@ class Scheduler {
   Lane* lane_behind_predecessors(Operation& operation);
   Operation* start(Operation& operation, Lane& lane);
   void conclude(Operation& operation, Nanoseconds time);
-  void settle_started(Operation& operation);
 
   // In calls.cpp.
   void enqueue_call(Operation& call);
   void grant_calls();
   void grant_call(Operation& call);
 
-  // In joining.cpp.
-  void join(Operation& call);
-  void want_batch(const std::shared_ptr<CapturedFunction>& function);
-  void request_batch(const std::shared_ptr<CapturedFunction>& function,
-                     Nanoseconds known_until = 0);
-  void fill_batch(Operation& operation);
-  void start_beside(Operation& call, const Operation& batch);
-  void conclude_batch(Operation& operation);
-  void release_batch(const BatchRef& ref);
-
   Dependencies dependencies_;
+  BatchFormer former_{dependencies_};
   Lanes lanes_;
   const bool serial_;
   Operation* running_alone_ = nullptr;  // if serial
@@ -157,9 +146,6 @@ class Scheduler {
   std::deque<Ref> stackable_;         // may be able to queue behind a predecessor
   ReadyQueue calls_;                  // wait for a grant
   std::size_t call_grants_left_;
-  std::vector<std::shared_ptr<CapturedFunction>> batch_wanted_;
-  std::vector<std::shared_ptr<CapturedFunction>>
-      filling_;  // have an idle copy, but wait for more calls
   LargeLaunches large_;
   std::vector<Ref> parked_;  // would be in `placed_` but for a pause
   int pauses_ = 0;

@@ -3,6 +3,7 @@
 // The scheduler grants a call once its predecessors have ended, but it stays queued until its
 // thread is free and begins it. That thread also records its event, so that it follows no later
 // call.
+#include "core/batching/packing.hpp"
 #include "pump.hpp"
 
 namespace aiogpu {
@@ -14,7 +15,7 @@ constexpr Nanoseconds kCallLinger = 200 * kMicrosecond;
 }  // namespace
 
 void Scheduler::enqueue_call(Operation& call) {
-  const bool limited = serial_ || (call.work.kind == WorkKind::kCall && !call.leased_lane);
+  const bool limited = serial_ || (!call.work.batch.batch && !call.leased_lane);
   if (!limited) return grant_call(call);
   calls_.purge_beyond(dependencies_.unsettled());
   calls_.push(call);
@@ -34,7 +35,10 @@ void Scheduler::grant_calls() {
 
 void Scheduler::grant_call(Operation& call) {
   call.held = true;
-  notifications.push_back({Notification::kGranted, &call});
+  const auto& queue = call.work.batch.queue;
+  if (!queue) return notifications.push_back({Notification::kGranted, &call});
+  Operation* request = queue->requests.next().operation;
+  request ? notifications.push_back({Notification::kBatchGranted, request}) : conclude(call, now());
 }
 
 Operation* Scheduler::start_call(Ref ref) {
@@ -42,7 +46,10 @@ Operation* Scheduler::start_call(Ref ref) {
   if (halted_ || !call || call->state != State::kQueued) return nullptr;
   call->held = call->enqueued = false;
   call->claimed = true;
-  return start(*call, call->leased_lane ? *call->leased_lane : lanes_.take_for_call());
+  start(*call, call->leased_lane ? *call->leased_lane : lanes_.take_for_call());
+  if (call->work.batch.batch) former_.fill(*call);
+  absorb();
+  return call;
 }
 
 // A call needs nothing of the pump's threads before it begins, so this spares it a turn of the
@@ -65,19 +72,39 @@ bool Pump::post_call() {
   return true;
 }
 
-bool Pump::begin_call(const ClientRecord& record) {
+Operation* Pump::begin_call(const std::function<Ref()>& find) {
   Operation* call = with_scheduler([&](Scheduler& scheduler) {
     lead_awake_until_ = std::max(lead_awake_until_, now() + kCallLinger);
     scheduler.needs_polling = true;
-    return scheduler.start_call(record.ref);
+    return scheduler.start_call(find());
   });
-  if (!call) return false;
+  if (!call) return nullptr;
   ++resources_->running_calls;
-  return advance_call(*call);
+  return advance_call(*call) ? call : nullptr;
 }
 
-void Pump::end_call(const ClientRecord& record, bool failed) {
-  Operation& call = *record.ref.operation;
+bool Pump::begin_call(const ClientRecord& record) {
+  return begin_call([&] { return record.ref; });
+}
+
+Operation* Pump::begin_batch(const BatchQueue& queue) {
+  return begin_call([&] {
+    const auto is_granted = [](const Batch& each) {
+      return each.stage == Batch::Stage::kQueued && each.operation.operation->held;
+    };
+    const auto found = std::find_if(queue.batches.begin(), queue.batches.end(), is_granted);
+    return found == queue.batches.end() ? Ref{} : found->operation;
+  });
+}
+
+Status Pump::upload_rows(const Operation& call, const BatchRows& rows) {
+  Work copies;
+  describe_inputs(rows, copies);
+  pack_inputs(rows);
+  return issuer_->issue_for_call(call, copies);
+}
+
+void Pump::end_call(Operation& call, bool failed) {
   if (failed) call.run.failure = {Cause::kClient};
   advance_call(call);
 }

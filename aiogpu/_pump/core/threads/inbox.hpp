@@ -40,9 +40,9 @@ class Inbox {
   std::uint64_t checks_requested() const { return asked_.load(std::memory_order_acquire); }
   std::size_t size() const { return posted_ - taken_.load(std::memory_order_relaxed); }
   Entry& front() { return entries_[taken_.load(std::memory_order_relaxed) % kSize]; }
-  bool has_only_captured_calls() const {
+  bool has_only_requests() const {
     for (std::uint64_t i = taken_.load(std::memory_order_relaxed), end = posted_; i < end; ++i) {
-      if (entries_[i % kSize].work.kind != WorkKind::kRows) return false;
+      if (entries_[i % kSize].work.kind != WorkKind::kRequest) return false;
     }
     return true;
   }

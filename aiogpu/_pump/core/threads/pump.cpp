@@ -37,13 +37,13 @@ bool Pump::post() {
   Inbox::Entry& entry = *inbox_.draft();
   entry.submitted_at = now();
   const bool urgent = entry.priority == kHigh;
-  const bool joins_batch = entry.work.kind == WorkKind::kRows;
+  const bool joins_batch = entry.work.kind == WorkKind::kRequest;
   inbox_.post();
   // Both this and the post are sequentially consistent, as is the lead's going to sleep.
   const bool unwatched = inbox_unwatched_;
   if (urgent) {
     flush();
-  } else if (unwatched && !(joins_batch && gathering_calls_)) {
+  } else if (unwatched && !(joins_batch && gathering_requests_)) {
     keep_awake(0);
   }
   return unwatched;
@@ -82,7 +82,7 @@ void Pump::admit(bool all) {
 }
 
 bool Pump::publish() {
-  if (!scheduler_.to_unpack.empty()) start_unpacking();
+  if (!scheduler_.to_unpack().empty()) start_unpacking();
   const bool halted = static_cast<bool>(scheduler_.halted());
   if (scheduler_.notifications.empty() && halted == halt_published_) return false;
   halt_published_ = halted;

@@ -61,7 +61,11 @@ class Pump : public std::enable_shared_from_this<Pump> {
   // In calls.cpp, for the thread that makes a granted call. They may block. If `begin_call` returns
   // true, `end_call` must follow.
   bool begin_call(const ClientRecord& record);
-  void end_call(const ClientRecord& record, bool failed);
+  void end_call(Operation& call, bool failed);
+  // Begins the queue's granted batch, which takes its rows. Null if there is none.
+  Operation* begin_batch(const BatchQueue& queue);
+  // Fills the inputs of such a batch's function, on the call's stream.
+  Status upload_rows(const Operation& call, const BatchRows& rows);
 
   // Halts if the device is lost, though no work of ours has met the fault. For any thread.
   bool check_health();
@@ -100,6 +104,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
   void finish_copying(Operation& operation, Status status);
   void start_unpacking();
 
+  Operation* begin_call(const std::function<Ref()>& find);
   bool advance_call(Operation& call);
   void order_after_calls(Submission& submission) const;
 
@@ -111,7 +116,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
   }
   void read_inbox(Lock& lock);
   void catch_up(Lock& lock);
-  void end_bursts(Lock& lock);
+  void advance_batches(Lock& lock);
   void make_way_for_client(Lock& lock);
   bool issue_some(Lock& lock);
   IssueResult issue(Operation& operation);
@@ -121,7 +126,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
   void spin(Lock& lock, Nanoseconds timeout);
   void share_core();
   void sleep(Lock& lock, std::optional<Nanoseconds> nap);
-  void gather_calls(Lock& lock, Nanoseconds nap);
+  void gather_requests(Lock& lock, Nanoseconds nap);
   void recruit();
   void wind_down(Lock& lock);
 
@@ -148,8 +153,6 @@ class Pump : public std::enable_shared_from_this<Pump> {
   int helpers_asleep_ = 0;
 
   // The lead's own.
-  bool calls_are_waiting_ =
-      false;  // it last read calls of captured functions, and none could start
   Nanoseconds offered_at_ = 0;
   Nanoseconds client_waited_at_ = 0;
   Nanoseconds loop_awake_at_ = 0;  // when the loop's thread was last known to be, or was nudged
@@ -161,8 +164,8 @@ class Pump : public std::enable_shared_from_this<Pump> {
   alignas(64) std::atomic<std::uint64_t> changes_{0};
   // The lead is asleep, gone or yet to start, so it will not see a post by itself.
   alignas(64) std::atomic<bool> inbox_unwatched_{true};
-  // It will be back so soon that a call of a captured function need not wake it.
-  std::atomic<bool> gathering_calls_{false};
+  // It will be back so soon that a request need not wake it.
+  std::atomic<bool> gathering_requests_{false};
   alignas(64) ThreadGroup threads_;
 };
 

@@ -92,7 +92,7 @@ void Pump::start_staging(Operation& operation) {
     resources_->give_event(false, event);
     finish_copying(operation, status != kOk ? status : ended);
   };
-  const ByteRange inputs = pinned_range(batch, operation.work.uploads.front());
+  const ByteRange inputs = pinned_range(batch, batch.staged_uploads.front());
   if (!uploader_->add(rows_job(inputs, upload), finished, shared_from_this())) {
     finished(kOutOfMemory);
   }
@@ -106,7 +106,7 @@ void Pump::finish_copying(Operation& operation, Status status) {
 }
 
 void Pump::start_unpacking() {
-  for (const BatchRef& ref : std::exchange(scheduler_.to_unpack, {})) {
+  for (const BatchRef& ref : std::exchange(scheduler_.to_unpack(), {})) {
     const auto unpack = [batch = ref.batch](ByteRange range) {
       unpack_outputs(*batch, range);
       return kOk;

@@ -21,8 +21,8 @@ constexpr Nanoseconds kPollPeriod = 70 * kMicrosecond;
 // A client that has waited for the lock, as for a cancel, may have thousands more to do. For this
 // long the lead catches up in small steps, or each of those would wait for a whole slice.
 constexpr Nanoseconds kClientGap = 200 * kMicrosecond;
-// While calls can only wait for a batch, the lead reads them in groups, this far apart. Spinning
-// for each would take a core, and would pull the inbox out of the loop's cache at every call.
+// While requests can only wait for a batch, the lead reads them in groups, this far apart. Spinning
+// for each would take a core, and would pull the inbox out of the loop's cache each time.
 constexpr Nanoseconds kGatheringNap = 50 * kMicrosecond;
 constexpr int kIssuesPerRound = 8;
 constexpr std::size_t kBacklogPerHelper = 16;
@@ -57,7 +57,7 @@ void Pump::lead() {
     }
     if (scheduler_.behind()) catch_up(lock);
     make_way_for_client(lock);
-    if (scheduler_.has_filling_batch()) end_bursts(lock);
+    if (scheduler_.awaits_burst()) advance_batches(lock);
     recruit();
     bool progress = issue_some(lock);
     const bool more_to_issue = progress && (scheduler_.can_issue() || inbox_.size() > 0);
@@ -66,10 +66,9 @@ void Pump::lead() {
     Nanoseconds nap = 0;
     scheduler_.needs_polling = false;
     progress |= poll(lock, queries, nap);
-    const bool calls_are_waiting = std::exchange(calls_are_waiting_, false);
     if (progress || scheduler_.can_issue() || scheduler_.needs_polling) continue;
-    if (calls_are_waiting || scheduler_.has_filling_batch()) {
-      gather_calls(lock, queries.empty() ? kGatheringNap : std::min(nap, kGatheringNap));
+    if (scheduler_.awaits_burst()) {
+      gather_requests(lock, queries.empty() ? kGatheringNap : std::min(nap, kGatheringNap));
     } else if (has_submissions()) {
       continue;
     } else if (handover_.outstanding() > 0) {
@@ -128,12 +127,8 @@ void Pump::read_inbox(Lock& lock) {
     last_check_ = check;
     if (idle) last_idle_check_ = check;
   }
-  if (inbox_.size() > 0) {
-    linger.note_submission(inbox_.front().submitted_at);
-    calls_are_waiting_ = inbox_.has_only_captured_calls();
-  }
+  if (inbox_.size() > 0) linger.note_submission(inbox_.front().submitted_at);
   admit(false);
-  if (calls_are_waiting_ && scheduler_.can_issue()) calls_are_waiting_ = false;
   publish_and_wake(lock);
 }
 
@@ -143,8 +138,8 @@ void Pump::catch_up(Lock& lock) {
   publish_and_wake(lock);
 }
 
-void Pump::end_bursts(Lock& lock) {
-  scheduler_.end_bursts(inbox_.size() > 0 ? inbox_.front().submitted_at : now());
+void Pump::advance_batches(Lock& lock) {
+  scheduler_.advance_batches(inbox_.size() > 0 ? inbox_.front().submitted_at : now());
   publish_and_wake(lock);
 }
 
@@ -259,7 +254,7 @@ void Pump::share_core() {
 
 void Pump::sleep(Lock& lock, std::optional<Nanoseconds> nap) {
   inbox_unwatched_ = lead_asleep_ = true;
-  const bool may_sleep = gathering_calls_ ? inbox_.has_only_captured_calls() : inbox_.size() == 0;
+  const bool may_sleep = gathering_requests_ ? inbox_.has_only_requests() : inbox_.size() == 0;
   if (may_sleep && !scheduler_.halted()) {
     if (nap) {
       lead_wake_.wait_for(lock, std::chrono::nanoseconds(*nap));
@@ -271,13 +266,13 @@ void Pump::sleep(Lock& lock, std::optional<Nanoseconds> nap) {
   inbox_unwatched_ = static_cast<bool>(scheduler_.halted());
 }
 
-void Pump::gather_calls(Lock& lock, Nanoseconds nap) {
+void Pump::gather_requests(Lock& lock, Nanoseconds nap) {
   if (nap == 0 || options_.always_spin || handover_.outstanding() > 0) return spin(lock, 0);
-  gathering_calls_ = true;
+  gathering_requests_ = true;
   sleep(lock, nap);
-  gathering_calls_ = false;
+  gathering_requests_ = false;
   if (!scheduler_.halted()) return;
-  // Whoever posted since the halt has left it to this thread to fail the call.
+  // Whoever posted since the halt has left it to this thread to fail the request.
   admit(true);
   publish_and_wake(lock);
 }

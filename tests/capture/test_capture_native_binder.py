@@ -2,15 +2,14 @@
 
 import gc
 import pickle
-import threading
 import weakref
 
 import anyio
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support.capturing import affine, closed_gate, rows
-from support.polling import DEADLINE, until
+from support.capturing import affine, call_until_replayed, closed_gate, rows
+from support.polling import until
 
 import aiogpu
 from aiogpu import ArgumentError
@@ -31,6 +30,25 @@ async def test_a_usual_call_skips_the_full_checks(gpu, monkeypatch, options):
     # An unpickled array has a dtype of its own, which is equal but not the same.
     for x in (rows(1, 5), pickle.loads(pickle.dumps(rows(1, 7))), rows(3)[2:]):
         assert_array_equal(await captured(x, **options), affine(x), strict=True)
+
+
+async def test_so_do_views_device_arrays_keywords_and_other_lengths(gpu, monkeypatch):
+    def scaled(inputs, *, by, power):
+        return {"y": inputs["x"][0] ** power * by[:, None]}
+
+    def arguments(x, by=2):
+        return [{"x": [x]}], {"power": 2, "by": np.float32(by)}
+
+    args, kwargs = arguments(rows())
+    captured = await gpu.capture(scaled, *args, kwargs=kwargs, max_batch=4, lengths=(8,))
+    on_device = await gpu.upload(rows(2, width=3))
+    await captured({"x": [on_device]}, **kwargs)
+    await gpu.drain()
+    monkeypatch.delattr(aiogpu.Captured, "_submit")
+    for x in (rows(6, width=7)[::2, ::-1], rows(4).T, on_device):
+        args, kwargs = arguments(x, by=3)
+        found = (await captured(*args, **kwargs, priority="low"))["y"]
+        assert found.tolist() == (3 * x**2).tolist()
 
 
 @pytest.mark.parametrize("dtype", ["i4", "u4", "S4", [("field", "f4")]], ids=str)
@@ -77,26 +95,15 @@ async def test_a_pending_call_keeps_its_argument_and_its_function(gpu, latch):
     await until(lambda: gc.collect() >= 0 and all(each() is None for each in kept))
 
 
-async def test_a_shape_in_steady_use_is_never_captured_again(gpu):
-    widths = []
-
-    def noting(x):
-        widths.append(x.shape[1])
-        return affine(x)
-
-    captured = await used_once(gpu, noting, rows(), check=False)
-    # This call becomes ready when the cache is full, and must not make its shape seem old.
-    opened = threading.Event()
-    late, counts = captured(rows(), after=gpu.run(opened.wait, DEADLINE)), set()
+@pytest.mark.slow
+async def test_a_shape_in_steady_use_keeps_its_graphs(gpu):
+    captured, steady = await gpu.capture(affine, rows()), rows(width=3)
+    await call_until_replayed(captured, steady)
     for width in range(5, 25):
-        if width == 20:
-            opened.set()
-            await late
-        await captured(rows(width=width))
-        widths.clear()
-        await captured(rows())
-        counts.add(len(widths))
-    assert counts in ({0}, {1})  # the CPU device calls it for each replay
+        await call_until_replayed(captured, rows(width=width))
+        captured.stats(reset=True)
+        await captured(steady)
+        assert captured.stats().eager_batches == 0
 
 
 async def test_a_function_that_its_results_lead_back_to_is_collected(gpu):
@@ -127,6 +134,6 @@ async def test_an_error_in_a_results_container_fails_that_call_alone(gpu):
     captured = await used_once(gpu, lambda x: Fragile([affine(x)]), rows())
     Fragile.broken = True
     with pytest.raises(KeyError, match="broken"):
-        captured(rows())
+        await captured(rows())
     Fragile.broken = False
     assert_array_equal((await captured(rows()))[0], affine(rows()))

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from aiogpu._capture.function import Element, Host
-from aiogpu._capture.settings import Settings
+from aiogpu._capture.elements import Element, Host
+from aiogpu._capture.signature import ROWS, Family, Signature, Sizes
 
 # Further rows repeat these, since making large ones is slow.
 _DISTINCT_ROWS = 4
@@ -23,40 +23,47 @@ def as_numbers(stored: Host, element: Element) -> Host:
     )
 
 
+def resized(sizes: Sizes, axis: int, size: int) -> Sizes:
+    return (*sizes[:axis], size, *sizes[axis + 1 :])
+
+
 class Samples:
-    def __init__(self, settings: Settings, examples: list[Host], elements: list[Element]) -> None:
-        self._settings, self._examples, self._elements = settings, examples, elements
+    def __init__(self, signature: Signature, family: Family, examples: list[Host]) -> None:
+        self._signature, self.family, self._examples = signature, family, examples
         self._random = np.random.default_rng(0)
-        self.length = max((each.shape[1] for each in examples if each.ndim > 1), default=1)
-        self.is_ragged = settings.is_ragged([each.shape for each in examples])
+        sizes = [1] * len(signature.axes)
+        for leaf, example in zip(signature.leaves, examples, strict=True):
+            for axis, size in zip(leaf.axes, example.shape, strict=True):
+                if axis is not None and axis != ROWS:
+                    sizes[axis] = max(sizes[axis], size)
+        self.sizes = tuple(sizes)
+        """The examples' own, with one row."""
 
     def unpadded(self) -> list[Host]:
         return self.repeated(self._examples, 1)
 
-    def examples(self, rows: int, length: int) -> list[Host]:
-        """The examples' rows, repeated, and cut or padded with zeros."""
-        return self.repeated(self.padded(self._examples, length), rows)
+    def examples(self, sizes: Sizes) -> list[Host]:
+        return self.fitted(self._examples, sizes)
 
-    def varied(self, rows: int, length: int) -> list[Host]:
+    def varied(self, sizes: Sizes) -> list[Host]:
         """Other values at every call, and in neighbouring rows."""
-        examples = self.examples(min(rows, _DISTINCT_ROWS), min(length, self.length))
-        varied = map(self._vary, examples, self._elements)
-        return self.repeated(self.padded(list(varied), length), rows)
+        own = tuple(map(min, sizes, resized(self.sizes, ROWS, _DISTINCT_ROWS)))
+        elements = (each.element for each in self._signature.leaves)
+        return self.fitted(list(map(self._vary, self.examples(own), elements)), sizes)
 
     def repeated(self, arrays: Sequence[Host], rows: int) -> list[Host]:
-        if not self._settings.max_batch:
+        if not self._signature.joins:
             return list(arrays)
         return [each[np.arange(rows) % len(each)] for each in arrays]
 
-    def padded(self, arrays: Sequence[Host], length: int) -> list[Host]:
-        def fit(array: Host) -> Host:
-            if not self._settings.has_length(array.shape):
-                return array
-            fitted = np.zeros((len(array), length, *array.shape[2:]), array.dtype)
-            fitted[:, : array.shape[1]] = array[:, :length]
-            return fitted
-
-        return list(map(fit, arrays))
+    def fitted(self, arrays: Sequence[Host], sizes: Sizes) -> list[Host]:
+        """With their rows repeated, and their other free axes cut or padded with zeros."""
+        rows, fitted = self.repeated(arrays, sizes[ROWS]), []
+        for array, shape in zip(rows, self._signature.shapes(self.family, sizes), strict=True):
+            common = tuple(map(slice, map(min, array.shape, shape)))
+            fitted.append(np.zeros(shape, array.dtype))
+            fitted[-1][common] = array[common]
+        return fitted
 
     def _vary(self, stored: Host, element: Element) -> Host:
         numbers = as_numbers(stored, element)
@@ -68,7 +75,7 @@ class Samples:
                 varied = (varied.view(np.int32) >> 16).astype(stored.dtype)
         # A mask would be left with zeros alone.
         elif element.name == stored.dtype.name and not set(known := np.unique(stored)) <= {0, 1}:
-            each_row = (len(stored), *[1] * (stored.ndim - 1)) if self._settings.max_batch else ()
+            each_row = (len(stored), *[1] * (stored.ndim - 1)) if self._signature.joins else ()
             ceilings = self._random.choice(known[1:-1] if len(known) > 2 else known[:1], each_row)
             varied = np.minimum(stored, ceilings)
             if each_row and len(stored) > 1:

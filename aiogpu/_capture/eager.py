@@ -1,0 +1,182 @@
+"""Serves a batch by calling the function: an eager one, or any for a shape that has no graphs.
+
+The pump forms the batch and packs its rows as it would for a replay.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aiogpu._capture.axes import padded
+from aiogpu._capture.elements import Element
+from aiogpu._capture.function import Function
+from aiogpu._capture.results import Form
+from aiogpu._capture.routes import Route, layouts, side_by_side
+from aiogpu._capture.signature import ROWS, Sizes
+from aiogpu._devices.device import Shape
+from aiogpu._engine.engine import Engine
+from aiogpu._engine.held import carriable
+from aiogpu._engine.outcomes import duplicate
+from aiogpu._errors import CaptureError
+from aiogpu._libraries.jax import JAX
+from aiogpu._pump import BatchQueue, Bucket, EagerBatch, begin_batch
+
+_BYTE = np.dtype(np.uint8)
+
+
+class _Member(NamedTuple):
+    index_in_batch: int
+    route: Route
+    rows: int
+    shapes: list[Shape]
+    """Of one row of each argument."""
+    on_device: bool
+
+
+class EagerCalls:
+    def __init__(self, engine: Engine, function: Function) -> None:
+        self._engine, self._function = engine, function
+        self.queue = BatchQueue(function.label, 0)
+        self.alone = Bucket(self.queue, 0, 1)
+        """For requests that share no batch."""
+
+    def on_grant(self, _stream: int) -> None:
+        try:
+            self._engine.call_queue("run").put(self._serve)
+        except RuntimeError as error:
+            self._end(begin_batch(self._engine.frontend, self.queue), error)
+
+    def _serve(self) -> None:
+        device, batch = self._engine.device, None
+        try:
+            with self._function.lock, device.using_stream(device.call_stream, restore=False):
+                if (batch := begin_batch(self._engine.frontend, self.queue)) is not None:
+                    self._answer(batch, [self._member(*each) for each in enumerate(batch.requests)])
+                    batch.end()
+        except BaseException as error:
+            self._end(batch or begin_batch(self._engine.frontend, self.queue), error)
+
+    def _end(self, batch: EagerBatch | None, error: BaseException) -> None:
+        if batch is not None:
+            for index in range(len(batch.requests)):
+                batch.fail(index, duplicate(carriable(self._function.label, error)))
+            batch.end()
+
+    def _member(self, index: int, request: tuple[Route, int, list[int], bool]) -> _Member:
+        route, rows, extents, on_device = request
+        signature, sizes = self._function.signature, iter(extents)
+        ranks = (len(signature.row_shape(shape)) for shape in route.family.shapes)
+        shapes = [tuple(itertools.islice(sizes, rank)) for rank in ranks]
+        return _Member(index, route, 0 if route.is_empty else rows, shapes, on_device)
+
+    def _answer(self, batch: EagerBatch, members: list[_Member]) -> None:
+        """After a failure each request is tried alone, so that one bad value fails one caller."""
+        try:
+            results = self._results(batch, members) if members else []
+        except BaseException as error:
+            if len(members) == 1:
+                return batch.fail(members[0].index_in_batch, carriable(self._function.label, error))
+        else:
+            for member, result in zip(members, results, strict=True):
+                batch.resolve(member.index_in_batch, result)
+            return
+        for member in members:
+            self._answer(batch, [member])
+
+    def _results(self, batch: EagerBatch, members: list[_Member]) -> list[Any]:
+        function, route = self._function, members[0].route
+        signature, arrays = function.signature, function.arrays
+        # A request of a route with graphs is here to show its own error.
+        is_padded = route.padded is not None and route.recording is None
+        shapes = members[0].shapes
+        if route.padded is not None and is_padded:
+            shapes = list(map(signature.row_shape, signature.shapes(route.family, route.padded)))
+        rows = sum(each.rows for each in members)
+        inputs = self._upload(batch, members, self._rows_to_run(rows), shapes)
+        examples = None if route.examples is None else list(map(arrays.download, inputs))
+        form, outputs = self._call_in_parts(route, inputs)
+
+        on_host = [] if all(m.on_device for m in members) else list(map(arrays.download, outputs))
+        results, start = [], 0
+        for member in members:
+            own_form, own = form, outputs if member.on_device else on_host
+            if route.results is not None and route.results.extents is None:
+                own_form, which = form.items(start, start + member.rows)
+                own = own[which]
+            elif route.results is not None and is_padded:
+                own = [each[start:] for each in own] if signature.joins else own
+                cuts = route.results.cuts(self._sizes(member))
+                own = [each[cut] for each, cut in zip(own, cuts, strict=True)]
+            elif len(inputs[0] if signature.joins and inputs else ()) > rows:
+                own = [each[:rows] for each in own]
+            results.append(self._handed_over(own_form, own, member.on_device))
+            start += member.rows
+        if route.examples is not None and examples is not None:
+            route.examples += examples
+        return results
+
+    def _rows_to_run(self, rows: int) -> int:
+        """`jit` compiles for each shape, so JAX gets few of them."""
+        signature = self._function.signature
+        if not rows or not any(each.library is JAX for each in self._function.elements):
+            return rows
+        rest = (rows - 1) % signature.max_rows + 1
+        return rows - rest + padded(signature.axes[ROWS], rest)
+
+    def _upload(
+        self, batch: EagerBatch, members: list[_Member], rows: int, row_shapes: list[Shape]
+    ) -> list[Any]:
+        function = self._function
+        shapes = [function.signature.with_rows(rows, each) for each in row_shapes]
+        *offsets, nbytes = side_by_side(shapes, function.elements)
+        block, host = function.arrays.empty((max(nbytes, 1),), _BYTE), np.empty(nbytes, _BYTE)
+        memory = function.device.describe(block)
+        assert memory is not None
+        addresses = [memory.address + each for each in offsets]
+        if nbytes:
+            first, inputs = members[0].index_in_batch, layouts(row_shapes, function.elements)
+            batch.upload(first, len(members), rows, inputs, addresses, host.ctypes.data)
+        return [
+            function.arrays.at(address, shape, element.dtype, block)
+            for address, shape, element in zip(addresses, shapes, function.elements, strict=True)
+        ]
+
+    def _call_in_parts(self, route: Route, inputs: list[Any]) -> tuple[Form, list[Any]]:
+        function, most = self._function, self._function.signature.max_rows
+
+        def call(inputs: Sequence[Any]) -> tuple[Form, list[Any]]:
+            given = list(map(Element.wrap, function.elements, inputs))
+            outputs = function.call(given, route.family.constants)
+            return outputs.form, function.views(outputs)
+
+        rows = len(inputs[0]) if function.signature.joins and inputs else 1
+        if rows <= most or (route.results is not None and route.results.extents is None):
+            return call(inputs)
+        wholes: list[Any] = []
+        for start in range(0, rows, most):
+            form, parts = call([each[start : start + most] for each in inputs])
+            if any(each.shape[:1] != (min(most, rows - start),) for each in parts):
+                raise CaptureError(f"{function.label}: axis 0 of every result must be the rows.")
+            wholes = wholes or [function.arrays.empty((rows, *a.shape[1:]), a.dtype) for a in parts]
+            for whole, part in zip(wholes, parts, strict=True):
+                whole[start : start + most] = part
+        return form, wholes
+
+    def _sizes(self, member: _Member) -> Sizes:
+        signature = self._function.signature
+        sizes = [member.rows, *(0 for _ in signature.padded_axes)]
+        for leaf, shape in zip(signature.leaves, member.shapes, strict=True):
+            for axis, size in zip(leaf.axes, signature.with_rows(member.rows, shape), strict=True):
+                if axis is not None:
+                    sizes[axis] = max(sizes[axis], size)
+        return tuple(sizes)
+
+    def _handed_over(self, form: Form, arrays: list[Any], on_device: bool) -> Any:
+        """Copies, since a view would show the other callers' rows, or change with the state."""
+        copies = [each.copy() for each in arrays]
+        if on_device:
+            return form.build_on_device(copies)
+        label = self._function.label
+        return form.build([e.on_host(label, a) for e, a in zip(form.elements, copies, strict=True)])

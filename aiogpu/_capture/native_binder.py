@@ -1,0 +1,63 @@
+"""Tells the native binder of a signature and its routes. It declines whatever it was not told."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from aiogpu._capture.routes import Route
+from aiogpu._capture.signature import Request, Signature
+from aiogpu._capture.tree import Tree
+from aiogpu._engine.engine import Engine
+from aiogpu._pump import RequestBinder, Work
+from aiogpu._work.plan import element_type
+
+
+def configure(
+    binder: RequestBinder, engine: Engine, signature: Signature, on_grant: Callable[[int], None]
+) -> None:
+    if signature.declared is not None and any(each.is_value for each in signature.leaves):
+        return  # only the declared signature knows how many rows such a value is for
+    arrays = iter(signature.leaves)
+
+    def node(tree: Tree | None, constants: Any) -> Any:
+        if tree is not None:
+            return tree.kind, tree.keys, [node(each, constants) for each in tree.children]
+        if next(constants):
+            return None
+        leaf = next(arrays)
+        element, axes = leaf.element, [-1 if each is None else each for each in leaf.axes]
+        host_dtype = element.host_dtype
+        scalar_type = None if host_dtype is None else host_dtype.type
+        return element_type(element.name, element.dtype.itemsize), scalar_type, axes, leaf.is_value
+
+    device = engine.device
+    binder._configure(
+        engine.frontend,
+        node(signature.tree, iter(signature.is_constant)),
+        [(each.sizes, index in signature.ragged) for index, each in enumerate(signature.axes)],
+        signature.joins,
+        (device.target.array_type, np.ndarray, device.target.ordinal),
+        device.memory.allocate_cached,
+        on_grant,
+    )
+
+
+def add_route(
+    binder: RequestBinder, signature: Signature, request: Request, route: Route, work: Work
+) -> None:
+    """`work` has what all the route's requests are ordered by."""
+    fixed = [size for shape in request.family.shapes for size in shape if size >= 0]
+    work.set_request(route.bucket, 1, 1, [])
+    outputs, build, build_on_device = [], None, None
+    if route.results is not None and route.recording is not None:
+        form = route.results.form
+        for element, extents in zip(form.elements, route.results.extents or (), strict=True):
+            own = [(e.extra, -1 if e.axis is None else e.axis, *e[2:]) for e in extents]
+            outputs.append((element.host_dtype, element.dtype, element.dtype.itemsize, own))
+        build = None if form.tree is None and outputs else form.build
+        build_on_device = form.build_on_device
+    key = [*fixed, *request.bucket]
+    binder._add_route(
+        key, request.family.constants, route, work, outputs, build, build_on_device, route.may_grow
+    )

@@ -1,0 +1,268 @@
+#include "former.hpp"
+
+#include "packing.hpp"
+
+namespace aiogpu {
+namespace {
+
+using Stage = Batch::Stage;
+
+// A burst of requests has ended once none has come for this long. The loop takes under 10 us each.
+constexpr Nanoseconds kRequestGap = 25 * kMicrosecond;
+
+bool is_running(const Batch& batch) { return batch.stage == Stage::kRunning; }
+
+std::size_t rows_left(const Operation& request) {
+  return request.work.request.rows - request.run.rows_taken;
+}
+
+bool runs_alone(const Operation& request) {
+  return request.run.alone || request.work.request.bucket->max_rows == 0;
+}
+
+// Takes requests for as large as the first, which spares a count that cancels would have to keep.
+bool fills_a_batch(const Operation& first) {
+  Bucket& bucket = *first.work.request.bucket;
+  if (runs_alone(first) || !bucket.requests.next().operation) return true;
+  const std::size_t others = bucket.requests.size() - 1;
+  return rows_left(first) + others * first.work.request.rows >= bucket.max_rows;
+}
+
+// An unused batch of the replica that has the least on the device, and how many it has there.
+std::pair<Batch*, int> least_busy(BatchQueue& queue) {
+  std::pair<Batch*, int> best{nullptr, kBatchesPerReplica};
+  for (auto it = queue.batches.begin(); it != queue.batches.end(); it += kBatchesPerReplica) {
+    const auto end = it + kBatchesPerReplica;
+    const auto unused = std::find_if(it, end, [](auto& b) { return b.stage == Stage::kUnused; });
+    const int running = std::count_if(it, end, is_running);
+    if (unused != end && running < best.second) best = {&*unused, running};
+  }
+  return best;
+}
+
+// The first requests of a burst would each take a replica, and leave none for the rest. The more
+// batches are running, the less a small one adds, so the longer a pause in the burst may be.
+Nanoseconds end_of_burst(const BatchQueue& queue) {
+  const auto running = std::count_if(queue.batches.begin(), queue.batches.end(), is_running);
+  return running > 0 ? queue.last_arrival + running * kRequestGap : 0;
+}
+
+// The request is on the batch's lane as far as cancels and statistics can tell, but holds none.
+void start_beside(Operation& request, const Operation& batch) {
+  request.enqueued = false;
+  request.claimed = true;
+  request.lane = batch.lane;
+  request.run.lane_index = batch.run.lane_index;
+  request.state = State::kRunning;
+  request.started_at = batch.started_at;
+  if (HostArguments* arguments = request.work.host_arguments) {
+    arguments->choose_sources(request.work);
+  }
+}
+
+void give_up_rows(Operation& request) {
+  request.run.cut_short |= rows_left(request) > 0;
+  request.run.rows_taken = request.work.request.rows;
+}
+
+}  // namespace
+
+void BatchFormer::add(Operation& request) {
+  Bucket& bucket = *request.work.request.bucket;
+  BatchQueue& queue = *bucket.queue;
+  for (ReadyQueue* each : {&queue.requests, runs_alone(request) ? nullptr : &bucket.requests}) {
+    if (each) each->purge_beyond(dependencies_.unsettled()), each->push(request);
+  }
+  if (request.submitted_at > bucket.last_used) bucket.last_used = request.submitted_at;
+  queue.last_arrival = std::max(queue.last_arrival, request.submitted_at);
+  watch(bucket.queue);
+}
+
+void BatchFormer::watch(const std::shared_ptr<BatchQueue>& queue) {
+  if (std::find(watched_.begin(), watched_.end(), queue) == watched_.end())
+    watched_.push_back(queue);
+  has_news_ = true;
+}
+
+void BatchFormer::open_batches() {
+  has_news_ = awaits_burst_ = false;
+  const auto is_empty = [](const auto& queue) { return !queue->requests.next().operation; };
+  watched_.erase(std::remove_if(watched_.begin(), watched_.end(), is_empty), watched_.end());
+  for (const auto& queue : watched_) open_batch(queue);
+}
+
+void BatchFormer::open_batch(const std::shared_ptr<BatchQueue>& queue) {
+  const Operation& first = *queue->requests.next().operation;
+  for (Batch& batch : queue->batches) {
+    if (batch.stage != Stage::kQueued) continue;
+    Operation& waiting = *batch.operation.operation;
+    if (waiting.priority <= first.priority || waiting.lane || queue->makes_calls) return;
+    batch.stage = Stage::kUnused;
+    dependencies_.settle(waiting, State::kDropped);
+  }
+  const auto [batch, running] = least_busy(*queue);
+  const bool burst_goes_on = !queue->makes_calls && known_until_ < end_of_burst(*queue);
+  // A replay takes its rows as soon as it is queued behind another, so only a full one gains.
+  const bool gains_by_waiting = running > 0 || (burst_goes_on && first.priority != kHigh);
+  if (!batch || (gains_by_waiting && !queue->makes_calls && !fills_a_batch(first))) {
+    awaits_burst_ |= burst_goes_on;
+    return;
+  }
+
+  Operation& operation = dependencies_.add();
+  operation.priority = first.priority;
+  operation.submitted_at = now();
+  Work& work = operation.work;
+  work.label = queue->label;
+  work.kind = queue->makes_calls ? WorkKind::kCall : WorkKind::kBatch;
+  work.issue_mode = IssueMode::kWhole;
+  work.batch = {queue, batch};
+  work.host_steps = batch;
+  if (!queue->makes_calls) {
+    work.order_on(reinterpret_cast<Address>(batch - batch->index), Mode::kOverwrite);
+  }
+  for (Address scratch : queue->exclusive) work.order_on(scratch, Mode::kOverwrite);
+  batch->stage = Stage::kQueued;
+  batch->operation = operation.ref();
+}
+
+void BatchFormer::fill(Operation& operation) {
+  const auto& [queue, batch] = operation.work.batch;
+  batch->stage = Stage::kRunning;
+  batch->rows = 0;
+  batch->replay_status = kOk;
+  batch->is_suspect = batch->has_slow_downloads = false;
+  batch->staged_uploads.clear();
+  Operation* first = queue->requests.take().operation;
+  if (!first) return;
+  watch(queue);
+
+  Bucket& bucket = *(batch->bucket = first->work.request.bucket.get());
+  runs_alone(*first) ? take_rows(operation, *first, rows_left(*first))
+                     : take_from_bucket(operation);
+  if (rows_left(*first) > 0) queue->requests.push(*first);
+  if (batch->parts.empty()) return;
+  // The client splits a call's rows as we would a replay's.
+  const std::size_t most = bucket.max_rows ? bucket.max_rows : batch->rows;
+  if (batch->rows >= most) queue->counters.batches_by_rows[most] += batch->rows / most;
+  if (batch->rows % most) ++queue->counters.batches_by_rows[batch->rows % most];
+  if (queue->makes_calls) {
+    const std::size_t cells = bucket.max_rows ? bucket.cells : first->work.request.cells;
+    queue->counters.computed += batch->rows * cells;
+    return;
+  }
+
+  Replica& replica = bucket.replicas[batch->replica];
+  const auto fits = [rows = batch->rows](const BatchGraph& graph) { return graph.rows >= rows; };
+  batch->graph = &*std::find_if(replica.graphs.begin(), replica.graphs.end(), fits);
+  batch->inputs = &bucket.inputs;
+  batch->outputs = &bucket.outputs;
+  batch->pinned = replica.pinned[batch->index];
+  batch->staging = replica.staging[batch->index];
+  batch->faults_before = replica.faults();
+  describe_replay(*batch, operation.work);
+  queue->counters.computed += batch->graph->rows * bucket.cells;
+}
+
+void BatchFormer::take_from_bucket(Operation& operation) {
+  Batch& batch = *operation.work.batch.batch;
+  Bucket& bucket = *batch.bucket;
+  while (Operation* request = bucket.requests.next().operation) {
+    if (request->run.alone) {  // its place from before it was to be tried again
+      bucket.requests.take();
+      continue;
+    }
+    const std::size_t room = bucket.max_rows - std::min(batch.rows, bucket.max_rows);
+    const std::size_t rows = rows_left(*request);
+    // A call takes whole requests, and the client splits a large one.
+    const bool splits = !bucket.queue->makes_calls;
+    if (room == 0 || (!splits && rows > room && batch.rows > 0)) {
+      ++bucket.overflows;
+      return;
+    }
+    // A rest that fills more than a batch goes to the back, so that it holds nobody up.
+    const std::size_t rest = splits ? rows - std::min(rows, room) : 0;
+    if (rest == 0 || rest > bucket.max_rows) bucket.requests.take();
+    take_rows(operation, *request, rows - rest);
+    if (rest > bucket.max_rows && rows_left(*request) > 0) bucket.requests.push(*request);
+  }
+}
+
+void BatchFormer::take_rows(Operation& operation, Operation& request, std::size_t rows) {
+  const auto& [queue, batch] = operation.work.batch;
+  Run& run = request.run;
+  if (request.cancelled) {  // between two of its batches
+    give_up_rows(request);
+    if (run.batches == 0) end_request(request, kOk);
+    return;
+  }
+  if (run.rows_taken == 0) start_beside(request, operation);
+  if (run.rows_taken == 0 && !run.alone) {
+    queue->counters.waits.add(request.started_at - request.submitted_at);
+  }
+  batch->parts.push_back({&request, run.rows_taken, rows});
+  batch->rows += rows;
+  queue->counters.used += rows * request.work.request.cells;
+  run.rows_taken += rows;
+  ++run.batches;
+}
+
+void BatchFormer::ended(Operation& operation) {
+  const BatchRef ref = operation.work.batch;
+  Batch& batch = *ref.batch;
+  batch.failure = operation.run.failure;
+  batch.device_time = operation.run.device_time;
+  batch.untracked = operation.run.untracked;
+  // Its failure is its requests' alone: the next batch writes all that it reads.
+  dependencies_.settle(operation, State::kFinished);
+  if (batch.failure || batch.is_suspect || !batch.has_slow_downloads) return unpacked(ref);
+  batch.stage = Stage::kUnpacking;
+  to_unpack.push_back(ref);
+  watch(ref.queue);
+}
+
+void BatchFormer::unpacked(const BatchRef& ref) {
+  Batch& batch = *ref.batch;
+  for (const BatchPart& part : batch.parts) {
+    Operation& request = *part.request;
+    Run& run = request.run;
+    if (!run.failure) run.failure = batch.failure ? batch.failure : part.failure;
+    run.untracked |= batch.untracked;
+    run.is_suspect |= batch.is_suspect;
+    run.alone |= batch.is_suspect && batch.parts.size() == 1;
+    if (batch.device_time >= 0) {
+      run.device_time = std::max<Nanoseconds>(run.device_time, 0) + batch.device_time;
+    }
+    if (run.failure || run.is_suspect || request.cancelled) give_up_rows(request);
+    if (--run.batches == 0 && rows_left(request) == 0) end_request(request, batch.replay_status);
+  }
+  batch.parts.clear();
+  batch.stage = Stage::kUnused;
+  watch(ref.queue);
+}
+
+// A suspect is replayed alone. If it is still one, the function itself is called, and says why.
+void BatchFormer::end_request(Operation& request, Status replay_status) {
+  Run& run = request.run;
+  Request& asked = request.work.request;
+  if (run.is_suspect && !run.failure) {
+    if (request.cancelled) {
+      run.cut_short = true;
+    } else if (!asked.bucket->fallback) {
+      run.failure = {replay_status ? Cause::kRefused : Cause::kBadValue, replay_status};
+    } else {
+      if (run.alone || asked.rows > asked.bucket->max_rows) {
+        asked.bucket = std::shared_ptr(asked.bucket->fallback);
+      }
+      run = {};
+      run.alone = request.enqueued = true;
+      request.claimed = false;
+      request.lane = nullptr;
+      request.state = State::kQueued;
+      return add(request);
+    }
+  }
+  dependencies_.conclude(request);
+}
+
+}  // namespace aiogpu
