@@ -18,7 +18,7 @@ NATIVE := $(shell find aiogpu/_pump -name '*.[ch]pp')
 FORMATTED := $(shell find aiogpu tests/pump/native -name '*.[ch]pp' -o -name '*.h' -o -name '*.cuh')
 installed = $(VENV)/.installed-$(1)-$(or $(CUDA),cpu)
 
-.PHONY: demo test test-quick test-gpu test-cupy test-models test-install check bench clean
+.PHONY: demo test test-quick test-gpu test-cupy test-models test-install check bench sweep clean
 .PHONY: serve serve-embeddings serve-gpt2
 
 demo: $(call installed,watch)
@@ -52,6 +52,9 @@ check: $(call installed,dev)
 
 bench: $(call installed,bench)
 	$(BIN)/python -m benchmarks
+
+sweep: $(call installed,sweep)
+	$(BIN)/python -m benchmarks.sweep $(ARGS)
 
 serve: $(call installed,examples)
 	$(BIN)/python -m examples.service

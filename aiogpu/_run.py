@@ -1,25 +1,28 @@
 """Runs users' CuPy and PyTorch functions, on the one stream that all calls share."""
 
+import contextlib
 import contextvars
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import CodeType, CoroutineType
 from typing import Any, Literal
 
 from aiogpu._devices.device import CAPTURE_POLL, Device
 from aiogpu._engine.admission import Admission
 from aiogpu._engine.blocking import call_users_function
+from aiogpu._engine.captures import Turn
 from aiogpu._engine.engine import Engine
 from aiogpu._engine.held import Held, interrupted
 from aiogpu._errors import ArgumentError
 from aiogpu._libraries import wait_for
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._pump import Mode, Work, WorkKind
-from aiogpu._work.arrays import External
+from aiogpu._work.arrays import External, loaded
 from aiogpu._work.binding import Uses
 from aiogpu._work.call_arguments import CallArguments
 from aiogpu._work.containers import SCALARS, map_leaves
+from aiogpu._work.named import named_by
 from aiogpu._work.values import Mismatch
 
 Thread = Literal["run", "capture", "loop"]
@@ -56,10 +59,17 @@ def run(
             keep = [call, (), given.originals, given.uses.keep]
     except Mismatch as mismatch:
         raise ArgumentError(f"{label}: an argument {mismatch}") from None
+    turns = _order_by_names(engine, work, named_by(function), keep[1] or keep[2].values())
     context = contextvars.copy_context()
 
     def invoke(keep: list[Any]) -> Any:
-        result = context.run(call_users_function, keep[0], keep[1])
+        if turns:
+            with contextlib.ExitStack() as stack:
+                for turn in turns:
+                    stack.enter_context(turn.during())
+                result = context.run(call_users_function, keep[0], keep[1])
+        else:
+            result = context.run(call_users_function, keep[0], keep[1])
         if type(result) is CoroutineType:
             result.close()
             raise ArgumentError(
@@ -142,6 +152,24 @@ def check_function(operation: str, function: Any) -> str:
         raise ArgumentError(f"{operation}: {function!r} is not a plain function. Pass one.")
     name = getattr(inner, "__name__", None)
     return name.encode(errors="replace").decode() if isinstance(name, str) else type(inner).__name__
+
+
+def _order_by_names(
+    engine: Engine, work: Work, named: list[object], given: Collection[object]
+) -> list[Turn]:
+    """Orders a call by the arrays that its function names, and the captures that it may change."""
+    device = engine.device
+    kinds = device.target.array_type, loaded("torch", "Tensor")
+    for each in named:
+        # An argument has an access of its own.
+        if issubclass(type(each), kinds) and not any(each is other for other in given):
+            with contextlib.suppress(Mismatch):  # it is another device's
+                if (array := device.describe(each)) is not None:
+                    work.access(*array.extent, Mode.ORDER)
+    turns = [turn for each in engine.captures if (turn := each._turn_for([*named, *given]))]
+    for turn in turns:
+        work.access(turn.stand_in, 1, Mode.ORDER)
+    return turns
 
 
 def _record_plain(device: Device, work: Work, args: tuple[Any, ...]) -> bool:

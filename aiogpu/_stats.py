@@ -75,6 +75,8 @@ class MemoryStats:
     peak: int
     pinned: int
     limit: int | None
+    captured: int = 0
+    """What the graphs of captured functions hold. Only CuPy's part is also `in_use`."""
 
 
 @dataclass(frozen=True, slots=True)

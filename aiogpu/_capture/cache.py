@@ -5,7 +5,9 @@ All of this runs on the loop.
 """
 
 import collections
+import dataclasses
 import functools
+import itertools
 import logging
 import time
 from collections.abc import Callable
@@ -18,7 +20,10 @@ from aiogpu._capture.check.samples import Samples
 from aiogpu._capture.eager import EagerCalls
 from aiogpu._capture.elements import Host
 from aiogpu._capture.function import Function
-from aiogpu._capture.recording import Recording, RecordingJob, Settings
+from aiogpu._capture.guard.settling import Settling
+from aiogpu._capture.guard.state import Reached
+from aiogpu._capture.memory.regions import regions_of
+from aiogpu._capture.recording import KeepsState, Recording, RecordingJob, Settings
 from aiogpu._capture.routes import Route
 from aiogpu._capture.signature import ROWS, Family, Request, Sizes, cells
 from aiogpu._engine.admission import Admission
@@ -29,8 +34,8 @@ from aiogpu._pump import OVERFLOWS_TO_GROW, BatchQueue, Bucket, Mode, Ticket, Wo
 from aiogpu._run import submit_call
 from aiogpu._work.binding import Uses
 
-# A shape is recorded at this call, and a refused one is tried again after many more.
-_CALLS_TO_RECORD, _CALLS_TO_RETRY = 3, 1000
+# A shape is recorded at this call, and a refused one is tried again after ever more.
+_CALLS_TO_RECORD, _FIRST_RETRY, _LAST_RETRY = 3, 16, 4096
 _MOST_SIGHTINGS = 1024
 # Recording competes with calls for the GIL, so it rests three times as long as it has worked.
 _REST = 3
@@ -62,7 +67,12 @@ class Cache:
         self._engine, self._function, self._settings = engine, function, settings
         self._on_change = on_change
         self.calls = EagerCalls(engine, function)
-        self.replays = BatchQueue(function.label, settings.replicas)
+        self.replays = BatchQueue(function.label, settings.replicas, function.guard.sentry)
+        function.guard.on_change = self.replays.outdate
+        self.settling = Settling(function.label)
+        self._replacements: dict[str, list[Reached]] = {}  # since the function was last learned
+        self._refusal: str | None = None  # of the examples, in the function's present state
+        self._calls_to_retry = _FIRST_RETRY
         self._families: dict[Family, _Checked] = {}
         self.recordings: dict[Recording, Family] = {}
         self._examples: Samples | None = None
@@ -77,43 +87,77 @@ class Cache:
         self, request: Request, admission: Admission, progress: Callable[[int, int], object] | None
     ) -> None:
         """Check the examples' family and record it. Raises what the function raises."""
-        function, uses = self._function, self._function.uses.copy()
+        function, guard = self._function, self._function.guard
+        uses, began = function.footprint.for_warm_ups(), time.monotonic()
         for each in request.arrays:
             uses.add(each, Mode.READ)
 
         def fetch() -> list[Host]:
-            examples = list(map(function.download, request.arrays, function.elements))
-            if not self._needs_recordings:  # which warms it up, and shows its errors
-                with function.restoring_generator():
-                    function.call_on_host(examples, request.family.constants)
-            return examples
+            arrays = guard.arrays_behind({type(function.fn).__name__: function.fn})
+            function.footprint.unknown = regions_of(function.device, arrays)
+            return list(map(function.download, request.arrays, function.elements))
 
         examples = await self._submit(fetch, admission, uses)
-        if not self._needs_recordings:
-            return
-        self._examples = Samples(function.signature, request.family, examples)
+        try:
+            await self._record_examples(request.family, examples, progress)
+        except KeepsState:  # padding would reach it
+            function.signature = function.signature.exact()
+            self._settings = dataclasses.replace(self._settings, replicas=1)
+            family = dataclasses.replace(request.family, shapes=tuple(a.shape for a in examples))
+            await self._record_examples(family, examples, progress)
+        self.settling.seconds_to_record = time.monotonic() - began
+
+    async def _record_examples(
+        self, family: Family, examples: list[Host], progress: Callable[[int, int], object] | None
+    ) -> None:
+        self._examples = self._samples(family, examples)
         job, reported = self._job_for_examples(self._examples), None
         try:
             while await self._submit(job.step):
-                if progress and reported != (done := job.recording.graph_count):
+                self._function.footprint.unknown = []
+                self._publish()
+                if progress and job.checker and reported != (done := job.recording.graph_count):
                     progress(reported := done, job.graph_total)
         except BaseException as error:
             self._release([job.recording])
-            if isinstance(error, Exception):
+            if isinstance(error, Exception) and not isinstance(error, KeepsState):
                 await self._await_releases()
             raise
         self._lasting = self._install(job)
+
+    @property
+    def eager_reason(self) -> str | None:
+        restless = self.settling.restless
+        return f"{restless} keeps changing" if restless else self._refusal
+
+    def follow_changes(self) -> None:
+        """Looks at the function's state, and forgets all that a change has outdated."""
+        guard, footprint = self._function.guard, self._function.footprint
+        if guard.sentry.holds(True):
+            return
+        guard.sentry.is_stale = False
+        self.settling.note_change(guard.cause)
+        replaced, guard.replaced = guard.replaced, {}
+        self._replacements |= {
+            path: guard.arrays_behind({path: new}) for path, new in replaced.items()
+        }
+        footprint.unknown = regions_of(
+            self._engine.device, itertools.chain(*self._replacements.values())
+        )
+        footprint.hidden, footprint.searched = [], set()
+        self._invalidate()
 
     def route(self, request: Request) -> tuple[Route, bool]:
         """And whether it will do for all such requests, until `on_change`."""
         checked = self._families.get(request.family)
         if checked is None or (not request.sizes[ROWS] and request.bucket not in checked.replays):
             route = Route(request.family, self.calls.alone, is_empty=not request.sizes[ROWS])
-            if self._examples is not None and self._lasting is None and self._may_record:
-                self._start(self._job_for_examples(self._examples))
-            elif all(request.sizes) and self._recurs(request.family):
+            if all(request.sizes) and self._recurs(request.family):
                 route.examples = []
-            return route, not self._needs_recordings and not route.is_empty
+            return (
+                route,
+                not self._needs_checks and self._lasting is not None and not route.is_empty,
+            )
         if request.bucket in checked.replays:
             route = checked.replays[request.bucket]
             if route.may_grow and route.bucket.take_overflows() >= OVERFLOWS_TO_GROW:
@@ -129,20 +173,26 @@ class Cache:
             checked.calls[request.bucket] = Route(request.family, bucket, request.bucket, results)
         return checked.calls[request.bucket], self._settings.eager
 
+    def record_again(self) -> None:
+        """If a change has outdated the examples' graphs, and it is time."""
+        if self._lasting is None and self._examples and self._refusal is None and self._may_record:
+            self._start(self._job_for_examples(self._examples))
+
     def learn_from(self, request: Request, route: Route, ticket: Ticket) -> None:
         """Once a request has ended well, its arrays are safe examples of its family."""
         family, bucket, rows = request.family, request.bucket, request.sizes[ROWS]
 
         def record(_: Ticket) -> None:
             if route.examples and family not in self._families and self._may_record:
-                samples = Samples(self._function.signature, family, route.examples)
-                self._start(self._new_job(samples, None, [bucket], rows))
+                self._start(
+                    self._new_job(self._samples(family, route.examples), None, [bucket], rows)
+                )
 
         listen(ticket, record)
 
-    def invalidate(self) -> None:
+    def _invalidate(self) -> None:
         """Forget every check and graph. The examples' are made again once calls go on."""
-        self._job = self._lasting = None
+        self._job = self._lasting = self._refusal = None
         self._families.clear()
         self._sightings.clear()
         self._release(list(self.recordings))
@@ -152,7 +202,7 @@ class Cache:
     async def close(self) -> None:
         if not self.is_closed:
             self.is_closed = True
-            self.invalidate()
+            self._invalidate()
         await self._await_releases()
 
     async def _await_releases(self) -> None:
@@ -160,22 +210,34 @@ class Cache:
             await release.settled()
 
     @property
-    def _needs_recordings(self) -> bool:
-        """An eager function that nothing is joined or cut for may return any shapes."""
-        signature = self._function.signature
-        return not self._settings.eager or signature.joins or bool(signature.padded_axes)
+    def _needs_checks(self) -> bool:
+        return not self._settings.eager or self._function.signature.shares_rows
 
     @property
     def _may_record(self) -> bool:
         is_open = self._engine.state is State.OPEN and not self.is_closed
-        return is_open and self._job is None and time.monotonic() >= self._rest_until
+        is_due = time.monotonic() >= self._rest_until and not self.settling.restless
+        return is_open and self._job is None and is_due
+
+    def _samples(self, family: Family, examples: list[Host]) -> Samples:
+        return Samples(
+            self._function.signature, family, examples, are_fixed=not self._settings.check
+        )
+
+    def _publish(self) -> None:
+        self._function.footprint.publish(self._engine.frontend, [self.replays, self.calls.queue])
 
     def _recurs(self, key: object) -> bool:
         """Counts a call, and says whether to record now."""
         self._sightings[key] = count = self._sightings.pop(key, 0) + 1
         if len(self._sightings) > _MOST_SIGHTINGS:
             self._sightings.popitem(last=False)
-        return count >= _CALLS_TO_RECORD and self._needs_recordings and self._may_record
+        return (
+            count >= _CALLS_TO_RECORD
+            and self._needs_checks
+            and self._lasting is not None
+            and self._may_record
+        )
 
     def _job_for_examples(self, samples: Samples) -> RecordingJob:
         """With several padded axes there are too many buckets, so the rest wait for their calls."""
@@ -203,7 +265,8 @@ class Cache:
 
     def _start(self, job: RecordingJob) -> None:
         """Takes a job through its steps in the background."""
-        self._job, began = job, time.monotonic()
+        self._job, began, guard = job, time.monotonic(), self._function.guard
+        writes = guard.writes
 
         def step() -> bool | Exception:
             try:
@@ -213,14 +276,21 @@ class Cache:
 
         def stepped(future: LaunchFuture[bool | Exception], _: Ticket) -> None:
             error = None if future.cancelled() else future.exception()
+            if self._engine.state is State.OPEN and not self.is_closed:
+                self.follow_changes()
             if error or job is not self._job or self._engine.state is not State.OPEN:
                 self._job = None if job is self._job else self._job
                 return self._release([job.recording])
+            self._publish()
             if (outcome := future.result()) is True:
+                self._share_batches(job)
                 return go_on()
             self._job, now = None, time.monotonic()
             self._rest_until = now + _REST * (now - began)
-            self._refuse(job, outcome) if outcome else self._keep(job)
+            if outcome is False:
+                self._keep(job)
+            elif guard.writes == writes:  # or else weights were loaded during the check
+                self._refuse(job, outcome)
 
         def go_on() -> None:
             future = self._submit(step)
@@ -228,8 +298,16 @@ class Cache:
 
         go_on()
 
+    def _share_batches(self, job: RecordingJob) -> None:
+        """The examples' graphs take long, so plain calls are joined from the check on."""
+        family = job.samples.family
+        if job.checker and job.samples is self._examples and family not in self._families:
+            self._families[family] = _Checked(job.checker)
+            self._replacements, self._function.footprint.unknown = {}, []
+
     def _keep(self, job: RecordingJob) -> None:
         if job.samples is self._examples and self._lasting is None:
+            self._replacements, self._function.footprint.unknown = {}, []
             self._lasting = self._install(job)
         elif job.recording.device_bytes + job.recording.pinned_bytes > self._most_bytes:
             self._refuse(job, "its graphs would take too much memory")
@@ -240,8 +318,11 @@ class Cache:
     def _refuse(self, job: RecordingJob, reason: object) -> None:
         family = job.samples.family
         _log.info("%s serves %s without graphs: %s", self._function.label, family.shapes, reason)
+        if self._lasting is None:
+            self._refusal = str(reason)
         for key in (family, *((family, each) for each in job.buckets)):
-            self._sightings[key] = -_CALLS_TO_RETRY
+            self._sightings[key] = -self._calls_to_retry
+        self._calls_to_retry = min(4 * self._calls_to_retry, _LAST_RETRY)
         if (checked := self._families.get(family)) is not None:
             for route in map(checked.replays.get, job.buckets):
                 if route is not None:
@@ -250,7 +331,8 @@ class Cache:
         self._release([job.recording])
 
     def _install(self, job: RecordingJob) -> Recording:
-        assert job.checker is not None
+        if job.checker is None:
+            return job.recording
         family = job.samples.family
         checked = self._families.setdefault(family, _Checked(job.checker))
         outgrown = [
@@ -296,19 +378,22 @@ class Cache:
 
     def _release(self, recordings: list[Recording]) -> None:
         """Gives their memory back to the driver, once their requests have ended."""
-        engine, function = self._engine, self._function
-        if engine.state is not State.OPEN:
+        engine, function, is_last = self._engine, self._function, self.is_closed
+        if engine.state is not State.OPEN or not (recordings or is_last):
             return
 
         def release() -> None:
             for recording in recordings:
                 recording.release()
+            if is_last:
+                function.guard.forget()
+                function.footprint.forget()
             if not self._settings.eager:
                 function.arrays.empty_caches()
                 engine.device.memory.trim()
 
         work = Work("release()")
-        for each in (*recordings, *([function] if self.is_closed else [])):
+        for each in (*recordings, *([function] if is_last else [])):
             work.order_on(each, Mode.OVERWRITE)
         admission = Admission(_NORMAL, [], (), None)
         future = submit_call(engine, admission, work, Uses(engine.device), release, "capture")
@@ -324,5 +409,5 @@ class Cache:
         admission = admission or Admission(_NORMAL, [], engine.device.caller_streams(), None)
         thread: Any = "run" if self._settings.eager else "capture"
         return submit_call(
-            engine, admission, work, uses or self._function.uses.copy(), step, thread
+            engine, admission, work, uses or self._function.footprint.for_warm_ups(), step, thread
         )

@@ -1,6 +1,7 @@
 """`Captured`: turns each call into a request, and hands it to the route for its shapes."""
 
 import collections
+import functools
 import itertools
 import logging
 import time
@@ -14,20 +15,25 @@ import numpy as np
 from aiogpu._capture import native_binder
 from aiogpu._capture.cache import Cache
 from aiogpu._capture.function import Function
+from aiogpu._capture.guard.state import Reached
+from aiogpu._capture.memory.footprint import Footprint
 from aiogpu._capture.recording import Settings
+from aiogpu._capture.repeats import Outdated, request_to_repeat
 from aiogpu._capture.routes import Route
 from aiogpu._capture.signature import ROWS, Request, Signature, cells
 from aiogpu._capture.stats import CapturedStats
 from aiogpu._checks import check_count
+from aiogpu._devices.device import Device
 from aiogpu._engine.admission import NOTHING, Admission, After, Priority
 from aiogpu._engine.allocation import produce_several
+from aiogpu._engine.captures import Turn
 from aiogpu._engine.engine import Engine
 from aiogpu._errors import ArgumentError, RuntimeClosed
+from aiogpu._libraries import TORCH, library_of
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._pump import CALL_STREAM, Direction, Mode, RequestBinder, Work, batch_counters
 from aiogpu._run import check_function
 from aiogpu._stats import merged, read_durations
-from aiogpu._work.arrays import Array
 from aiogpu._work.binding import Uses
 from aiogpu._work.transfers import require_array
 
@@ -53,7 +59,15 @@ class Captured(RequestBinder):
             if (binder := own()) is not None:
                 binder._clear_routes()
 
+        def on_outdated(*fields: Any) -> LaunchFuture[Any] | None:
+            binder = own()
+            assert binder is not None  # each request keeps it
+            return binder._repeat(*fields)
+
         self._cache = Cache(engine, function, settings, on_change)
+        self._repeats = 0
+        function.guard.sentry.on_outdated = on_outdated
+        engine.captures.add(self)
 
     if TYPE_CHECKING:
 
@@ -77,8 +91,12 @@ class Captured(RequestBinder):
             padding=1 - sum(used) / sum(computed) if any(computed) else 0.0,
             wait=merged(*map(read_durations, waits)),
             eager_batches=sum(sizes[1].values()),
+            eager_reason=cache.eager_reason,
+            changes=self._function.guard.changes,
+            last_change=self._function.guard.cause or None,
+            repeats=self._repeats,
             graphs=sum(each.graph_count for each in recordings),
-            device_bytes=sum(each.device_bytes for each in recordings),
+            device_bytes=self._held_bytes(),
             pinned_bytes=sum(each.pinned_bytes for each in recordings),
         )
 
@@ -107,22 +125,49 @@ class Captured(RequestBinder):
         admission = engine.admit(function.label, priority, after, None)
         if cache.is_closed:
             raise RuntimeClosed(f"{function.label}: it is closed. Capture the function again.")
-        request = function.signature.bind(engine.device, args, kwargs)
+        return self._route(admission, function.signature.bind(engine.device, args, kwargs))
+
+    def _repeat(
+        self, route: Route, keep: object, fields: tuple[Any, ...]
+    ) -> LaunchFuture[Any] | None:
+        outdated, is_restless = Outdated(*fields), bool(self._cache.settling.restless)
+        request = request_to_repeat(self._function, route, keep, outdated, is_restless=is_restless)
+        if request is None:
+            return None
+        self._repeats += 1
+        admission = Admission(outdated.priority, [], self._engine.device.caller_streams(), None)
+        future = self._route(admission, request)
+        future._ticket.repeats = outdated.repeats + 1
+        return future
+
+    def _turn_for(self, things: list[object]) -> Turn | None:
+        guard, read_set = self._function.guard, self._function.footprint.read_set
+        return Turn(read_set.stand_in, guard.between_calls) if guard.depends_on(things) else None
+
+    def _held_bytes(self) -> int:
+        return sum(each.device_bytes for each in self._cache.recordings)
+
+    def _route(self, admission: Admission, request: Request) -> LaunchFuture[Any]:
+        function, cache = self._function, self._cache
+        cache.follow_changes()
         route, lasts = cache.route(request)
-        if lasts and not function.uses.external:
-            work = self._new_work(route, function.uses.copy())
-            native_binder.add_route(self, function.signature, request, route, work)
-        future = self._submit_request(admission, request, route)
+        uses = function.footprint.for_requests()
+        if lasts and not uses.external:
+            work = self._new_work(route, uses.copy())
+            native_binder.add_route(
+                self, self._engine.device.memory, function.signature, request, route, work
+            )
+        future = self._submit_request(admission, request, route, uses)
         future._ticket.plan, future._ticket.on_grant = route, cache.calls.on_grant
         if route.examples is not None:
             cache.learn_from(request, route, future._ticket)
+        cache.record_again()
         return future
 
     def _submit_request(
-        self, admission: Admission, request: Request, route: Route
+        self, admission: Admission, request: Request, route: Route, uses: Uses
     ) -> LaunchFuture[Any]:
         engine, signature = self._engine, self._function.signature
-        uses = self._function.uses.copy()
         uses.keep.append(self)
         for each in request.arrays:
             uses.add(each, Mode.READ)
@@ -147,18 +192,20 @@ class Captured(RequestBinder):
         form, shapes = route.results.form, route.results.shapes(request.sizes)
         wanted = [(shape, each.dtype) for shape, each in zip(shapes, form.elements, strict=True)]
         if not any(each.on_device for each in request.arrays):
-            outputs = [
-                element.on_host(signature.label, np.empty(*layout))
-                for element, layout in zip(form.elements, wanted, strict=True)
-            ]
-            keep, result = [uses.keep, outputs], form.build(outputs)
-            return engine.submit(admission, work_for(outputs), keep, uses.external, result=result)
+            outputs = [np.empty(*each) for each in wanted]
+            keep = [uses.keep, outputs]
+            future = engine.submit(
+                admission, work_for(outputs), keep, uses.external, result=outputs
+            )
+            future._ticket.build_result = functools.partial(form.build_on_host, signature.label)
+            return future
 
         def build(outputs: list[Any]) -> tuple[Work, object]:
             uses.keep.append(outputs)
             return work_for(outputs), form.build_on_device(outputs)
 
         placeholder = self._new_work(route, uses.copy())
+        placeholder.set_request(route.bucket, 1, 1, [])
         for each in request.arrays:
             if not each.on_device:
                 each.record_use(placeholder, writes=False)
@@ -166,7 +213,8 @@ class Captured(RequestBinder):
 
     def _new_work(self, route: Route, uses: Uses) -> Work:
         work = Work(self._function.label)
-        work.order_on(route.recording or self._function, Mode.READ)  # releasing comes after it
+        for each in filter(None, (route.recording, self._function)):
+            work.order_on(each, Mode.READ)  # releasing comes after it
         uses.flush(work)
         return work
 
@@ -206,16 +254,15 @@ async def capture(
         check_count("capture: copies", copies, most=_MOST_REPLICAS), bool(check), bool(eager)
     )
     uses = Uses(device)
-    _declare(uses, f"{label}: reads", reads, Mode.READ)
-    state = _declare(uses, f"{label}: writes", writes, Mode.UPDATE)
+    _declare(device, uses, f"{label}: reads", reads, Mode.READ)
+    state = _declare(device, uses, f"{label}: writes", writes, Mode.UPDATE)
     # Declared arrays are older than any running call, so no call can have freed their memory.
     uses.external = tuple(each for each in uses.external if each[0] != CALL_STREAM)
     if state and settings.replicas > 1:
         raise ArgumentError(f"{label}: calls that write state cannot overlap. Leave out copies.")
-    # Padding would reach the state.
-    function = Function(device, fn, signature.exact() if state else signature, uses, state)
-    request = function.signature.bind(device, *examples)
-    if not all(signature.bind(device, *examples).sizes):
+    function = Function(device, fn, signature, Footprint(device, uses, state))
+    request = signature.bind(device, *examples)
+    if not all(request.sizes):
         raise ArgumentError(f"{label}: the examples must not be empty.")
 
     captured = Captured(engine, function, settings)
@@ -223,6 +270,8 @@ async def capture(
     native_binder.configure(captured, engine, function.signature, captured._cache.calls.on_grant)
     graphs, seconds = captured.stats().graphs, time.monotonic() - began
     _log.info("%s is ready after %.1f s, with %d graphs", label, seconds, graphs)
+    for region in function.footprint.state[:1]:
+        _log.info("%s keeps state in %s, so its calls run one at a time", label, region.path)
     return captured
 
 
@@ -235,14 +284,19 @@ def _label(fn: Callable[..., Any], name: object) -> str:
     return name
 
 
-def _declare(uses: Uses, where: str, values: Sequence[Any], mode: Mode) -> list[Array]:
+def _declare(
+    device: Device, uses: Uses, where: str, values: Sequence[Any], mode: Mode
+) -> list[Reached]:
     if not isinstance(values, list | tuple):
         raise ArgumentError(f"{where} must be a list of device arrays.")
-    writes = mode is not Mode.READ
-    arrays = [
-        require_array(uses.space, value, f"{where}[{index}]", on_device=True, writes=writes)
-        for index, value in enumerate(values)
-    ]
-    for array in arrays:
-        uses.add(array, mode)
-    return arrays
+    for index, value in enumerate(values):
+        # On the CPU device, host tensors stand in for a GPU's.
+        on_device = (
+            None if library_of(value) is TORCH and device.arrays.tensor_device == "cpu" else True
+        )
+        place = f"{where}[{index}]"
+        uses.add(
+            require_array(device, value, place, on_device=on_device, writes=mode is not Mode.READ),
+            mode,
+        )
+    return [Reached(f"writes[{index}]", value, value) for index, value in enumerate(values)]

@@ -3,7 +3,6 @@
 The pump forms the batch and packs its rows as it would for a replay.
 """
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -38,7 +37,7 @@ class _Member(NamedTuple):
 class EagerCalls:
     def __init__(self, engine: Engine, function: Function) -> None:
         self._engine, self._function = engine, function
-        self.queue = BatchQueue(function.label, 0)
+        self.queue = BatchQueue(function.label, 0, function.guard.sentry)
         self.alone = Bucket(self.queue, 0, 1)
         """For requests that share no batch."""
 
@@ -61,34 +60,35 @@ class EagerCalls:
     def _end(self, batch: EagerBatch | None, error: BaseException) -> None:
         if batch is not None:
             for index in range(len(batch.requests)):
-                batch.fail(index, duplicate(carriable(self._function.label, error)))
+                batch.settle(index, duplicate(carriable(self._function.label, error)), True, True)
             batch.end()
 
     def _member(self, index: int, request: tuple[Route, int, list[int], bool]) -> _Member:
         route, rows, extents, on_device = request
-        signature, sizes = self._function.signature, iter(extents)
-        ranks = (len(signature.row_shape(shape)) for shape in route.family.shapes)
-        shapes = [tuple(itertools.islice(sizes, rank)) for rank in ranks]
+        shapes = self._function.signature.row_shapes(extents)
         return _Member(index, route, 0 if route.is_empty else rows, shapes, on_device)
 
     def _answer(self, batch: EagerBatch, members: list[_Member]) -> None:
         """After a failure each request is tried alone, so that one bad value fails one caller."""
+        guard, outcomes, failed = self._function.guard, list[Any](), False
+        guard.look()
+        stamp, guard.is_serving = guard.sentry.stamp, True
         try:
-            results = self._results(batch, members) if members else []
+            outcomes = self._results(batch, members) if members else []
         except BaseException as error:
-            if len(members) == 1:
-                return batch.fail(members[0].index_in_batch, carriable(self._function.label, error))
+            outcomes, failed = [carriable(self._function.label, error)], True
+        guard.is_serving = False
+        if len(outcomes) == len(members):
+            for member, outcome in zip(members, outcomes, strict=True):
+                batch.settle(member.index_in_batch, outcome, failed, guard.sentry.stamp == stamp)
         else:
-            for member, result in zip(members, results, strict=True):
-                batch.resolve(member.index_in_batch, result)
-            return
-        for member in members:
-            self._answer(batch, [member])
+            for member in members:
+                self._answer(batch, [member])
 
     def _results(self, batch: EagerBatch, members: list[_Member]) -> list[Any]:
         function, route = self._function, members[0].route
         signature, arrays = function.signature, function.arrays
-        # A request of a route with graphs is here to show its own error.
+        # A request of a route with graphs is here to show its own error, or they are outdated.
         is_padded = route.padded is not None and route.recording is None
         shapes = members[0].shapes
         if route.padded is not None and is_padded:
@@ -178,5 +178,4 @@ class EagerCalls:
         copies = [each.copy() for each in arrays]
         if on_device:
             return form.build_on_device(copies)
-        label = self._function.label
-        return form.build([e.on_host(label, a) for e, a in zip(form.elements, copies, strict=True)])
+        return form.build_on_host(self._function.label, copies)

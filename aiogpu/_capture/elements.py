@@ -43,9 +43,16 @@ class Element:
         return np.dtype(self.name) if self.name in np.sctypeDict else None  # as with ml_dtypes
 
     def on_host(self, where: str, stored: Host) -> Host:
-        if (dtype := self.host_dtype) is None:
-            raise ArgumentError(
-                f"{where}: a result is {self.name}, which NumPy lacks. Convert it inside the "
-                "function, as with .float(), or pass device arrays."
-            )
-        return stored if dtype is self.dtype else stored.view(dtype)
+        if (dtype := self.host_dtype) is not None:
+            return stored if dtype is stored.dtype else stored.view(dtype)
+        if self.name == "bfloat16":
+            return widened(stored)
+        raise ArgumentError(
+            f"{where}: a result is {self.name}, which NumPy lacks. Convert it inside the function, "
+            "as with .float(), or pass device arrays."
+        )
+
+
+def widened(bfloat16: Host) -> Host:
+    """It is the upper half of a float32."""
+    return np.asarray(bfloat16.astype(np.int32) << 16).view(np.float32)

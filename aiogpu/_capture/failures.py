@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from aiogpu._capture.signature import Signature
-from aiogpu._devices.graphs import is_users_frame
 from aiogpu._errors import AiogpuError, CaptureError
+from aiogpu._libraries.frames import location
+from aiogpu._libraries.library import Unrecordable
 
 _OR_EAGER = "or pass eager=True"
 _CAUSES = (
@@ -17,20 +18,25 @@ _CAUSES = (
         "the device ran out of memory. Lower max_batch, lengths or copies, or free some arrays",
     ),
     (
-        r"generator not in capture mode|cuRAND API",
+        r"generator not in capture mode|RNG op during graph capture|cuRAND API",
         "it draws random numbers, which every replay would repeat. Turn dropout off with "
-        f"model.eval(), pass the numbers in as an argument, {_OR_EAGER}",
+        'model.eval(), make noise from a seed that each call passes (see "Random numbers" in the '
+        f"manual), {_OR_EAGER}",
+    ),
+    (
+        r"cudagraph_trees",
+        'it was compiled with mode="reduce-overhead" or "max-autotune", which make graphs of their '
+        'own. Compile it with the default mode or with "max-autotune-no-cudagraphs"',
     ),
     (
         r"calling cu\w+ API during stream capture",
-        "CuPy refuses to capture calls of cuBLAS and its like, such as a @ b. Use "
-        "cupy.from_dlpack(torch.from_dlpack(a) @ torch.from_dlpack(b)), or "
-        f"(a[..., None] * b).sum(-2) for small matrices, {_OR_EAGER}",
+        "CuPy refuses to record that routine. Of its libraries, it records only FFTs and matrix "
+        f"products. Use PyTorch's routine, {_OR_EAGER}",
     ),
     (
         r"H2D transfers|between CPU and CUDA tensors",
-        "it copies between the host and the device. Put constants on the device beforehand, and "
-        f"leave results there, {_OR_EAGER}",
+        "it copies between the host and the device. Pass those values as an argument, and leave "
+        f"results on the device, {_OR_EAGER}",
     ),
     (
         r"not permitted when stream is capturing|D2H transfers|HostRead",
@@ -59,8 +65,13 @@ def explaining(signature: Signature, arguments: Sequence[Any]) -> Iterator[None]
             f"{_padding(signature)}Make it take every size that max_batch, lengths and axes allow, "
             f"{_OR_EAGER}"
         )
-        reason = next((cause for pattern, cause in _CAUSES if re.search(pattern, text)), unknown)
-        message = f"{signature.label}: {reason}.{_users_line(error)}"
+        frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+        evidence = " ".join([text, *(str(frame.f_globals.get("__name__")) for frame, _ in frames)])
+        causes = (cause for pattern, cause in _CAUSES if re.search(pattern, evidence))
+        reason = (
+            f"{error}, {_OR_EAGER}" if isinstance(error, Unrecordable) else next(causes, unknown)
+        )
+        message = f"{signature.label}: {reason}.{location(frames)}"
         traceback.clear_frames(error.__traceback__)  # which hold the capture's memory
         raise CaptureError(message) from error
 
@@ -68,13 +79,3 @@ def explaining(signature: Signature, arguments: Sequence[Any]) -> Iterator[None]
 def _padding(signature: Signature) -> str:
     padded = "; ".join(map(signature.describe_axis, signature.padded_axes))
     return padded and f"These are padded: {padded}. To pad fewer, name them in axes=. "
-
-
-def _users_line(error: BaseException) -> str:
-    frames = [each for each in traceback.walk_tb(error.__traceback__) if is_users_frame(each[0])]
-    if not frames:
-        return ""
-    (line,) = traceback.StackSummary.extract(iter(frames[-1:]))
-    return f" It happened at {line.filename}:{line.lineno}" + (
-        f": {line.line}" if line.line else "."
-    )

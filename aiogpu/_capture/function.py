@@ -3,21 +3,24 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from aiogpu._capture.elements import Element, Host
 from aiogpu._capture.generator import Draws
+from aiogpu._capture.guard.guard import Guard
+from aiogpu._capture.guard.state import Arrays
+from aiogpu._capture.memory.footprint import Footprint
 from aiogpu._capture.results import Form
 from aiogpu._capture.signature import Signature
 from aiogpu._capture.tree import Path, flatten
 from aiogpu._devices.device import Device
 from aiogpu._errors import CaptureError
 from aiogpu._libraries import describe_result
+from aiogpu._libraries.interception import Invocation, intercepting
 from aiogpu._work.arrays import Array
-from aiogpu._work.binding import Uses
 from aiogpu._work.values import Mismatch
 
 
@@ -28,27 +31,43 @@ class Outputs:
     """Packed, and on the device."""
 
 
-@dataclass(eq=False)
+@dataclass(slots=True)
+class Observation:
+    """Copies, on the device, of what a call returned and of the state that it left."""
+
+    form: Form
+    results: list[Any]
+    state: list[Any]
+
+
 class Function:
-    device: Device
-    fn: Callable[..., Any]
-    signature: Signature
-    uses: Uses
-    """The memory that it reaches by itself, by which its calls are ordered."""
-    state: list[Array]
-    """The part of that which it writes."""
-    lock: threading.RLock = field(default_factory=threading.RLock)
-    """It need not be safe for threads, and a recording runs beside its plain calls."""
+    def __init__(
+        self, device: Device, fn: Callable[..., Any], signature: Signature, footprint: Footprint
+    ) -> None:
+        self.device, self.fn, self.footprint = device, fn, footprint
+        self.signature = self.declared_signature = signature
+        self.label, self.arrays = signature.label, device.arrays
+        self.elements = [each.element for each in signature.leaves]
+        self.guard = Guard(fn, Arrays(device.target.array_type, device.arrays.tensor_device))
+        self.cast_to: set[str] = set()
+        self.draws = Draws(device.target.ordinal)
+        self.most_copied = 0
+        """The bytes of the largest observation."""
+        self.lock = threading.RLock()
+        """It need not be safe for threads, and a recording runs beside its plain calls."""
 
-    def __post_init__(self) -> None:
-        self.label, self.arrays = self.signature.label, self.device.arrays
-        self.elements = [each.element for each in self.signature.leaves]
+    def new_invocation(self) -> Invocation:
+        return Invocation(self.label, self.arrays.tensor_device, cast_to=self.cast_to)
 
-    def call(self, given: Sequence[Any], constants: Sequence[Any]) -> Outputs:
+    def call(
+        self, given: Sequence[Any], constants: Sequence[Any], invocation: Invocation | None = None
+    ) -> Outputs:
         """The only caller of `fn`. Each of `given` has been through `Element.wrap`."""
         args, kwargs = self.signature.arguments(given, constants)
         leaves: list[tuple[Path, Any]] = []
-        tree = flatten(self.fn(*args, **kwargs), leaves)
+        with intercepting(invocation or self.new_invocation()):
+            result = self.guard.call(self.fn, *args, **kwargs)
+        tree = flatten(result, leaves)
         values = [value for _, value in leaves if value is not None]
         arrays = list(map(self._describe, values))
         is_array = tuple(value is not None for _, value in leaves)
@@ -72,42 +91,39 @@ class Function:
         host = np.asarray(array.owner).astype(array.native_dtype, copy=False).view(element.dtype)
         return np.broadcast_to(host, array.shape).copy()
 
-    def call_on_host(
-        self, arguments: Sequence[Host], constants: Sequence[Any]
-    ) -> tuple[Outputs, list[Host]]:
-        """The results, and then the state, which is put back as it was."""
+    def call_on_host(self, arguments: Sequence[Host], constants: Sequence[Any]) -> Outputs:
         given = list(map(Element.wrap, self.elements, map(self.arrays.upload, arguments)))
-        return self.observe(lambda: self.call(given, constants))
+        return self.warm_up(given, constants)
 
-    def observe(self, call: Callable[[], Outputs]) -> tuple[Outputs, list[Host]]:
+    def warm_up(
+        self, given: Sequence[Any], constants: Sequence[Any], invocation: Invocation | None = None
+    ) -> Outputs:
+        """A call for no request."""
+        with self.lock, self.draws.during_call():
+            return self.call(given, constants, invocation)
+
+    def observe(self, arguments: Sequence[Host], constants: Sequence[Any]) -> Observation:
+        return self.observe_call(lambda: self.call_on_host(arguments, constants))
+
+    def observe_call(self, call: Callable[[], Outputs]) -> Observation:
+        """The state is put back as it was."""
         with self.lock, self.restoring_state() as state:
-            with self._draws.during_call():
-                outputs = call()
-            return outputs, list(map(self.arrays.download, [*self.views(outputs), *state]))
-
-    @contextlib.contextmanager
-    def restoring_generator(self) -> Iterator[None]:
-        """If the block fails. `observe` may be used only inside it."""
-        self._draws = Draws(self.device.target.ordinal)
-        try:
-            yield
-        except Exception:
-            self._draws.take_back()
-            raise
+            outputs = call()
+            results = [each.copy() for each in self.views(outputs)]
+            self.most_copied = max(self.most_copied, sum(a.nbytes for a in (*results, *state)))
+            return Observation(outputs.form, results, [each.copy() for each in state])
 
     @contextlib.contextmanager
     def restoring_state(self) -> Iterator[list[Any]]:
-        state = list(map(self.view, self.state, self.state_elements))
+        """And the scratch memory. It gives views of the state."""
+        count, regions = len(self.footprint.state), self.footprint.state + self.footprint.scratch
+        state = [each.view(self.device) for each in regions]
         saved = [each.copy() for each in state]
         try:
-            yield state
+            yield state[:count]
         finally:
             for array, before in zip(state, saved, strict=True):
                 array[...] = before
-
-    @property
-    def state_elements(self) -> list[Element]:
-        return [Element.of(each, None) for each in self.state]
 
     def _describe(self, value: Any) -> Array:
         try:

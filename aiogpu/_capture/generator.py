@@ -14,14 +14,16 @@ class Draws:
 
     def __init__(self, ordinal: int) -> None:
         self._ordinal = ordinal
-        self._first = self._last = self._state()
+        self._first: dict[ArrayLibrary, bytes] = {}
+        self._last = self._first
         self._calls_that_drew = 0
         self._is_shared = False
 
     @contextlib.contextmanager
     def during_call(self) -> Iterator[None]:
-        self._is_shared |= self._state() != self._last
         before = self._state()
+        self._is_shared |= bool(self._first) and before != self._last
+        self._first = self._first or before
         yield
         self._last = self._state()
         self._calls_that_drew += self._last != before

@@ -1,13 +1,16 @@
 """Tells the native binder of a signature and its routes. It declines whatever it was not told."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from aiogpu._capture.results import Form
 from aiogpu._capture.routes import Route
 from aiogpu._capture.signature import Request, Signature
 from aiogpu._capture.tree import Tree
+from aiogpu._devices.device import Memory
 from aiogpu._engine.engine import Engine
 from aiogpu._pump import RequestBinder, Work
 from aiogpu._work.plan import element_type
@@ -38,26 +41,43 @@ def configure(
         [(each.sizes, index in signature.ragged) for index, each in enumerate(signature.axes)],
         signature.joins,
         (device.target.array_type, np.ndarray, device.target.ordinal),
-        device.memory.allocate_cached,
+        device.memory.cached_block,
         on_grant,
     )
 
 
 def add_route(
-    binder: RequestBinder, signature: Signature, request: Request, route: Route, work: Work
+    binder: RequestBinder,
+    memory: Memory,
+    signature: Signature,
+    request: Request,
+    route: Route,
+    work: Work,
 ) -> None:
     """`work` has what all the route's requests are ordered by."""
     fixed = [size for shape in request.family.shapes for size in shape if size >= 0]
     work.set_request(route.bucket, 1, 1, [])
-    outputs, build, build_on_device = [], None, None
+    outputs, build_on_device = [], None
+    build: Callable[[Any], object] | None = None
     if route.results is not None and route.recording is not None:
         form = route.results.form
         for element, extents in zip(form.elements, route.results.extents or (), strict=True):
             own = [(e.extra, -1 if e.axis is None else e.axis, *e[2:]) for e in extents]
-            outputs.append((element.host_dtype, element.dtype, element.dtype.itemsize, own))
-        build = None if form.tree is None and outputs else form.build
-        build_on_device = form.build_on_device
+            outputs.append((element.dtype, element.dtype.itemsize, own))
+        if any(each.host_dtype is not each.dtype for each in form.elements):
+            build = functools.partial(form.build_on_host, signature.label)
+        elif form.tree is not None or not outputs:
+            build = form.build
+        build_on_device = functools.partial(_build_from_blocks, memory, form)
     key = [*fixed, *request.bucket]
     binder._add_route(
         key, request.family.constants, route, work, outputs, build, build_on_device, route.may_grow
+    )
+
+
+def _build_from_blocks(memory: Memory, form: Form, parts: tuple[Any, ...]) -> Any:
+    blocks = parts[len(form.elements) :]
+    layouts = zip(parts, form.elements, blocks, strict=False)
+    return form.build(
+        [e.wrap(memory.array_in(block, shape, e.dtype)) for shape, e, block in layouts]
     )

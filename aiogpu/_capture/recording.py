@@ -1,32 +1,38 @@
-"""Checks a family, and records graphs for some of its buckets. Everything here blocks.
+"""Learns a function, checks a family, and records graphs for some of its buckets.
 
-It goes in steps of one graph each, so that other work can have its turn between them.
+It goes in steps of one graph each, so that other work can have its turn between them. Each blocks.
 """
 
-import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from aiogpu._capture.check.checker import Checker
 from aiogpu._capture.check.samples import Samples, resized
-from aiogpu._capture.elements import Element, Host
+from aiogpu._capture.elements import Element
 from aiogpu._capture.failures import explaining
-from aiogpu._capture.function import Function, Outputs
-from aiogpu._capture.reachable import reachable_memory
+from aiogpu._capture.function import Function
+from aiogpu._capture.generator import Draws
+from aiogpu._capture.graph import Graph
+from aiogpu._capture.memory.learning import Learner, refuse_write
+from aiogpu._capture.memory.regions import owners_of
+from aiogpu._capture.memory.snapshot import written_by
 from aiogpu._capture.routes import Route, layouts, side_by_side
 from aiogpu._capture.signature import ROWS, Sizes, cells
 from aiogpu._devices.graphs import Recorder
 from aiogpu._devices.unloader import unload_when_dropped
+from aiogpu._errors import CaptureError
 from aiogpu._pump import BATCHES_PER_REPLICA, BatchQueue, Bucket
 
 _BYTE = np.dtype(np.uint8)
+# Larger copies than this, made for the check, do not stay in the allocator's cache.
+_MOST_CACHED_BYTES = 64 << 20
 
-_Graph = tuple[int, int, list[int], list[int]]
-"""Its rows, its handle, and the addresses of its inputs and of its outputs."""
+
+class KeepsState(CaptureError):
+    """Its calls may be neither joined nor padded."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,30 +84,50 @@ class RecordingJob:
         """Returns whether there are more. One that raises has released what the job took."""
         function = self.function
         try:
-            with function.arrays.private_plans() as plans, function.restoring_generator():
+            with function.arrays.private_plans() as plans:
                 has_more = next(self._steps, False)
                 for recorder in self.recording.recorders[-1:]:
                     recorder.keep(plans.take())
         except BaseException:
             self.recording.release()
+            function.draws.take_back()
             raise
         return has_more
 
     def _take_steps(self) -> Iterator[bool]:
-        function, settings = self.function, self.settings
+        function, settings, guard = self.function, self.settings, self.function.guard
+        function.draws = Draws(function.device.target.ordinal)
         if self.checker is None:
-            self.checker = Checker(function, self.samples, eager=settings.eager)
+            Learner(function, self.samples).learn()
+            if guard.carried and not settings.eager:
+                raise CaptureError(
+                    f"{function.label}: each call puts a new array in {guard.carried}, which the "
+                    "next call uses, but a replay would use the same array every time. Allocate it "
+                    "once, at its full size, and write into it, as a static cache does. Or pass "
+                    "eager=True."
+                )
+            yield True
+            if guard.sentry.keeps_state and function.signature.shares_rows:
+                raise KeepsState(f"{function.label}: it has begun to keep state. Capture it again.")
+            # An eager function that nothing is joined or cut for may return any shapes.
+            if settings.eager and not function.signature.shares_rows:
+                return
+            checker = Checker(function, self.samples, eager=settings.eager)
             if settings.check:
-                self.checker.check_function()
+                checker.check_function()
+            self.checker = checker
             yield True
         self.routes += (self._new_route(self.checker, each) for each in self.buckets)
-        # Streams of its own, or its checks would share a workspace with other graphs' replays.
-        streams = function.arrays.capture_streams(settings.replicas if self.buckets else 0)
-        for stream in streams:
-            self.recording.recorders.append(recorder := stream.new_recorder())
+        for index in range(settings.replicas if self.buckets else 0):
+            self.recording.recorders.append(recorder := function.arrays.new_recorder())
             unload_when_dropped(self.recording, recorder.close)
             with explaining(function.signature, self.samples.unpadded()):
                 yield from self._add_replica(self.checker, recorder)
+            if not index:
+                yield True  # so that the next step follows the writers of all that was found
+        if function.most_copied > _MOST_CACHED_BYTES:
+            function.most_copied = 0
+            function.device.memory.trim()
 
     def _new_route(self, checker: Checker, padded: Sizes) -> Route:
         function, results, family = self.function, checker.results, self.samples.family
@@ -112,7 +138,7 @@ class RecordingJob:
         bucket.set_graphs(
             layouts(inputs, function.elements),
             layouts(outputs, results.form.elements),
-            None if function.state else self.fallback,
+            self.fallback,
         )
         may_grow = self.most_rows < signature.max_rows
         return Route(family, bucket, padded, results, self.recording, may_grow)
@@ -132,84 +158,45 @@ class RecordingJob:
         pinned = [allocate_pinned(shape, _BYTE) for _ in range(BATCHES_PER_REPLICA)]
         recorder.keep(pinned)
         staging = [recorder.allocate(input_bytes) for _ in pinned]
-        checks: list[Callable[[], None]] = []
+        fullest: list[Graph] = []
         for route, padded in zip(self.routes, self.buckets, strict=True):
             graphs = []
             for rows in self._row_counts:
-                graph, check = self._add_graph(
-                    checker, recorder, memory, resized(padded, ROWS, rows)
-                )
+                sizes = resized(padded, ROWS, rows)
+                addresses = [memory + offset for offset in self._input_offsets(sizes)[:-1]]
+                graph = Graph(function, checker, recorder, sizes, addresses)
+                # Work on another stream races with the check, and could pass one trial by luck.
+                is_thorough = padded is self.buckets[-1] and rows == self._row_counts[-1]
+                graph.record(trials=self.settings.check * (3 if is_thorough else 1))
                 graphs.append(graph)
-                checks += [check] if rows == self.most_rows and self.settings.check else []
                 recording.graph_count += 1
                 yield True
+            fullest.append(graphs[0])
             route.bucket.add_replica(
-                graphs[::-1], [each.ctypes.data for each in pinned], staging, 0
+                [each.for_the_pump for each in reversed(graphs)],
+                [each.ctypes.data for each in pinned],
+                staging,
+                recorder.faults.ctypes.data,
             )
-        # A later size's warm-up may have refilled an array that an earlier graph reads.
-        for check in checks if len(checks) * len(self._row_counts) > 1 else ():
-            check()
-        recorder.finish()
+        self._find_hidden_memory(recorder)
+        for graph in fullest if self.settings.check else ():
+            for region in written_by(function.device, function.footprint.read, graph.replay_anew):
+                refuse_write(function, region)
+            # A later size's warm-up may have refilled an array that an earlier graph reads.
+            if len(fullest) * len(self._row_counts) > 1:
+                graph.check_again()
         recording.device_bytes += recorder.nbytes
         recording.pinned_bytes += sum(each.nbytes for each in pinned)
 
-    def _add_graph(
-        self, checker: Checker, recorder: Recorder, memory: int, sizes: Sizes
-    ) -> tuple[_Graph, Callable[[], None]]:
-        """Also gives a way to check the graph again."""
-        function, arrays, samples = self.function, self.function.arrays, self.samples
-        addresses = [memory + offset for offset in self._input_offsets(sizes)[:-1]]
-        shapes = function.signature.shapes(samples.family, sizes)
-        inputs = [
-            arrays.at(address, shape, element.dtype, None)
-            for address, shape, element in zip(addresses, shapes, function.elements, strict=True)
-        ]
-        given = list(map(Element.wrap, function.elements, inputs))
-        call = functools.partial(function.call, constants=samples.family.constants)
-
-        def fill(values: list[Host]) -> None:
-            for array, value in zip(inputs, values, strict=True):
-                arrays.write(array, value)
-
-        def replay() -> Outputs:
-            recorder.replay(handle)
-            return outputs
-
-        def observe(values: list[Host], how: Callable[[], Outputs]) -> list[Host]:
-            fill(values)
-            return function.observe(how)[1]
-
-        def check_again() -> None:
-            values = samples.varied(sizes)
-            checker.check_replay(observe(values, replay), observe(values, lambda: call(given)))
-
-        with explaining(function.signature, inputs):
-            examples = samples.examples(sizes)
-            trials = [samples.varied(sizes) if self.settings.check else examples]
-            if self.settings.check and not self.recording.graph_count:
-                # Work on another stream races with the check, and could pass one trial by luck.
-                trials += [samples.varied(sizes), examples]
-            # A plain call between the two could undo what the warm-up has cached.
-            with function.lock:
-                # The warm-up is also what the replay must agree with.
-                plain = [observe(each, lambda: call(given)) for each in trials]
-                fill(examples)
-                handle, outputs = self._record(checker, recorder, call, given)
-            checker.check_shapes([each.shape for each in outputs.arrays], sizes)
-            for values, wanted in zip(trials, plain, strict=True) if self.settings.check else ():
-                checker.check_replay(observe(values, replay), wanted)
-        return (sizes[ROWS], handle, addresses, [a.address for a in outputs.arrays]), check_again
-
-    def _record(
-        self, checker: Checker, recorder: Recorder, call: Callable[..., Outputs], given: list[Any]
-    ) -> tuple[int, Outputs]:
-        function = self.function
-        # Work that escapes the capture runs at once, and may write the declared state.
-        with function.restoring_state():
-            handle, arrays = recorder.capture(lambda inputs: call(inputs).arrays, given)
-        # At each capture, since the function may cache a table for each size.
-        recorder.keep(reachable_memory(function.fn))
-        return handle, Outputs(checker.results.form, arrays)
+    def _find_hidden_memory(self, recorder: Recorder) -> None:
+        """Native code and bare addresses lead to arrays that no name does."""
+        footprint = self.function.footprint
+        addresses = recorder.foreign_addresses([each.range for each in footprint.regions])
+        if new := set(addresses) - footprint.searched:
+            footprint.searched |= new
+            footprint.hidden += owners_of(self.function.device, list(new))
+            footprint.include(self.function.guard.arrays)
+        recorder.keep([each.memory for each in footprint.hidden])
 
     def _input_offsets(self, sizes: Sizes) -> list[int]:
         shapes = self.function.signature.shapes(self.samples.family, sizes)

@@ -22,6 +22,9 @@ class Form:
         each = iter(arrays)
         return unflatten(self.tree, (next(each) if is_one else None for is_one in self.is_array))
 
+    def build_on_host(self, where: str, arrays: Sequence[Any]) -> Any:
+        return self.build([e.on_host(where, a) for e, a in zip(self.elements, arrays, strict=True)])
+
     def build_on_device(self, arrays: Sequence[Any]) -> Any:
         return self.build(list(map(Element.wrap, self.elements, arrays)))
 

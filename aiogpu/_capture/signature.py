@@ -7,6 +7,7 @@ constants agree are of one *family*, and those of a family whose padded sizes ag
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -144,6 +145,11 @@ class Signature:
     def padded_axes(self) -> range:
         return range(ROWS + 1, len(self.axes))
 
+    @property
+    def shares_rows(self) -> bool:
+        """Whether the function gets anything but one request's own arrays."""
+        return self.joins or bool(self.padded_axes)
+
     def exact(self) -> "Signature":
         """One that neither joins nor pads, so that each shape is a family."""
         leaves = (dataclasses.replace(each, axes=(None,) * len(each.axes)) for each in self.leaves)
@@ -162,6 +168,11 @@ class Signature:
     def row_shape(self, shape: Shape) -> Shape:
         """That of an argument or a result, without the rows."""
         return shape[1:] if self.joins else shape
+
+    def row_shapes(self, extents: Sequence[int]) -> list[Shape]:
+        """Those of a request's arguments, which the pump keeps in one list."""
+        sizes = iter(extents)
+        return [(*itertools.islice(sizes, len(leaf.axes) - self.joins),) for leaf in self.leaves]
 
     def with_rows(self, rows: int, row_shape: Sequence[int]) -> Shape:
         return (rows, *row_shape) if self.joins else (*row_shape,)
@@ -201,6 +212,9 @@ class Signature:
                 )
         given = (v for v, is_one in zip(values, self.is_constant, strict=True) if not is_one)
         arrays = [self._checked(space, *each) for each in zip(self.leaves, given, strict=True)]
+        return self.request_of(arrays, constants)
+
+    def request_of(self, arrays: list[Array], constants: tuple[Any, ...]) -> Request:
         sizes = self._sizes(arrays)
         for array, leaf in zip(arrays, self.leaves, strict=True):
             if leaf.is_value:

@@ -19,6 +19,14 @@ class CapturedStats:
     """From a call until its batch began."""
     eager_batches: int
     """How many of the batches called the function, for want of graphs."""
+    eager_reason: str | None
+    """Why it has no graphs now, if a change to its state has made them impossible or useless."""
+    changes: int
+    """How many changes to its Python state have outdated its graphs."""
+    last_change: str | None
+    """The path of what was last changed or written."""
+    repeats: int
+    """How many calls were made again, since their answers could have mixed two states."""
     graphs: int
     device_bytes: int
     pinned_bytes: int

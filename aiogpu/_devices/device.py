@@ -48,6 +48,11 @@ class Memory(Protocol):
     def allocate_cached(self, shape: Shape, dtype: np.dtype[Any]) -> Any | None:
         """A device array, if one can be had without asking the driver."""
 
+    def cached_block(self, nbytes: int) -> Any | None:
+        """Likewise, and quicker: only the memory, whose address is its `ptr`."""
+
+    def array_in(self, block: Any, shape: Shape, dtype: np.dtype[Any]) -> Any: ...
+
     def allocate(self, shape: Shape, dtype: np.dtype[Any]) -> Any:
         """Blocks. Raises `MemoryError`. The array is free to use after `Device.default_stream`."""
 
@@ -115,9 +120,6 @@ class Device(Protocol):
 
     def wait_for_driver(self) -> None:
         """Blocks for as long as something, such as a module load, holds up every thread."""
-
-    def replay_error(self, status: int) -> BaseException | None:
-        """What a captured function raised, on a device that replays one by calling it."""
 
     def start_range(self, name: str) -> Callable[[], None]:
         """Open a profiler range, and return what closes it."""

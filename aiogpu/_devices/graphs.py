@@ -1,27 +1,48 @@
 """What `capture` needs from a device. It is used inside a call, where anything may block."""
 
-import sysconfig
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from types import FrameType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from aiogpu._libraries.interception import Graph
 from aiogpu._work.arrays import Array
 
 Shape = tuple[int, ...]
+Range = tuple[int, int]
+"""An address and a number of bytes."""
 Recorded = Callable[[Sequence[Any]], list[Array]]
 """Calls the user's function, and describes its results."""
 
-_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+MASKED = -1e4
+"""A logit that is masked out with this or less is no measure of the others."""
 
 
-class Recorder(Protocol):
+class Comparison(NamedTuple):
+    count: int  # type: ignore[assignment]
+    """Of the elements that differ. NaN equals NaN."""
+    difference: float
+    """The largest, and infinite if only one of two numbers is finite."""
+    magnitude: float
+    """The largest of the wanted numbers that are finite. Both leave out the masked ones."""
+    masked_share: float
+    """The largest difference of a masked number, as a share of it."""
+    nans: int
+    """Among the wanted numbers."""
+
+
+class Recorder(Graph, Protocol):
     """Graphs that never run side by side, and the memory that they share."""
+
+    faults: np.ndarray[Any, Any]
+    """One counter in pinned memory, which `clamp` moves."""
 
     @property
     def nbytes(self) -> int: ...
+
+    def on_its_stream(self, *, has_weights: bool) -> AbstractContextManager[object]:
+        """For warm-ups and `capture`, since libraries keep workspaces for each stream."""
 
     def allocate(self, nbytes: int) -> int:
         """The address of memory that no graph takes for its temporaries."""
@@ -33,19 +54,13 @@ class Recorder(Protocol):
         """A handle for the pump, and where a replay leaves its results until the next replay."""
 
     def replay(self, handle: int) -> None:
-        """On the current stream, with nothing left over from any earlier call."""
+        """On the current stream, with nothing left over from any earlier call. It waits."""
 
-    def finish(self) -> None:
-        """Wait until the graphs may be replayed on any stream."""
+    def foreign_addresses(self, known: Sequence[Range]) -> list[int]:
+        """The device addresses in its graphs, other than its own and those within `known`."""
 
     def close(self) -> None:
         """Never raises. Any thread may call it, any number of times."""
-
-
-class CaptureStream(Protocol):
-    """Graphs that may run side by side come from different streams."""
-
-    def new_recorder(self) -> Recorder: ...
 
 
 class Plans(Protocol):
@@ -56,20 +71,24 @@ class Plans(Protocol):
 class Arrays(Protocol):
     """The device's own arrays, on the current stream."""
 
+    tensor_device: str
+    """As PyTorch names the kind."""
+
     def at(self, address: int, shape: Shape, dtype: np.dtype[Any], owner: object) -> Any: ...
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Any: ...
     def upload(self, host: np.ndarray[Any, Any]) -> Any: ...
     def write(self, array: Any, host: np.ndarray[Any, Any]) -> None: ...
     def download(self, array: Any) -> np.ndarray[Any, Any]: ...
+    def checksums(self, ranges: Sequence[Range]) -> list[int]: ...
+
+    def compare(self, found: Any, wanted: Any, number: str | None) -> Comparison:
+        """Two packed arrays of floats with that name. With None, differences are only counted."""
+
+    def spare_bytes(self) -> int:
+        """How much may be taken for a moment."""
 
     def empty_caches(self) -> None:
         """Those of other libraries."""
 
-    def capture_streams(self, count: int) -> list[CaptureStream]: ...
+    def new_recorder(self) -> Recorder: ...
     def private_plans(self) -> AbstractContextManager[Plans]: ...
-
-
-def is_users_frame(frame: FrameType) -> bool:
-    path, package = frame.f_code.co_filename, str(frame.f_globals.get("__name__")).partition(".")[0]
-    is_compiled = path.endswith(".pyx") or path.startswith("<frozen")
-    return package != "aiogpu" and not is_compiled and not path.startswith(_LIBRARY_FOLDERS)

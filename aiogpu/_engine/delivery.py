@@ -7,6 +7,7 @@ from typing import Any
 from aiogpu._engine.held import Held
 from aiogpu._loops.loop import Loop, Waiter
 from aiogpu._pump import Cause, Frontend, Ticket
+from aiogpu._tags import tag
 
 
 class Delivery:
@@ -48,6 +49,8 @@ class Delivery:
     def _handle(self, kind: str, ticket: Ticket, detail: Any, unused: list[object]) -> None:
         if kind == "settled":
             self._settle(ticket, detail, unused)
+        elif kind == "outdated":
+            self._repeat(ticket, unused, *detail)
         elif kind == "raised":  # by set_result
             resolved_by_hand = isinstance(detail, asyncio.InvalidStateError)
             if not (resolved_by_hand or (isinstance(detail, Exception) and self._loop.is_closed())):
@@ -62,6 +65,34 @@ class Delivery:
             Held(self._frontend, ticket).drop()
         else:
             ticket.on_grant(detail)
+
+    def _repeat(
+        self,
+        ticket: Ticket,
+        unused: list[object],
+        future: Any,
+        repeat: Callable[..., Any],
+        *request: object,
+    ) -> None:
+        """The future of a request that `repeat` submits again goes on to the new ticket."""
+        unused.append(request)
+        if not future.done() and not self._loop.is_closed():
+            try:
+                with tag(ticket.tag):
+                    again = repeat(*request)
+            except Exception as error:
+                future.set_exception(error)
+            else:
+                if again is not None:
+                    future._ticket = new = again._ticket
+                    new.future, new.listeners = (
+                        future,
+                        [*(new.listeners or ()), *(ticket.listeners or ())] or None,
+                    )
+                    unused += (ticket.result, ticket.error)
+                    ticket.result = ticket.error = ticket.listeners = None
+                    return
+        self._settle(ticket, future, unused)
 
     def _settle(self, ticket: Ticket, future: Waiter, unused: list[object]) -> None:
         is_open = not self._loop.is_closed()

@@ -16,6 +16,7 @@ from aiogpu._devices.device import Device
 from aiogpu._engine import debugging, outcomes
 from aiogpu._engine.admission import Admission, Lease, OwnStream, Priority
 from aiogpu._engine.call_queue import CallQueue
+from aiogpu._engine.captures import Capture, WeakMembers
 from aiogpu._engine.cores import usable_cores
 from aiogpu._engine.delivery import Delivery
 from aiogpu._engine.held import Held
@@ -86,6 +87,7 @@ class Engine:
         self.loaders = Workers("load", 4, loop, self.gil_yield, frontend.check_health)
         self.allocators = Workers("memory", 2, loop, self.gil_yield, frontend.check_health)
         self._call_queues: dict[str | int, CallQueue] = {}
+        self.captures = WeakMembers[Capture]()
         loop.watch(frontend.collector.descriptor, frontend.collector.on_wake)
 
     # Changes of state
@@ -342,7 +344,11 @@ class Engine:
     def stats(self, reset: bool) -> _stats.Stats:
         self._check_process("stats")
         memory = self.device.memory.stats(reset)
-        memory = dataclasses.replace(memory, pinned=memory.pinned + self.device.native.pinned_bytes)
+        memory = dataclasses.replace(
+            memory,
+            pinned=memory.pinned + self.device.native.pinned_bytes,
+            captured=sum(each._held_bytes() for each in self.captures),
+        )
         return _stats.read_stats(self._reports, self.options.max_streams, memory, reset)
 
     def pending(self) -> tuple[_stats.PendingOperation, ...]:

@@ -26,8 +26,6 @@ def error_for(ticket: Ticket, device: Device, fault: str) -> BaseException:
             return ticket.error
         case Cause.FAULT:
             return DeviceFault(f"{name}: {fault}")
-        case Cause.REFUSED if error := device.replay_error(ticket.status):
-            return duplicate(error)
         case Cause.REFUSED:
             what = "it" if culprit == name else culprit
             reason = device.native.describe(ticket.status)

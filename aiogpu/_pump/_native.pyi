@@ -25,6 +25,7 @@ class Mode(enum.Enum):
     OVERWRITE = 2
     ATOMIC = 3
     STORE = 4
+    ORDER = 5
 
 class WorkKind(enum.Enum):
     COMMANDS = 0
@@ -198,6 +199,9 @@ class Ticket:
     on_grant: Callable[[int], None] | None
     listeners: list[Callable[[Ticket], None]] | None
     internal: bool
+    repeats: int
+    future: Any
+    build_result: Callable[[Any], object] | None
     def cancel(self) -> None: ...
     def uncount(self) -> None: ...
     @property
@@ -340,13 +344,48 @@ class Frontend:
 _Layouts = Sequence[tuple[Sequence[int], int]]
 
 class BatchQueue:
-    def __init__(self, label: str, replicas: int, /) -> None: ...
+    def __init__(self, label: str, replicas: int, sentry: Sentry, /) -> None:
+        """`sentry` is borrowed, and must live for as long as requests are submitted."""
+    def set_scratch(self, frontend: Frontend, ranges: list[tuple[int, int]], /) -> None: ...
+    def outdate(self) -> None:
+        """Sends the requests that become free to run to the fallbacks of today's buckets."""
+
+class ReadSet:
+    def assign(self, frontend: Frontend, ranges: list[tuple[int, int]], /) -> None: ...
+    @property
+    def stand_in(self) -> int: ...
+
+ABSENT: object
+
+class TensorLayout:
+    def __init__(self, *offsets: int) -> None: ...
+
+class Watch:
+    """See python/guard.hpp, also for `Sentry`."""
+    @property
+    def changes(self) -> list[tuple[int, Any, Any]]: ...
+    def add_dict(self, scope: dict[Any, Any], keys: tuple[str, ...] | None, /) -> list[Any]: ...
+    def add_items(self, list_or_cell: object, /) -> list[Any]: ...
+    def add_reading(self, read: Callable[[], object], /) -> Any: ...
+    def add_tensor(
+        self, tensor: object, read: Callable[[Any], object], layout: TensorLayout, /
+    ) -> Any: ...
+
+class Sentry:
+    watch: Watch | None
+    on_outdated: Callable[..., object]
+    is_stale: bool
+    keeps_state: bool
+    stamp: int
+    def __init__(self, judge: Callable[[], None], /) -> None: ...
+    def look(self, thorough: bool, /) -> None: ...
+    def holds(self, thorough: bool, /) -> bool: ...
+
+def call_profiled(call: Callable[[], object], ran: dict[int, Any], is_first: bool, /) -> object: ...
 
 class Bucket:
     def __init__(self, queue: BatchQueue, max_rows: int, cells: int, /) -> None: ...
-    def set_graphs(
-        self, inputs: _Layouts, outputs: _Layouts, fallback: Bucket | None, /
-    ) -> None: ...
+    def set_graphs(self, inputs: _Layouts, outputs: _Layouts, fallback: Bucket, /) -> None: ...
     def add_replica(
         self,
         graphs: list[tuple[int, int, list[int], list[int]]],
@@ -369,8 +408,7 @@ class EagerBatch:
         self, first: int, count: int, rows: int, layouts: _Layouts, inputs: list[int], host: int, /
     ) -> None:
         """Pack some requests into arrays of `rows` rows, by way of host memory of their size."""
-    def resolve(self, index: int, result: object, /) -> None: ...
-    def fail(self, index: int, error: BaseException, /) -> None: ...
+    def settle(self, index: int, outcome: object, failed: bool, is_whole: bool, /) -> None: ...
     def end(self) -> None: ...
 
 class RequestBinder:
@@ -381,7 +419,7 @@ class RequestBinder:
         axes: list[tuple[tuple[int, ...], bool]],
         joins: bool,
         array_types: tuple[type, type, int],
-        allocate: Callable[[tuple[int, ...], Any], object],
+        allocate: Callable[[int], object],
         on_grant: Callable[[int], None],
         /,
     ) -> None:
@@ -400,7 +438,7 @@ class RequestBinder:
         may_grow: bool,
         /,
     ) -> None:
-        """An output is (host dtype, device dtype, item size, extents). The builders get a tuple of
+        """An output is (dtype, item size, extents). The builders get a tuple of
         them. With no `build` the only one is the result, and with neither there are none.
         """
     def _clear_routes(self) -> None: ...

@@ -70,13 +70,9 @@ def wrap_array_constructor(wrapper: Callable[..., Any]) -> None:
     _wrap(sys.modules["cupy._core"], "array", wrapper)
 
 
-def has_loaded_cublas() -> bool:
-    return _CUBLAS in sys.modules
-
-
 def wrap_products(wrapper: Callable[..., None]) -> None:
     """CuPy refuses all of cuBLAS in a capture, only because it does not check the conditions."""
-    for name in _PRODUCTS:
+    for name in _PRODUCTS if hasattr(sys.modules.get(_CUBLAS), _PRODUCTS[0]) else ():
         _wrap(sys.modules[_CUBLAS], name, wrapper)
 
 

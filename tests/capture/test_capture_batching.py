@@ -1,6 +1,5 @@
 """`max_batch`, `lengths` and `copies`: joining, splitting and padding."""
 
-import threading
 import weakref
 
 import anyio
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from support.arrays import library_of
-from support.capturing import affine, closed_gate, numbering, open_gate, rows
+from support.capturing import UnseenEvent, affine, closed_gate, numbering, open_gate, rows
 from support.polling import DEADLINE, until
 from support.tasks import results_of
 
@@ -34,7 +33,7 @@ async def test_calls_that_wait_are_joined(gpu, latch):
 
 
 async def test_eager_calls_are_joined_while_the_function_is_busy(gpu):
-    armed, began, finish = (threading.Event() for _ in range(3))
+    armed, began, finish = (UnseenEvent() for _ in range(3))
 
     def slow_once(x):
         if armed.is_set():
@@ -178,7 +177,7 @@ async def test_a_bad_value_in_a_new_shape_fails_one_caller(gpu):
         assert finish.wait(DEADLINE)
         return ids
 
-    began, finish = threading.Event(), threading.Event()
+    began, finish = UnseenEvent(), UnseenEvent()
     finish.set()
     captured = await gpu.capture(look_up, np.array([[1, 2]]), max_batch=8, eager=True)
     began.clear()

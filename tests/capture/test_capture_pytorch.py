@@ -63,7 +63,7 @@ async def test_tensor_examples_give_the_function_tensors(gpu, capture, torch, de
     assert result.tolist() == (x * 2).tolist()
 
 
-async def test_bfloat16_goes_in_and_is_explained_on_the_way_out(capture, torch, monkeypatch):
+async def test_bfloat16_goes_in_and_comes_out(capture, torch, monkeypatch):
     x = torch.arange(4, dtype=torch.bfloat16)[None]
     captured = await capture(lambda x: (x * 2).float(), x, max_batch=2)
     assert (await captured(x + 1)).tolist() == [[2, 4, 6, 8]]
@@ -73,8 +73,9 @@ async def test_bfloat16_goes_in_and_is_explained_on_the_way_out(capture, torch, 
     doubled = await (await capture(lambda x: x * 2, x))(x)
     assert (doubled.dtype, doubled.astype("f4").tolist()) == (ml_dtypes.bfloat16, [[0, 2, 4, 6]])
     monkeypatch.delitem(np.sctypeDict, "bfloat16")  # as it is without ml_dtypes
-    with pytest.raises(ArgumentError, match=r"bfloat16.*\.float\(\)"):
-        await (await capture(lambda x: x * 2, x))(x)
+    double = await capture(lambda x: x * 2, x)
+    for doubled in (await double(x), await double(x)):
+        assert (doubled.dtype, doubled.tolist()) == ("f4", [[0, 2, 4, 6]])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -124,6 +125,7 @@ async def test_a_compiled_module_agrees_with_plain_calls(gpu, busy, torch, devic
     compiled = torch.compile(model, backend="inductor" if device == "cuda" else "aot_eager")
     captured = await gpu.capture(compiled, torch.rand(1, 32), max_batch=4)
     await agrees_under_load(captured, model, device, lambda i: [torch.rand(1 + i % 5, 32)], 1e-3)
+    assert not captured.stats().changes
 
 
 async def test_copies_of_a_matrix_product_do_not_share_a_workspace(gpu, busy, torch, device):
@@ -170,10 +172,14 @@ async def test_waiting_for_the_device_is_refused_with_the_line(gpu, torch, funct
     assert f"{__file__}:{inspect.getsourcelines(function)[1] + 1}" in str(raised.value)
 
 
-async def test_batch_norm_in_training_mode_is_refused(gpu, torch, device):
-    model = torch.nn.BatchNorm2d(3).to(device)
-    with pytest.raises(CaptureError, match=r"other rows.*eval\(\)"):
-        await gpu.capture(model, torch.rand(1, 3, 4, 4), max_batch=4)
+async def test_batch_norm_in_training_mode_sees_each_call_alone(gpu, torch, device):
+    model, twin = (torch.nn.BatchNorm2d(3).to(device) for _ in range(2))
+    requests = torch.rand(6, 1, 3, 4, 4)
+    normalize = await gpu.capture(model, torch.rand(1, 3, 4, 4), max_batch=4)
+    for x, future in [(x, normalize(x)) for x in requests]:
+        assert_allclose(await future, twin(x.to(device)).detach().cpu(), atol=1e-5)
+    assert model.num_batches_tracked == 6
+    assert_allclose(model.running_mean.cpu(), twin.running_mean.cpu(), atol=1e-5)
 
 
 @pytest.mark.parametrize("check", [True, False])

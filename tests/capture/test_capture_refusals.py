@@ -177,17 +177,6 @@ async def test_a_result_whose_padding_cannot_be_cut_off_is_refused(capture):
         await capture(outer_product, rows(), lengths=(4, 8))
 
 
-async def test_state_that_is_not_declared_is_refused(gpu):
-    total = await gpu.zeros(4)
-
-    def accumulate(x):
-        total[...] += x
-        return total
-
-    with pytest.raises(CaptureError, match="writes="):
-        await gpu.capture(accumulate, rows()[0])
-
-
 async def test_a_failed_capture_restores_declared_state(gpu):
     total = await gpu.upload(rows())
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from support.indexing import OPERATIONS, SIZE
 
 from aiogpu import ArgumentError
-from aiogpu._devices.cpu.graph_support import GraphSupport
+from aiogpu._devices.cpu.recorder import CpuArrays, CpuRecorder
 from aiogpu._libraries import frames
 from aiogpu._libraries.interception import HostRead, Invocation, intercepting, torch_fft
 
@@ -23,7 +23,9 @@ def plain(warm_ups=None):
 
 
 def recording(faults, warm_ups=None):
-    return intercepting(Invocation("f", "cpu", GraphSupport(faults.ctypes.data), warm_ups))
+    recorder = CpuArrays(None).new_recorder()
+    recorder.faults = faults
+    return intercepting(Invocation("f", "cpu", recorder, warm_ups))
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
@@ -72,7 +74,7 @@ def test_other_conditions_that_kernels_assert(torch, faults, operation, good, ba
 
 def test_an_index_is_checked_once_and_not_once_for_each_copy(torch, faults, monkeypatch):
     sizes = []
-    monkeypatch.setattr(GraphSupport, "clamp", lambda _, x, *__: sizes.append(x.numel()) or x)
+    monkeypatch.setattr(CpuRecorder, "clamp", lambda _, x, *__: sizes.append(x.numel()) or x)
     with recording(faults):
         torch.nn.Embedding(4, 2)(torch.tensor([[1, 2, 3]]))
         torch.ones(4, 50).gather(0, torch.tensor([[1], [2]]).expand(2, 50))

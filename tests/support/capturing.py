@@ -1,5 +1,8 @@
 """Functions to capture. They use only what NumPy, CuPy and PyTorch share."""
 
+import threading
+import weakref
+
 import anyio
 import numpy as np
 
@@ -7,6 +10,13 @@ from support.holding import keep_queued
 from support.polling import DEADLINE
 
 WIDTH = 4
+_counters = []
+
+
+class UnseenEvent(threading.Event):
+    """Setting an ordinary event would be a change to the state of a function that reads it."""
+
+    __module__ = "aiogpu"
 
 
 def rows(count=1, start=0, width=WIDTH):
@@ -23,14 +33,25 @@ def masked_mean(x, mask):
 
 
 async def numbering(gpu):
-    """A function that tells each row the number of its batch. It needs `check=False`."""
-    counter = await gpu.zeros(1)
+    """A function that tells each row the number of its batch. It needs `check=False`.
+
+    Its counter is out of the capture's sight, since calls with state would share no batch.
+    """
+    _counters.append(await gpu.zeros(1))
+    counter = weakref.ref(_counters[-1])
 
     def number(x):
-        counter[...] += 1
-        return x[:, 0] * 0 + counter
+        counter()[...] += 1
+        return x[:, 0] * 0 + counter()
 
     return number
+
+
+async def replays(captured, *args, **kwargs):
+    """Whether a graph serves this call, which must be the only one pending."""
+    before = captured.stats().eager_batches
+    await captured(*args, **kwargs)
+    return captured.stats().eager_batches == before
 
 
 async def call_until_replayed(captured, *args, **kwargs):

@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,14 @@ class CpuMemory:
             with contextlib.suppress(MemoryError):
                 return self.allocate(shape, dtype)
         return None
+
+    def cached_block(self, nbytes: int) -> Any | None:
+        if (array := self.allocate_cached((nbytes,), np.dtype(np.uint8))) is None:
+            return None
+        return SimpleNamespace(ptr=array.data.ptr, values=array._values)
+
+    def array_in(self, block: Any, shape: Shape, dtype: np.dtype[Any]) -> Any:
+        return CpuArray(np.ndarray(shape, dtype, block.values))
 
     def allocate(self, shape: Shape, dtype: np.dtype[Any]) -> Any:
         nbytes = math.prod(shape) * dtype.itemsize
@@ -115,8 +124,7 @@ class CpuDevice:
     def __init__(self, *, reversed_threads: bool) -> None:
         self.native = _pump.Device.cpu(reversed_threads)
         self.memory: Memory = CpuMemory()
-        self._arrays = CpuArrays(self.memory.allocate)
-        self.arrays: Arrays = self._arrays
+        self.arrays: Arrays = CpuArrays(self.memory.allocate)
         self.library = _library()
         properties = self.library.loader.properties
         self.target = Target(CpuArray, CPU, properties.max_block, properties.max_grid)
@@ -151,9 +159,6 @@ class CpuDevice:
 
     def wait_for_driver(self) -> None:
         """There is no driver."""
-
-    def replay_error(self, status: int) -> BaseException | None:
-        return self._arrays.error_for(status)
 
     def start_range(self, name: str) -> Callable[[], None]:
         return lambda: None

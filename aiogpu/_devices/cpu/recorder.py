@@ -1,20 +1,21 @@
 """`capture` on the CPU device, where the pump replays a graph by calling the function again."""
 
-import collections
 import contextlib
 import ctypes
 import dataclasses
-import itertools
 import math
 import sys
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from aiogpu._devices.graphs import CaptureStream, Recorded, Shape, is_users_frame
+from aiogpu._devices.graphs import MASKED, Comparison, Range, Recorded, Shape
 from aiogpu._libraries import library_of
 from aiogpu._libraries.cpu_array import CpuArray
+from aiogpu._libraries.frames import is_users_frame
+from aiogpu._libraries.interception import HostRead
 from aiogpu._work.arrays import Array
 
 Host = np.ndarray[Any, Any]
@@ -22,13 +23,7 @@ Host = np.ndarray[Any, Any]
 _HOST_READS = (
     "__bool__", "__complex__", "__float__", "__index__", "__int__", "item", "tobytes", "tolist",
 )  # fmt: skip
-# Beyond the driver's numbers.
-_FIRST_STATUS = 10_000
-_MOST_ERRORS = 64
-
-
-class HostRead(Exception):
-    """A GPU could not have done this during a capture."""
+_SPARE_BYTES = 1 << 30
 
 
 def _refuse_users_read(name: str) -> None:
@@ -53,12 +48,10 @@ _Unreadable = type("ndarray", (np.ndarray,), {name: _refusing(name) for name in 
 
 
 class CpuArrays:
+    tensor_device = "cpu"
+
     def __init__(self, allocate: Callable[[Shape, np.dtype[Any]], Any]) -> None:
         self.allocate = allocate
-        self._errors: collections.deque[tuple[int, BaseException]] = collections.deque(
-            maxlen=_MOST_ERRORS
-        )
-        self._statuses = itertools.count(_FIRST_STATUS)
 
     def at(self, address: int, shape: Shape, dtype: np.dtype[Any], owner: object) -> Any:
         memory: Any = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
@@ -77,11 +70,29 @@ class CpuArrays:
     def download(self, array: Any) -> Host:
         return np.array(array._values, order="C")
 
+    def checksums(self, ranges: Sequence[Range]) -> list[int]:
+        return [zlib.crc32((ctypes.c_char * size).from_address(at)) for at, size in ranges]
+
+    def compare(self, found: Any, wanted: Any, number: str | None) -> Comparison:
+        if number is None:
+            return Comparison(int(np.count_nonzero(found._values != wanted._values)), 0, 0, 0, 0)
+        one, other = (_floats(each._values, number) for each in (found, wanted))
+        nans = np.isnan(other)
+        magnitude = np.abs(other).max(initial=0, where=np.isfinite(other) & (other > MASKED))
+        differs = (one != other) & ~(np.isnan(one) & nans)
+        one, other = one[differs].astype(float), other[differs].astype(float)
+        with np.errstate(all="ignore"):
+            gaps = np.nan_to_num(np.abs(one - other), nan=np.inf, posinf=np.inf)
+            is_masked = np.isfinite(gaps) & (other <= MASKED)
+            share = (gaps / -other).max(initial=0, where=is_masked)
+        difference = gaps.max(initial=0, where=~is_masked)
+        return Comparison(len(gaps), difference, float(magnitude), share, int(nans.sum()))
+
+    def spare_bytes(self) -> int:
+        return _SPARE_BYTES
+
     def empty_caches(self) -> None:
         """No library has one on the host."""
-
-    def capture_streams(self, count: int) -> list[CaptureStream]:
-        return [self] * count
 
     def new_recorder(self) -> "CpuRecorder":
         return CpuRecorder(self)
@@ -92,13 +103,10 @@ class CpuArrays:
     def take(self) -> None:
         """NumPy keeps no plans."""
 
-    def status_for(self, error: BaseException) -> int:
-        """The pump carries only a number from a failed replay to its calls."""
-        self._errors.append((status := next(self._statuses), error))
-        return status
 
-    def error_for(self, status: int) -> BaseException | None:
-        return dict(self._errors.copy()).get(status)
+def _floats(stored: Host, number: str) -> Host:
+    flat = stored.reshape(-1)
+    return (flat.astype(np.int32) << 16).view("f4") if number == "bfloat16" else flat.view(number)
 
 
 class CpuRecorder:
@@ -106,7 +114,11 @@ class CpuRecorder:
         self._arrays = arrays
         self._kept: list[object] = []
         self._replays: dict[int, Callable[[], None]] = {}
+        self.faults: Host = np.zeros(1, np.uint32)
         self.nbytes = 0
+
+    def on_its_stream(self, *, has_weights: bool) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
 
     def allocate(self, nbytes: int) -> int:
         self.keep(block := self._arrays.allocate((nbytes,), np.dtype(np.uint8)))
@@ -117,7 +129,6 @@ class CpuRecorder:
         self._kept.append(objects)
 
     def capture(self, call: Recorded, inputs: Sequence[Any]) -> tuple[int, list[Array]]:
-        arrays = self._arrays
         unreadable = [
             CpuArray(each._values.view(_Unreadable)) if isinstance(each, CpuArray) else each
             for each in inputs
@@ -142,8 +153,8 @@ class CpuRecorder:
         def executable() -> int:
             try:
                 replay()
-            except BaseException as error:
-                return arrays.status_for(error)
+            except BaseException:  # which the plain call that follows will raise again
+                return 1
             return 0
 
         self.keep(executable)
@@ -153,8 +164,16 @@ class CpuRecorder:
     def replay(self, handle: int) -> None:
         self._replays[handle]()
 
-    def finish(self) -> None:
-        """Nothing runs behind the caller's back."""
+    def clamp(self, tensor: Any, low: int, high: int) -> Any:
+        safe = tensor.long().clamp(low, high).to(tensor.dtype)
+        self.faults += not safe.equal(tensor)
+        return safe
+
+    def constant(self, host: Host) -> Any:
+        return CpuArray(host.copy())
+
+    def foreign_addresses(self, known: Sequence[Range]) -> list[int]:
+        return []
 
     def close(self) -> None:
         self._replays.clear()

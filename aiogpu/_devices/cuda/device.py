@@ -102,7 +102,9 @@ class CudaDevice:
 
     def drops_freely(self, value: Any) -> bool:
         if isinstance(value, loaded("cupy", "ndarray")):
-            value = value.data.mem
+            value = value.data
+        if isinstance(value, loaded("cupy.cuda.memory", "MemoryPointer")):
+            value = value.mem
         pooled = loaded("cupy.cuda.memory", "PooledMemory")
         harmless = (pooled, np.ndarray, np.generic, bytes, _pump.Plan, Kernel)
         return isinstance(value, harmless)
@@ -117,9 +119,6 @@ class CudaDevice:
 
     def wait_for_driver(self) -> None:
         driver.api().cuMemGetInfo()
-
-    def replay_error(self, status: int) -> None:
-        return None
 
     def start_range(self, name: str) -> Callable[[], None]:
         from cupy.cuda import nvtx

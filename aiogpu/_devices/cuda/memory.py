@@ -34,6 +34,7 @@ class _RefuseMisses(cupy.cuda.MemoryHook):  # type: ignore[misc]
     """The pool calls this just before it would ask the driver."""
 
     name = "aiogpu"
+    malloc_preprocess = malloc_postprocess = dict  # which does nothing, sooner than a method
 
     def alloc_preprocess(self, **_: object) -> None:
         raise _Miss
@@ -66,34 +67,48 @@ class CudaMemory:
         self.stats(reset=False)  # the first use of a pool sets it up, which asks the driver
 
     def allocate_cached(self, shape: Shape, dtype: np.dtype[Any]) -> Any | None:
-        if not (self._selector.is_selected() and self._uses_pool()):
-            return None
-        if not self._may_free.acquire(blocking=False):
+        block = self.cached_block(_size(shape, dtype))
+        return None if block is None else self.array_in(block, shape, dtype)
+
+    def cached_block(self, nbytes: int) -> Any | None:
+        if not (
+            self._selector.is_selected() and self._uses_pool() and self._may_free.acquire(False)
+        ):
             return None
         try:
-            return self._try(shape, dtype, self._refuse_misses)
+            return self._try(nbytes, self._refuse_misses)
         finally:
             self._may_free.release()
 
+    def array_in(self, block: Any, shape: Shape, dtype: np.dtype[Any]) -> Any:
+        self._peak = max(self._peak, self._pool.used_bytes())
+        try:
+            return cupy.ndarray(shape, dtype, block)
+        except (OverflowError, TypeError, ValueError) as error:
+            raise ArgumentError(
+                f"CuPy cannot make a {dtype} array of shape {shape}: {error}. View it as bytes."
+            ) from None
+
     def allocate(self, shape: Shape, dtype: np.dtype[Any]) -> Any:
+        nbytes = _size(shape, dtype)
         with self._selector.selected():
             if not self._uses_pool():
-                return _from_users_allocator(shape, dtype)
+                return self.array_in(_from_users_allocator(nbytes), shape, dtype)
             with self._may_free:
-                array = self._try(shape, dtype, self._never_retry)
-            if array is None and gc.isenabled():
+                block = self._try(nbytes, self._never_retry)
+            if block is None and gc.isenabled():
                 gc.collect(1)  # only young objects, of which there are never many
                 with self._may_free:
-                    array = self._try(shape, dtype, self._refuse_misses)
-            if array is None and self._pool.free_bytes() and _size(shape, dtype) <= self._room():
+                    block = self._try(nbytes, self._refuse_misses)
+            if block is None and self._pool.free_bytes() and nbytes <= self._room():
                 with paused(self._key), self._may_free:
                     self._pool.free_all_blocks()
-                    array = self._try(shape, dtype, self._never_retry)
-            if array is None:
+                    block = self._try(nbytes, self._never_retry)
+            if block is None:
                 stats = self.stats(reset=False)
                 limit = f", of a limit of {stats.limit:,}" if stats.limit else ""
                 raise MemoryError(f"CuPy's arrays take {stats.in_use:,} bytes{limit}")
-        return array
+            return self.array_in(block, shape, dtype)
 
     def _uses_pool(self) -> bool:
         """False after `cupy.cuda.set_allocator`. Nobody can tell when another allocator blocks."""
@@ -106,17 +121,20 @@ class CudaMemory:
     def _limit(self) -> int:
         return int(self._true_limit or self._pool.get_limit())
 
-    def _try(self, shape: Shape, dtype: np.dtype[Any], hook: Any) -> Any | None:
-        """An array, unless the pool would have to free or `hook` refuses. Needs `_may_free`."""
-        nbytes, limit = _size(shape, dtype), self._pool.get_limit()
-        with contextlib.suppress(_Miss):
-            if self._pool.total_bytes() + nbytes <= (limit or 2**62):
+    def _try(self, nbytes: int, hook: Any) -> Any | None:
+        """A block, unless the pool would have to free or `hook` refuses. Needs `_may_free`."""
+        pool = self._pool
+        limit, nbytes = pool.get_limit(), -(-nbytes // _POOL_ROUNDING) * _POOL_ROUNDING
+        try:
+            if nbytes < 2**62 and (not limit or pool.total_bytes() + nbytes <= limit):
                 with hook:
-                    return self._array(shape, dtype, nbytes)
-            if nbytes <= self._pool.free_bytes():
+                    return pool.malloc(nbytes)
+            if nbytes <= pool.free_bytes():
                 # At its limit the pool answers a miss by freeing, before any hook is called.
                 with self._limit_lifted(limit, nbytes), self._refuse_misses:
-                    return self._array(shape, dtype, nbytes)
+                    return pool.malloc(nbytes)
+        except _Miss:
+            pass
         return None
 
     @contextlib.contextmanager
@@ -165,31 +183,15 @@ class CudaMemory:
         pinned = sum(self._pinned.copy().values())
         return MemoryStats(in_use, max(total - in_use, 0), peak, pinned, limit or None)
 
-    def _array(self, shape: Shape, dtype: np.dtype[Any], nbytes: int) -> Any:
-        pointer = self._pool.malloc(nbytes)
-        self._peak = max(self._peak, self._pool.used_bytes())
-        return _view(shape, dtype, pointer)
 
-
-def _from_users_allocator(shape: Shape, dtype: np.dtype[Any]) -> Any:
+def _from_users_allocator(nbytes: int) -> Any:
     try:
-        pointer = cupy.cuda.alloc(math.prod(shape) * dtype.itemsize)
+        return cupy.cuda.alloc(nbytes)
     except cupy.cuda.runtime.CUDARuntimeError as error:
         if error.status != _OUT_OF_MEMORY:
             raise
         raise MemoryError(str(error)) from None
-    return _view(shape, dtype, pointer)
-
-
-def _view(shape: Shape, dtype: np.dtype[Any], pointer: Any) -> Any:
-    try:
-        return cupy.ndarray(shape, dtype, pointer)
-    except (OverflowError, TypeError, ValueError) as error:
-        raise ArgumentError(
-            f"CuPy cannot make a {dtype} array of shape {shape}: {error}. View it as bytes."
-        ) from None
 
 
 def _size(shape: Shape, dtype: np.dtype[Any]) -> int:
-    """As the pool counts it."""
-    return -(-math.prod(shape) * dtype.itemsize // _POOL_ROUNDING) * _POOL_ROUNDING
+    return math.prod(shape) * dtype.itemsize

@@ -7,17 +7,21 @@ the captured function raises, and the generator is never touched.
 
 import contextlib
 import dataclasses
-import weakref
-from collections.abc import Callable, Sequence
+import hashlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import cupy
+import numpy as np
 
-from aiogpu._devices.cuda import driver
-from aiogpu._devices.graphs import Recorded
+from aiogpu._devices.cuda import capture_kernels, driver, graph_memory
+from aiogpu._devices.graphs import Range, Recorded
 from aiogpu._libraries import LIBRARIES
+from aiogpu._libraries.cupy import cupy_stream
 from aiogpu._libraries.private_memory import PrivateMemory
+from aiogpu._third_party.torch_internals import raw_stream_getter
 from aiogpu._work.arrays import Array
 
 
@@ -26,53 +30,59 @@ class _Stream:
 
     def __init__(self, ordinal: int) -> None:
         self.raw = cupy.cuda.Stream(non_blocking=True)
-        self._ordinal = ordinal
-        self._workspaces = PrivateMemory(ordinal)
-
-    def prepare_workspaces(self) -> None:
-        """In a pool that is never released, since `torch.compile` may drop them at any time."""
-        with self._workspaces.receiving():
-            for library in LIBRARIES:
-                library.make_workspaces(self._ordinal)
+        # Never released, since `torch.compile` may drop the workspaces at any time.
+        self.workspaces = PrivateMemory(ordinal)
 
 
 class CaptureStreams:
     def __init__(self, ordinal: int, using: Callable[[int], AbstractContextManager[None]]) -> None:
         self.ordinal, self.using = ordinal, using
         self.context = driver.primary_context(ordinal)
-        self._idle: list[_Stream] = []
+        self.idle: list[_Stream] = []
 
-    def take(self) -> "_StreamInUse":
+    def take(self) -> _Stream:
         try:
-            stream = self._idle.pop()
+            return self.idle.pop()
         except IndexError:
-            stream = _Stream(self.ordinal)
-        in_use = _StreamInUse(self, stream)
-        weakref.finalize(in_use, self._idle.append, stream).atexit = False
-        return in_use
-
-
-@dataclasses.dataclass(eq=False)
-class _StreamInUse:
-    streams: CaptureStreams
-    stream: _Stream
-
-    def new_recorder(self) -> "CudaRecorder":
-        return CudaRecorder(self)
+            return _Stream(self.ordinal)
 
 
 class CudaRecorder:
-    def __init__(self, in_use: _StreamInUse) -> None:
-        self._streams, self._stream = in_use.streams, in_use.stream
-        self._kept: list[object] = [in_use]
+    def __init__(self, streams: CaptureStreams) -> None:
+        self._streams, self._taken = streams, [streams.take()]
+        (self._stream,) = self._taken
+        self._kept: list[object] = []
         self._graphs: list[Any] = []
         self._inputs: list[Any] = []
-        self._temporaries = PrivateMemory(self._streams.ordinal)
+        self._constants: dict[object, Any] = {}
+        self._words: set[int] = set()
+        self._parameter_sizes: graph_memory.Sizes = {}
+        self._temporaries = PrivateMemory(streams.ordinal)
+        self._allocate, self._outer_stream = (
+            cupy.cuda.get_allocator(),
+            cupy.cuda.get_current_stream(),
+        )
+        self.faults: np.ndarray[Any, Any] = np.ndarray(
+            1, np.uint32, cupy.cuda.alloc_pinned_memory(4)
+        )
 
     @property
     def nbytes(self) -> int:
-        temporaries = sum(size for _, size in self._temporaries.segments())
-        return temporaries + sum(block.mem.size for block in self._inputs)
+        return sum(size for _, size in self._own_ranges())
+
+    @contextlib.contextmanager
+    def on_its_stream(self, *, has_weights: bool) -> Iterator[None]:
+        stream, ordinal = self._stream, self._streams.ordinal
+        stream.raw.wait_event(cupy.cuda.get_current_stream().record())
+        with self._streams.using(stream.raw.ptr):
+            if has_weights:  # or else it hardly multiplies matrices, and these take 34 MB
+                with stream.workspaces.receiving():
+                    for library in LIBRARIES:
+                        library.make_workspaces(ordinal)
+            try:
+                yield
+            finally:
+                stream.raw.synchronize()
 
     def allocate(self, nbytes: int) -> int:
         with self._stream.raw:
@@ -84,37 +94,60 @@ class CudaRecorder:
 
     def capture(self, call: Recorded, inputs: Sequence[Any]) -> tuple[int, list[Array]]:
         api, stream = driver.api(), self._stream.raw.ptr
-        with self._streams.using(stream):
-            self._stream.prepare_workspaces()
-            with self._temporaries.receiving():
-                # In relaxed mode a capture forbids nothing to other threads, nor to allocators.
-                mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-                driver.call("cuStreamBeginCapture", stream, mode)
-                try:
-                    outputs = call(inputs)
-                except BaseException:
-                    with contextlib.suppress(driver.DriverError):
-                        driver.call("cuGraphDestroy", driver.call("cuStreamEndCapture", stream))
-                    raise
-                graph = driver.call("cuStreamEndCapture", stream)
+        capture_kernels.load("clamp_integers")  # which should not happen in a recording
+        with contextlib.ExitStack() as stack:
+            for library in LIBRARIES:
+                stack.enter_context(library.recording(self._streams.ordinal))
+            stack.enter_context(self._temporaries.receiving())
+            # In relaxed mode a capture forbids nothing to other threads, nor to allocators.
+            mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            driver.call("cuStreamBeginCapture", stream, mode)
+            try:
+                outputs = call(inputs)
+            except BaseException:
+                with contextlib.suppress(driver.DriverError):
+                    driver.call("cuGraphDestroy", driver.call("cuStreamEndCapture", stream))
+                raise
+            graph = driver.call("cuStreamEndCapture", stream)
         try:
+            self._words |= graph_memory.words_in(graph, self._parameter_sizes)
             self._graphs.append(executable := driver.call("cuGraphInstantiate", graph, 0))
         finally:
             driver.call("cuGraphDestroy", graph)
         # Its first launch would otherwise do this on the pump's thread.
-        driver.call("cuGraphUpload", executable, cupy.cuda.get_current_stream().ptr)
+        driver.call("cuGraphUpload", executable, stream)
         # The next graph may have this memory, since results leave it before any other replay.
         return int(executable), [dataclasses.replace(each, owner=None) for each in outputs]
+
+    def clamp(self, tensor: Any, low: int, high: int) -> Any:
+        torch, count = sys.modules["torch"], tensor.numel()
+        safe = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        arrays = tensor.data_ptr(), safe.data_ptr(), tensor.element_size(), count
+        stream = cupy_stream(raw_stream_getter(torch)(self._streams.ordinal))
+        capture_kernels.launch(
+            "clamp_integers", count, *arrays, low, high, self.faults.ctypes.data, stream=stream
+        )
+        return safe
+
+    def constant(self, host: np.ndarray[Any, Any]) -> Any:
+        key = host.dtype, host.shape, hashlib.blake2b(host.tobytes()).digest()
+        if key not in self._constants:
+            with self._outer_stream, cupy.cuda.using_allocator(self._allocate):
+                (array := cupy.empty(host.shape, host.dtype)).set(host)
+            self._outer_stream.synchronize()
+            self._constants[key] = array
+        return self._constants[key]
 
     def replay(self, handle: int) -> None:
         stream = cupy.cuda.get_current_stream().ptr
         for address, size in self._temporaries.segments():
             driver.call("cuMemsetD8Async", address, 0, size, stream)
         driver.call("cuGraphLaunch", handle, stream)
+        driver.call("cuStreamSynchronize", stream)
 
-    def finish(self) -> None:
-        self._stream.raw.synchronize()
-        cupy.cuda.get_current_stream().synchronize()
+    def foreign_addresses(self, known: Sequence[Range]) -> list[int]:
+        own = [*self._own_ranges(), (self.faults.ctypes.data, self.faults.nbytes)]
+        return graph_memory.device_addresses(self._words, [*own, *known])
 
     def close(self) -> None:
         # After a device fault every call fails, and there is nothing left to release.
@@ -122,5 +155,12 @@ class CudaRecorder:
             while self._graphs:
                 driver.call("cuGraphExecDestroy", self._graphs.pop())
             self._temporaries.release()
-        self._inputs.clear()
-        self._kept.clear()
+        for each in (self._inputs, self._constants, self._kept):
+            each.clear()
+        with contextlib.suppress(IndexError):
+            self._streams.idle.append(self._taken.pop())
+
+    def _own_ranges(self) -> list[Range]:
+        blocks = [*self._inputs, *(each.data for each in self._constants.values())]
+        pools = [*self._temporaries.segments(), *self._stream.workspaces.segments()]
+        return pools + [(each.ptr, each.mem.size) for each in blocks]

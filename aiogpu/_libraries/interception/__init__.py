@@ -21,7 +21,7 @@ __all__ = ["Graph", "HostRead", "Invocation", "Transfers", "intercepting"]
 @contextlib.contextmanager
 def intercepting(invocation: Invocation) -> Iterator[None]:
     if invocation.device_type == "cuda":
-        cupy_routines.intercept_uploads()
+        cupy_routines.install()
     outer, current.invocation = current.invocation, invocation
     try:
         with torch_operators.intercepting(invocation):

@@ -14,16 +14,10 @@ from aiogpu._third_party import cupy_internals
 _WORKSPACE_BYTES = 32 << 20
 
 
-def prepare_products() -> None:
-    """Before a recording on the current stream, since making a handle cannot be recorded."""
-    if cupy_internals.has_loaded_cublas():
-        cupy_internals.wrap_products(_product)
-        _handle(sys.modules["cupy"].cuda.get_current_stream().ptr)
-        sys.modules["cupy"].cuda.get_cublas_handle()  # which CuPy asks for, though we use ours
-
-
-def intercept_uploads() -> None:
+def install() -> None:
+    """Before each call, since CuPy loads cuBLAS when it first needs it."""
     cupy_internals.wrap_array_constructor(_array)
+    cupy_internals.wrap_products(_product)
 
 
 def _array(_: str, original: Callable[..., Any], value: Any, *args: Any, **kwargs: Any) -> Any:
@@ -33,7 +27,7 @@ def _array(_: str, original: Callable[..., Any], value: Any, *args: Any, **kwarg
     host = np.asarray(value, args[0] if args else kwargs.get("dtype"))
     if invocation.graph is None:
         invocation.note("upload", host)
-        return original(value, *args, **kwargs)
+        return original(value, *args, **kwargs).copy()  # which compiles the kernel for below
     # A copy, since the function may write to it. To block would spoil the recording.
     return original(invocation.hoist(host).copy(), *args[:5], **kwargs | {"blocking": False})
 
@@ -45,7 +39,7 @@ def _is_on_host(value: object) -> bool:
 
 
 def _product(name: str, original: Callable[..., None], *args: int) -> None:
-    if current.invocation is None or current.invocation.graph is None:
+    if current.invocation is None or current.invocation.warm_ups is None:
         return original(*args)
     cupy = sys.modules["cupy"]
     handle = _handle(stream := cupy.cuda.get_current_stream().ptr)
@@ -55,6 +49,6 @@ def _product(name: str, original: Callable[..., None], *args: int) -> None:
     return cupy_internals.call_cublas(name, handle, *args[1:])
 
 
-@functools.cache  # each replica has a stream, which lasts as long as the process
+@functools.cache  # made in a warm-up on a replica's stream, which lasts as long as the process
 def _handle(stream: int) -> int:
     return cupy_internals.new_cublas_handle()

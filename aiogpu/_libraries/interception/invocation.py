@@ -40,10 +40,12 @@ class Invocation:
     """None in a plain call."""
     warm_ups: list[Transfers] | None = None
     """Those for one graph. A plain call is one of them, and fills the last in."""
-    may_assume: bool = True
-    """Not if the function has state, which it could spoil before a wrong guess is noticed."""
+    may_fault: bool = False
+    """Whether it has checked an index or read a value, so that its graph could meet a bad one."""
+    cast_to: set[str] = field(default_factory=set)
+    """The names of the dtypes that PyTorch has copied into, as autocast does."""
     is_inside_checked_operator: bool = False
-    _visits: collections.Counter[Site] = field(default_factory=collections.Counter)
+    _visits: collections.Counter[Site] = field(init=False, default_factory=collections.Counter)
 
     def note(self, kind: str, host: Host) -> None:
         assert self.warm_ups
@@ -70,7 +72,7 @@ class Invocation:
         visit, warm_ups = self._visit(kind)
         values = {noted[visit].tobytes() if visit < len(noted) else None for noted in warm_ups}
         is_constant = len(values) == 1 and None not in values
-        if not is_constant or not self.may_assume or is_users_frame(calling_frame()):
+        if not is_constant or is_users_frame(calling_frame()):
             raise HostRead(kind)
         return warm_ups[0][visit]
 

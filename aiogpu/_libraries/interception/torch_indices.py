@@ -40,12 +40,14 @@ class _Checks:
         is_wrapper = type(values).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         if is_wrapper or values.is_meta or values.is_nested:
             return values  # which have no plain memory
-        distinct = values
+        distinct, self.invocation.may_fault = values, True
         for axis, stride in enumerate(values.stride()):
             if stride == 0:
                 distinct = distinct.narrow(axis, 0, 1)
         if graph is not None and values.device.type == self.invocation.device_type and low <= high:
             return graph.clamp(distinct.contiguous(), low, high).expand(values.shape)
+        if values.is_cuda and graph is None and torch.cuda.is_current_stream_capturing():
+            return values  # the function makes a graph of its own
         least, greatest = torch.stack(torch.aminmax(distinct)).tolist()
         if least < low or greatest > high:
             problem = problem.replace("{}", str(least if least < low else greatest))

@@ -44,6 +44,7 @@ def _hooks() -> OperatorHooks:
 
 
 def _copy(invocation: Invocation, operator: Operator, *args: Any) -> Any:
+    invocation.cast_to.add(str(args[0].dtype).removeprefix("torch."))
     if sys.modules["torch"].is_autocast_enabled(invocation.device_type):
         with _installing:
             _avoid_autocast_cache()

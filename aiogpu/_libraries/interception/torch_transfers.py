@@ -31,6 +31,7 @@ def read(invocation: Invocation, tensor: Any) -> Any:
     if invocation.warm_ups is None or not _is_on_device(invocation, tensor):
         return tensor
     torch, graph = sys.modules["torch"], invocation.graph
+    invocation.may_fault = True
     kind = f"read {tensor.dtype} {tuple(tensor.shape)}"
     if graph is None:
         invocation.note(kind, _bytes_of(host := tensor.cpu()))

@@ -51,7 +51,10 @@ enum class Mode : std::uint8_t {
   kOverwrite,  // writes without reading
   kAtomic,     // updates that may run beside each other
   kStore,      // writes without reading, but perhaps only a part
+  kOrder,      // may do anything. It is ordered like a write, but spreads no failure either way
 };
+
+inline bool is_write(Mode mode) { return mode != Mode::kRead && mode != Mode::kOrder; }
 
 struct Access {
   Address begin;

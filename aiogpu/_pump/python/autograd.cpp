@@ -12,6 +12,7 @@ nb::handle written_by(const Work& work) { return static_cast<PyObject*>(work.wri
 void raise_versions(nb::handle tensors) {
   if (!nb::steal(PyObject_CallOneArg(increment_version.ptr(), tensors.ptr())))
     PyErr_WriteUnraisable(increment_version.ptr());
+  for (nb::handle each : nb::borrow<nb::list>(tensors)) Watch::overlook_write(each);
 }
 
 }  // namespace

@@ -18,11 +18,16 @@ struct QueueHandle {
   std::shared_ptr<BatchQueue> queue;
 };
 
+struct ReadSetHandle {
+  std::shared_ptr<ReadSet> set = std::make_shared<ReadSet>();
+};
+
 struct BucketHandle {
   std::shared_ptr<Bucket> bucket;
 };
 
 using Layouts = std::vector<std::pair<std::vector<std::size_t>, std::size_t>>;
+using Ranges = std::vector<std::pair<Address, std::size_t>>;
 using Addresses = std::vector<Address>;
 using GraphFields = std::tuple<std::size_t, Address, Addresses, Addresses>;
 
@@ -38,13 +43,14 @@ void create_bucket(BucketHandle* self, const QueueHandle& queue, std::size_t max
   bucket.queue = queue.queue;
   bucket.max_rows = max_rows;
   bucket.cells = cells;
+  bucket.generation = queue.queue->generation;
 }
 
 void set_graphs(BucketHandle& self, const Layouts& inputs, const Layouts& outputs,
-                const BucketHandle* fallback) {
+                const BucketHandle& fallback) {
   self.bucket->inputs = row_layouts(inputs);
   self.bucket->outputs = row_layouts(outputs);
-  if (fallback) self.bucket->fallback = fallback->bucket;
+  self.bucket->fallback = fallback.bucket;
 }
 
 void add_replica(BucketHandle& self, const std::vector<GraphFields>& graphs,
@@ -68,6 +74,21 @@ void set_request(Work& work, const BucketHandle& bucket, std::size_t rows, std::
                  std::vector<std::size_t> extents) {
   work.kind = WorkKind::kRequest;
   work.request = {bucket.bucket, rows, cells, std::move(extents)};
+}
+
+void set_scratch(QueueHandle& self, Frontend& frontend, const Ranges& ranges) {
+  // No real address, since other work on the arrays waits for the requests that a batch serves.
+  constexpr Address kStandIn = Address{1} << 62;
+  std::vector<Access> exclusive;
+  for (const auto& [begin, bytes] : ranges) {
+    exclusive.push_back({kStandIn + begin, kStandIn + begin + bytes, Mode::kOrder});
+  }
+  frontend.pump().with_scheduler([&](Scheduler&) { self.queue->exclusive.swap(exclusive); });
+}
+
+void assign_reads(ReadSetHandle& self, Frontend& frontend, const Ranges& ranges) {
+  frontend.pump().with_scheduler(
+      [&](Scheduler& each) { each.read_sets().assign(self.set, ranges); });
 }
 
 // (batches by their rows, used, computed, waits, requests that wait for a batch)
@@ -118,11 +139,12 @@ class EagerBatch {
     }
   }
 
-  void settle(std::size_t index, nb::object outcome, bool failed) {
+  void settle(std::size_t index, nb::object outcome, bool failed, bool is_whole) {
     Ticket& ticket = *nb::inst_ptr<Ticket>(tickets_.at(index));
     if (ticket.reaped || !call_) return;
     (failed ? ticket.error : ticket.result) = std::move(outcome);
     ticket.build_result.reset();
+    ticket.stamp.is_whole = is_whole;
     if (failed) batch_.parts[index].failure = {Cause::kClient};
   }
 
@@ -160,13 +182,23 @@ void define_batching(nb::module_& module, nb::class_<Work> work) {
   module.attr("BATCHES_PER_REPLICA") = kBatchesPerReplica;
   module.attr("OVERFLOWS_TO_GROW") = Bucket::kOverflowsToGrow;
   const auto any = nb::arg().none();
+  nb::class_<ReadSetHandle>(module, "ReadSet")
+      .def(nb::init<>())
+      .def("assign", assign_reads)
+      .def_prop_ro("stand_in",
+                   [](ReadSetHandle& self) { return reinterpret_cast<Address>(self.set.get()); });
   nb::class_<QueueHandle>(module, "BatchQueue")
-      .def("__init__", [](QueueHandle* self, const std::string& label, std::size_t replicas) {
-        new (self) QueueHandle{std::make_shared<BatchQueue>(label_for(label), replicas)};
-      });
+      .def(
+          "__init__",
+          [](QueueHandle* self, const std::string& label, std::size_t replicas, nb::handle sentry) {
+            new (self) QueueHandle{std::make_shared<BatchQueue>(label_for(label), replicas)};
+            self->queue->sentry = sentry.ptr();
+          })
+      .def("set_scratch", set_scratch)
+      .def("outdate", [](QueueHandle& self) { ++self.queue->generation; });
   nb::class_<BucketHandle>(module, "Bucket")
       .def("__init__", create_bucket)
-      .def("set_graphs", set_graphs, nb::arg(), nb::arg(), any)
+      .def("set_graphs", set_graphs)
       .def("add_replica", add_replica)
       .def("take_overflows", [](BucketHandle& self) { return self.bucket->overflows.exchange(0); })
       .def_prop_ro("max_rows", [](BucketHandle& self) { return self.bucket->max_rows; })
@@ -174,12 +206,7 @@ void define_batching(nb::module_& module, nb::class_<Work> work) {
   nb::class_<EagerBatch>(module, "EagerBatch")
       .def_ro("requests", &EagerBatch::requests)
       .def("upload", &EagerBatch::upload)
-      .def(
-          "resolve",
-          [](EagerBatch& self, std::size_t i, nb::object result) { self.settle(i, result, false); },
-          nb::arg(), any)
-      .def("fail",
-           [](EagerBatch& self, std::size_t i, nb::object error) { self.settle(i, error, true); })
+      .def("settle", &EagerBatch::settle, nb::arg(), any, nb::arg(), nb::arg())
       .def("end", &EagerBatch::end);
   work.def("set_request", set_request);
   module.def("begin_batch", begin_batch);

@@ -99,6 +99,7 @@ void Collector::collect(bool take_callbacks) {
 // Returns whether the pump has halted.
 bool Collector::take_messages(bool take_callbacks) {
   launches_since_collect_ = 0;
+  ++round_;
   shared_.pending.count -= std::exchange(resolved_early_, 0);
   std::vector<Message> messages = std::move(messages_);
   const bool halted = outbox().take(messages, kMessagesPerWake);
@@ -142,17 +143,32 @@ bool Collector::take_messages(bool take_callbacks) {
 // Python is left to `collect`.
 void Collector::resolve_early() {
   launches_since_collect_ = 0;
+  ++round_;
   std::vector<Message> messages = std::move(messages_);
   outbox().take_while(messages, kMessagesPerWake, needs_no_python);
   // They count until `collect`, so that a producer that waits for room still yields to the loop.
   resolved_early_ += messages.size();
+  const std::size_t known = for_python_.size();
   for (const Message& item : messages) {
     auto& ticket = static_cast<Ticket&>(*item.record);
     ticket.counted = false;
     shared_.pending.remove(ticket);
   }
   for (const Message& item : messages) deliver(static_cast<Ticket&>(*item.record), false);
+  if (for_python_.size() > known) outbox().wake();
   messages_ = std::move(messages);
+}
+
+// Whether its function's state has changed since it was submitted. Looking may run Python.
+bool Collector::is_outdated(Ticket& ticket) {
+  const bool has_answer = ticket.sound() || ticket.failure.cause == Cause::kClient;
+  if (!ticket.stamp.sentry || !has_answer || ticket.cancel_requested) return false;
+  try {
+    return ticket.stamp.is_outdated(round_);
+  } catch (const nb::python_error& error) {
+    for_python_.append(nb::make_tuple("raised", nb::handle(ticket.object), error.value()));
+    return true;
+  }
 }
 
 void Collector::deliver(Ticket& ticket, bool take_callbacks) {
@@ -160,7 +176,13 @@ void Collector::deliver(Ticket& ticket, bool take_callbacks) {
   shared_.versions.settle(ticket);
   build_result(ticket);
   const nb::object future = std::move(ticket.future);
-  if (future && simply_finished(ticket)) {
+  if (future && is_outdated(ticket)) {
+    const nb::object repeat = nb::inst_ptr<Sentry>(ticket.stamp.sentry)->on_outdated;
+    const nb::object outdated = ticket.stamp.describe(shared_.writes);
+    for_python_.append(
+        nb::make_tuple("outdated", nb::handle(ticket.object),
+                       nb::make_tuple(future, repeat, ticket.plan, ticket.keep, outdated)));
+  } else if (future && simply_finished(ticket)) {
     const nb::object result = std::move(ticket.result);
     if (take_callbacks) callbacks_.take_from(future);
     if (!nb::steal(
@@ -172,6 +194,7 @@ void Collector::deliver(Ticket& ticket, bool take_callbacks) {
     for_python_.append(nb::make_tuple("settled", nb::handle(ticket.object), future));
   }
   ticket.on_grant.reset();
+  ticket.stamp.sentry.reset();
   if (ticket.abandoned) {
     // The device may still be using this memory and this code, so they are leaked.
     ticket.keep.release();

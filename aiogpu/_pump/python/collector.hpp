@@ -45,6 +45,7 @@ class Collector {
   void collect(bool take_callbacks);
   bool take_messages(bool take_callbacks);
   void resolve_early();
+  bool is_outdated(Ticket& ticket);
   void deliver(Ticket& ticket, bool take_callbacks);
   void release_external();
 
@@ -55,6 +56,7 @@ class Collector {
   std::vector<Message> messages_;          // only for its buffer
   nb::list for_python_, last_references_;  // until on_collected has returned
   std::size_t resolved_early_ = 0;         // and still counted as pending
+  std::uint64_t round_ = 0;                // of deliveries
   std::size_t launches_since_collect_ = 0;
   std::map<void*, nb::object> external_owners_;
 };

@@ -145,6 +145,7 @@ NB_MODULE(_native, module) {
   const auto work = aiogpu::define_work(module);
   aiogpu::define_bound(module);
   aiogpu::define_fingerprint(module);
+  aiogpu::define_guard(module);
   aiogpu::define_plan(module);
   aiogpu::define_request_binder(module);
   aiogpu::define_tag(module);

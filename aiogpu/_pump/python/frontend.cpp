@@ -124,6 +124,9 @@ nb::object Frontend::post(Inbox::Entry& entry, nb::handle keep, nb::handle plan,
   ticket.shared = shared;
   ticket.host_arguments = std::move(host_arguments);
   shared->versions.submit(ticket, entry.work, held);
+  ticket.stamp.take(entry.work, shared->writes);
+  ticket.stamp.priority = entry.priority;
+  shared->writes.note(entry.work);
   ticket.label = entry.work.label;
   ticket.keep = nb::borrow(keep);
   ticket.plan = nb::borrow(plan);
@@ -150,6 +153,7 @@ void Frontend::amend(Ticket& ticket, Work& work) {
   if (ticket.reaped) return;
   shared->versions.amend(ticket, work);
   if (ticket.host_arguments) Lender::transfer_to(work, *ticket.host_arguments);
+  ticket.stamp.take(work, shared->writes);
   pump().with_scheduler([&](Scheduler& scheduler) { scheduler.amend(ticket.ref, work); });
 }
 

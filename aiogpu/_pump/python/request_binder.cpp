@@ -78,8 +78,8 @@ void RequestBinder::add_route(std::vector<std::size_t> key, nb::tuple constants,
   Route route{constants, owner, build, build_on_device, work, {}, may_grow};
   for (nb::handle each : outputs) {
     Output& output =
-        route.outputs.emplace_back(Output{each[0], each[1], nb::cast<std::size_t>(each[2]), {}});
-    for (const auto& e : nb::cast<std::vector<std::vector<std::int64_t>>>(each[3])) {
+        route.outputs.emplace_back(Output{each[0], nb::cast<std::size_t>(each[1]), {}});
+    for (const auto& e : nb::cast<std::vector<std::vector<std::int64_t>>>(each[2])) {
       output.extents.push_back({e.at(0), e.at(1), e.at(2), e.at(3), e.at(4)});
     }
   }
@@ -109,6 +109,8 @@ nb::object RequestBinder::call(nb::handle self, nb::handle args, nb::handle kwar
           return false;
         }
         const Work& shared = route->work;
+        const nb::handle sentry = static_cast<PyObject*>(shared.request.bucket->queue->sentry);
+        if (!nb::inst_ptr<Sentry>(sentry)->holds(false)) return false;
         work.label = shared.label;
         work.kind = WorkKind::kRequest;
         work.accesses.insert(work.accesses.end(), shared.accesses.begin(), shared.accesses.end());
@@ -231,11 +233,14 @@ std::shared_ptr<const RequestBinder::Route> RequestBinder::find_route(Call& call
 nb::object RequestBinder::add_outputs(const Route& route, const Call& call, Work& work) {
   static const nb::handle new_host_array =
       nb::object(nb::module_::import_("numpy").attr("empty")).release();
-  const nb::object outputs = nb::steal(PyTuple_New(route.outputs.size()));
-  for (std::size_t i = 0; outputs && i < route.outputs.size(); ++i) {
+  static PyObject* const kPointer = intern("ptr");
+  const std::size_t count = route.outputs.size();
+  const nb::object outputs = nb::steal(PyTuple_New(call.on_device ? 2 * count : count));
+  for (std::size_t i = 0; outputs && i < count; ++i) {
     const Output& output = route.outputs[i];
-    const nb::object shape = nb::steal(PyTuple_New(output.extents.size()));
-    if (!shape || (!call.on_device && output.host_dtype.is_none())) return {};
+    nb::object shape = nb::steal(PyTuple_New(output.extents.size()));
+    if (!shape) return {};
+    std::size_t bytes = output.item_size;
     for (std::size_t place = 0; place < output.extents.size(); ++place) {
       const auto [extra, axis, offset, stride, scale] = output.extents[place];
       const std::int64_t shifted = axis < 0 ? 0 : call.sizes[axis] + offset;
@@ -243,17 +248,26 @@ nb::object RequestBinder::add_outputs(const Route& route, const Call& call, Work
       const std::int64_t size = std::max<std::int64_t>(steps * scale + extra, 0);
       if (place > 0 || !joins_) work.request.extents.push_back(size);
       PyTuple_SET_ITEM(shape.ptr(), place, nb::int_(size).release().ptr());
+      bytes *= size;
     }
-    nb::object made = call.on_device ? allocate_(shape, output.device_dtype)
-                                     : new_host_array(shape, output.host_dtype);
-    const ElementType element{call.on_device ? output.device_dtype : output.host_dtype, 0,
-                              std::uint32_t(output.item_size)};
-    ArrayView array;
-    if (!read_array(made, types_, element, false, array)) return {};
-    const auto view = HostView::packed(reinterpret_cast<std::byte*>(array.address), array.bytes);
-    work.downloads.push_back(
-        {view, call.on_device ? array.address : 0, 0, true, Sharing::kExclusive});
-    PyTuple_SET_ITEM(outputs.ptr(), i, made.release().ptr());
+    Address address;
+    if (call.on_device) {
+      nb::object block = allocate_(std::max<std::size_t>(bytes, 1));
+      if (block.is_none()) return {};
+      address = nb::cast<Address>(nb::getattr(block, kPointer));
+      PyTuple_SET_ITEM(outputs.ptr(), i, shape.release().ptr());
+      PyTuple_SET_ITEM(outputs.ptr(), count + i, block.release().ptr());
+    } else {
+      nb::object made = new_host_array(shape, output.dtype);
+      ArrayView array;
+      if (!read_array(made, types_, {output.dtype, 0, std::uint32_t(output.item_size)}, false,
+                      array))
+        return {};
+      address = array.address;
+      PyTuple_SET_ITEM(outputs.ptr(), i, made.release().ptr());
+    }
+    const auto view = HostView::packed(reinterpret_cast<std::byte*>(address), bytes);
+    work.downloads.push_back({view, call.on_device ? address : 0, 0, true, Sharing::kExclusive});
   }
   return outputs;
 }

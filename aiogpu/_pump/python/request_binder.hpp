@@ -50,7 +50,7 @@ class RequestBinder {
   };
 
   struct Output {
-    nb::object host_dtype, device_dtype;
+    nb::object dtype;
     std::size_t item_size;
     std::vector<Extent> extents;
   };
@@ -76,7 +76,8 @@ class RequestBinder {
   bool read(const Node& node, nb::handle value, Call& call, Work& work, std::size_t skipped = 0);
   bool read_leaf(const Leaf& leaf, nb::handle value, Call& call, Work& work);
   std::shared_ptr<const Route> find_route(Call& call);
-  // Returns a tuple of them, or a null object if that would block.
+  // Returns a tuple of host arrays, or else of shapes and then one block of device memory for each.
+  // Null if that would block.
   nb::object add_outputs(const Route& route, const Call& call, Work& work);
 
   nb::object frontend_, allocate_, on_grant_;

@@ -76,10 +76,15 @@ void define_ticket(nb::module_& module) {
                    })
       .def_ro("incomplete", &Ticket::incomplete)
       .def_ro("cancel_requested", &Ticket::cancel_requested)
-      .def_rw("internal", &Ticket::internal);
+      .def_rw("internal", &Ticket::internal)
+      .def_prop_rw(
+          "repeats", [](const Ticket& ticket) { return ticket.stamp.repeats; },
+          [](Ticket& ticket, int count) { ticket.stamp.repeats = count; });
+  define_optional<&Ticket::future>(type, "future");
   define_optional<&Ticket::keep>(type, "keep");
   define_optional<&Ticket::plan>(type, "plan");
   define_optional<&Ticket::result>(type, "result");
+  define_optional<&Ticket::build_result>(type, "build_result");
   define_optional<&Ticket::error>(type, "error");
   define_optional<&Ticket::on_grant>(type, "on_grant");
   define_optional<&Ticket::listeners>(type, "listeners");

@@ -9,6 +9,7 @@
 #include "core/lending/lender.hpp"
 #include "core/threads/pump.hpp"
 #include "pending.hpp"
+#include "stamp.hpp"
 
 namespace aiogpu {
 
@@ -22,6 +23,7 @@ struct SharedState {
   PendingWork pending{};
   Lender lender{};
   TensorVersions versions{};
+  RecentWrites writes{};
 
   bool inherited() const { return generation != fork_generation; }
 };
@@ -44,6 +46,7 @@ struct Ticket : ClientRecord {
   nb::object listeners;
   nb::object written;  // a list of tensors
   std::unique_ptr<HostArguments> host_arguments;
+  Stamp stamp;
 
   bool granted = false;  // as it was submitted, so no message will say so
   bool is_call = false;

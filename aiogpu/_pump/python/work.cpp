@@ -95,7 +95,7 @@ void run_side_by_side(Work& work) {
 
 void add_access(Work& work, Address begin, std::size_t bytes, Mode mode, nb::handle tensor) {
   work.access(begin, bytes, mode);
-  if (mode != Mode::kRead && !tensor.is_none()) add_written_tensor(work, tensor);
+  if (is_write(mode) && !tensor.is_none()) add_written_tensor(work, tensor);
 }
 
 void extend(Work& work, const Work& other) {
@@ -130,7 +130,8 @@ nb::class_<Work> define_work(nb::module_& module) {
       .value("UPDATE", Mode::kUpdate)
       .value("OVERWRITE", Mode::kOverwrite)
       .value("ATOMIC", Mode::kAtomic)
-      .value("STORE", Mode::kStore);
+      .value("STORE", Mode::kStore)
+      .value("ORDER", Mode::kOrder);
 
   module.attr("LARGEST_SNAPSHOT") = kLargestSnapshot;
   module.attr("SNAPSHOT_BUDGET") = kSnapshotBudget;

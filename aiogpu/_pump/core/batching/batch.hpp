@@ -60,8 +60,9 @@ struct Bucket {
   std::size_t cells = 1;     // of a row: the product of its padded sizes
   std::vector<RowLayout> inputs, outputs;
   std::deque<Replica> replicas;
-  // Takes a request whose replay went wrong. Null if the function's state forbids a second try.
+  // Takes a request whose replay went wrong, or whose graphs are of an earlier generation.
   std::shared_ptr<Bucket> fallback;
+  std::uint64_t generation = 0;
 
   ReadyQueue requests;
   // For any thread.
@@ -136,7 +137,9 @@ struct BatchQueue {
   std::vector<Batch> batches;
   ReadyQueue requests;  // of all its buckets. Whose turn it is decides the next batch's bucket
   Nanoseconds last_arrival = 0;
-  std::vector<Address> exclusive;  // stand for scratch memory, which one batch may use at a time
+  std::vector<Access> exclusive;  // stand for scratch memory, which one batch may use at a time
+  std::atomic<std::uint64_t> generation{0};  // counts the changes that outdate all graphs
+  void* sentry = nullptr;                    // the client's own
   BatchCounters counters;
 };
 

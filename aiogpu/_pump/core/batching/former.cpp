@@ -68,7 +68,10 @@ void give_up_rows(Operation& request) {
 }  // namespace
 
 void BatchFormer::add(Operation& request) {
-  Bucket& bucket = *request.work.request.bucket;
+  auto& own = request.work.request.bucket;
+  if (own->fallback && own->generation != own->queue->generation)
+    own = std::shared_ptr(own->fallback);
+  Bucket& bucket = *own;
   BatchQueue& queue = *bucket.queue;
   for (ReadyQueue* each : {&queue.requests, runs_alone(request) ? nullptr : &bucket.requests}) {
     if (each) each->purge_beyond(dependencies_.unsettled()), each->push(request);
@@ -121,7 +124,7 @@ void BatchFormer::open_batch(const std::shared_ptr<BatchQueue>& queue) {
   if (!queue->makes_calls) {
     work.order_on(reinterpret_cast<Address>(batch - batch->index), Mode::kOverwrite);
   }
-  for (Address scratch : queue->exclusive) work.order_on(scratch, Mode::kOverwrite);
+  work.accesses.insert(work.accesses.end(), queue->exclusive.begin(), queue->exclusive.end());
   batch->stage = Stage::kQueued;
   batch->operation = operation.ref();
 }
@@ -168,10 +171,6 @@ void BatchFormer::take_from_bucket(Operation& operation) {
   Batch& batch = *operation.work.batch.batch;
   Bucket& bucket = *batch.bucket;
   while (Operation* request = bucket.requests.next().operation) {
-    if (request->run.alone) {  // its place from before it was to be tried again
-      bucket.requests.take();
-      continue;
-    }
     const std::size_t room = bucket.max_rows - std::min(batch.rows, bucket.max_rows);
     const std::size_t rows = rows_left(*request);
     // A call takes whole requests, and the client splits a large one.
@@ -193,7 +192,7 @@ void BatchFormer::take_rows(Operation& operation, Operation& request, std::size_
   Run& run = request.run;
   if (request.cancelled) {  // between two of its batches
     give_up_rows(request);
-    if (run.batches == 0) end_request(request, kOk);
+    if (run.batches == 0) end_request(request);
     return;
   }
   if (run.rows_taken == 0) start_beside(request, operation);
@@ -223,6 +222,7 @@ void BatchFormer::ended(Operation& operation) {
 
 void BatchFormer::unpacked(const BatchRef& ref) {
   Batch& batch = *ref.batch;
+  bool has_suspects = false;
   for (const BatchPart& part : batch.parts) {
     Operation& request = *part.request;
     Run& run = request.run;
@@ -234,7 +234,13 @@ void BatchFormer::unpacked(const BatchRef& ref) {
       run.device_time = std::max<Nanoseconds>(run.device_time, 0) + batch.device_time;
     }
     if (run.failure || run.is_suspect || request.cancelled) give_up_rows(request);
-    if (--run.batches == 0 && rows_left(request) == 0) end_request(request, batch.replay_status);
+    has_suspects |= run.is_suspect;
+  }
+  // Their old places would count again, once they are queued to be tried alone.
+  if (has_suspects) ref.queue->requests.purge(), batch.bucket->requests.purge();
+  for (const BatchPart& part : batch.parts) {
+    Operation& request = *part.request;
+    if (--request.run.batches == 0 && rows_left(request) == 0) end_request(request);
   }
   batch.parts.clear();
   batch.stage = Stage::kUnused;
@@ -242,14 +248,12 @@ void BatchFormer::unpacked(const BatchRef& ref) {
 }
 
 // A suspect is replayed alone. If it is still one, the function itself is called, and says why.
-void BatchFormer::end_request(Operation& request, Status replay_status) {
+void BatchFormer::end_request(Operation& request) {
   Run& run = request.run;
   Request& asked = request.work.request;
   if (run.is_suspect && !run.failure) {
     if (request.cancelled) {
       run.cut_short = true;
-    } else if (!asked.bucket->fallback) {
-      run.failure = {replay_status ? Cause::kRefused : Cause::kBadValue, replay_status};
     } else {
       if (run.alone || asked.rows > asked.bucket->max_rows) {
         asked.bucket = std::shared_ptr(asked.bucket->fallback);

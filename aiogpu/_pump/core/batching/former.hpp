@@ -37,7 +37,7 @@ class BatchFormer {
   void open_batch(const std::shared_ptr<BatchQueue>& queue);
   void take_from_bucket(Operation& operation);
   void take_rows(Operation& operation, Operation& request, std::size_t most);
-  void end_request(Operation& request, Status replay_status);
+  void end_request(Operation& request);
 
   Dependencies& dependencies_;
   std::vector<std::shared_ptr<BatchQueue>> watched_;  // those that may have requests

@@ -12,6 +12,7 @@
 
 #include "hazards.hpp"
 #include "operation_list.hpp"
+#include "read_sets.hpp"
 #include "spoiled_memory.hpp"
 #include "unwritten_memory.hpp"
 
@@ -60,6 +61,7 @@ class Dependencies {
 
   std::vector<Ref> runnable;  // free to start, or perhaps to queue behind a predecessor
   std::vector<Operation*> settled;
+  ReadSets read_sets;
 
  private:
   // A walk through the operations in submission order, which records their accesses.

@@ -71,6 +71,11 @@ void Dependencies::record_next(Pass& pass) {
     access.begin = std::max(access.begin, pass.reached);
     earlier_.clear();
     pass.reached = pass.hazards.record(operation.ref(), access, earlier_);
+    if (access.mode != Mode::kRead) {
+      read_sets.for_each_stand_in({access.begin, pass.reached, access.mode}, [&](Address each) {
+        pass.hazards.record(operation.ref(), {each, each + 1, Mode::kAtomic}, earlier_);
+      });
+    }
     if (!past_ordering(operation)) {
       for (Ref ref : earlier_) link(*ref.operation, operation, Link::kOrder);
     }

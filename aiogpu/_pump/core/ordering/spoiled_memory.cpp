@@ -21,7 +21,7 @@ void SpoiledMemory::submitted(Operation& operation, Epoch epoch) {
 Failure SpoiledMemory::check(const Operation& operation) {
   if (!concerns(operation)) return {};
   for (const Access& access : operation.work.accesses) {
-    if (access.mode == Mode::kOverwrite) continue;
+    if (access.mode == Mode::kOverwrite || access.mode == Mode::kOrder) continue;
     for (RangeMap<Range>* ranges : {&by_writes_, &by_atomics_}) {
       if (ranges == &by_atomics_ && access.mode == Mode::kAtomic) continue;
       auto it = ranges->at_or_after(access.begin);
@@ -65,7 +65,7 @@ void SpoiledMemory::settled(Operation& operation) {
 void SpoiledMemory::retired(const Operation& operation) {
   if (!may_spoil(operation)) return;
   for (const Access& access : operation.work.accesses) {
-    if (access.mode == Mode::kRead) continue;
+    if (!is_write(access.mode)) continue;
     RangeMap<Range>& ranges = access.mode == Mode::kAtomic ? by_atomics_ : by_writes_;
     ranges.sweep([this](const Range& range) { return !has_readers(*range.output); });
     ranges.emplace_hint(ranges.erase_between(access.begin, access.end), access.begin,

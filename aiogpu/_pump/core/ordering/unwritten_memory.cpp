@@ -12,6 +12,7 @@ Failure UnwrittenMemory::check(const Operation& operation) {
   const auto& accesses = operation.work.accesses;
   const Writer own = writer_of(operation);
   for (const Access& access : accesses) {
+    if (access.mode == Mode::kOrder) continue;
     auto it = ranges_.at_or_after(access.begin);
     for (; it != ranges_.end() && it->first < access.end; ++it) {
       const Writer& lost = it->second.lost;
@@ -36,7 +37,9 @@ void UnwrittenMemory::succeeded(const Operation& operation) {
   const Work& work = operation.work;
   // Reading counts too: the array was then written where we cannot see it, as by CuPy itself.
   if (!ranges_.empty()) {
-    for (const Access& access : work.accesses) ranges_.erase_between(access.begin, access.end);
+    for (const Access& access : work.accesses) {
+      if (access.mode != Mode::kOrder) ranges_.erase_between(access.begin, access.end);
+    }
   }
   if (const auto& array = work.new_array) {
     ranges_.sweep([](const Range& range) { return range.array->is_freed.load(); });
@@ -49,7 +52,7 @@ void UnwrittenMemory::lost(const Operation& operation) {
   if (ranges_.empty()) return;
   const Writer own = writer_of(operation);
   for (const Access& access : operation.work.accesses) {
-    if (access.mode == Mode::kRead) continue;
+    if (!is_write(access.mode)) continue;
     auto it = ranges_.split_at(access.begin);
     for (const auto end = ranges_.split_at(access.end); it != end; ++it) {
       Writer& lost = it->second.lost;

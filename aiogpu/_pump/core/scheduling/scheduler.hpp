@@ -72,6 +72,7 @@ class Scheduler {
   void resume(Ref ref, Verdict verdict, Address scratch, const std::vector<External>& external);
   void cancel(Ref ref);
   void reap(Operation& operation) { dependencies_.reap(operation); }
+  ReadSets& read_sets() { return dependencies_.read_sets; }
 
   // In calls.cpp. Null if the call is no longer wanted.
   Operation* start_call(Ref ref);

@@ -86,10 +86,12 @@ void Pump::start_staging(Operation& operation) {
     return device.copy(stream, batch.staging + range.begin, source, range.end - range.begin,
                        Direction::kToDevice);
   };
-  const auto finished = [this, &operation, &device, stream, event](Status status) {
+  // A close may drop the job without finishing it.
+  const std::shared_ptr<void> taken(
+      event, [resources = resources_, event](void*) { resources->give_event(false, event); });
+  const auto finished = [this, &operation, &device, stream, event, taken](Status status) {
     // After a refusal too, since the other chunks still use the batch's memory.
     const Status ended = wait_for(stream, event, device);
-    resources_->give_event(false, event);
     finish_copying(operation, status != kOk ? status : ended);
   };
   const ByteRange inputs = pinned_range(batch, batch.staged_uploads.front());

@@ -1,0 +1,1 @@
+"""Learns which Python state a captured function depends on, and notices when that changes."""

@@ -1,0 +1,1 @@
+"""Learns which device memory a function reads and writes by itself."""

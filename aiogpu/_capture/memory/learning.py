@@ -1,0 +1,96 @@
+"""Calls a function to learn what it depends on and what it writes, and undoes those writes."""
+
+import contextlib
+from typing import NoReturn
+
+from aiogpu._capture.check.comparing import Comparer, Strictness
+from aiogpu._capture.check.samples import Samples
+from aiogpu._capture.elements import Host
+from aiogpu._capture.function import Function
+from aiogpu._capture.memory.regions import Region, regions_of
+from aiogpu._capture.memory.snapshot import Snapshot, checksums, written_by
+from aiogpu._errors import CaptureError
+
+
+class Learner:
+    def __init__(self, function: Function, samples: Samples) -> None:
+        self._function, self._samples = function, samples
+        self._device, self._footprint = function.device, function.footprint
+
+    def learn(self) -> None:
+        footprint, guard = self._footprint, self._function.guard
+        original = Snapshot(self._device, footprint.state + footprint.scratch + footprint.unknown)
+        try:
+            guard.learn(self._call_with_examples)
+            written = self._find_written(original)
+            original.restore(written)
+            scratch = self._find_scratch(
+                [r for r in written if not r.overlaps(footprint.declared_state)]
+            )
+        except BaseException:
+            original.restore(original.changed())
+            raise
+        original.restore([*written, *footprint.declared_state])
+        state = [
+            r for r in written if r not in scratch and not r.overlaps(footprint.declared_state)
+        ]
+        for region in state:
+            if not region.overlaps(original.copies) and not region.overlaps(footprint.state):
+                refuse_write(self._function, region)
+        if not self._function.declared_signature.joins:  # other work may read what a call leaves
+            state, scratch = state + scratch, []
+        footprint.state, footprint.scratch = footprint.declared_state + state, scratch
+        footprint.include(guard.arrays)
+        guard.sentry.keeps_state = bool(footprint.state or guard.carried)
+
+    def _find_written(self, original: Snapshot) -> list[Region]:
+        footprint, guard = self._footprint, self._function.guard
+        regions = regions_of(self._device, guard.arrays)
+        known = [*footprint.state, *footprint.scratch]
+        known += written_by(self._device, regions, self._call_with_others)
+        known += (r for r in regions if any(0 <= at - r.address < r.nbytes for at in guard.written))
+        # A flag that stays set changes only once. So does a table that is filled on first use.
+        if once := [r for r in original.changed() if not r.overlaps(known) and r.overlaps(regions)]:
+            later = Snapshot(self._device, once)
+            original.restore(once)
+            with contextlib.suppress(Exception):
+                self._call_with_examples()
+            known += (again := original.changed().intersection(once))
+            later.restore(set(once) - again)
+        return [each for each in regions if each.overlaps(known)]
+
+    def _find_scratch(self, written: list[Region]) -> list[Region]:
+        """Those in which a call leaves the same, whether or not another call came before it."""
+        return self._samples.trying(lambda: self._test_history(written)) if written else []
+
+    def _test_history(self, written: list[Region]) -> list[Region]:
+        function, samples = self._function, self._samples
+        start = Snapshot(self._device, written + self._footprint.declared_state)
+        first, second = samples.as_given(), samples.elsewhere()
+        self._call(first)
+        later, sums = (
+            function.observe(second, samples.family.constants),
+            checksums(self._device, written),
+        )
+        start.restore(start.sums)
+        alone = function.observe(second, samples.family.constants)
+        if Comparer(function).difference(later, alone, Strictness.ROUNDING) or samples.are_fixed:
+            unchanged = set(written) - start.changed()
+            return [each for each in unchanged if sums[each] == start.sums[each]]
+        return [each for each, _ in checksums(self._device, written).items() & sums.items()]
+
+    def _call_with_examples(self) -> None:
+        self._call(self._samples.as_given())
+
+    def _call_with_others(self) -> None:
+        self._samples.trying(lambda: self._call(self._samples.vary(self._samples.as_given())))
+
+    def _call(self, arguments: list[Host]) -> None:
+        self._function.call_on_host(arguments, self._samples.family.constants)
+
+
+def refuse_write(function: Function, region: Region) -> NoReturn:
+    raise CaptureError(
+        f"{function.label}: it writes {region.path}, which the warm-up could not put back. Make "
+        "that array before the capture, and name it in writes=."
+    )

@@ -1,0 +1,1 @@
+"""Captures many architectures as their libraries ship them, and checks their answers."""

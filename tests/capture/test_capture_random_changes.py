@@ -1,0 +1,105 @@
+"""Changes a model at random, between calls and during them, and compares with plain calls."""
+
+import random
+
+import anyio
+import numpy as np
+import pytest
+from support.capturing import call_until_replayed, rows
+
+from aiogpu._capture.guard import settling
+
+pytestmark = pytest.mark.anyio
+
+
+def new_model(torch, device):
+    """All its values are small integers, so that every precision gives the same answers."""
+
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(4, device=device), requires_grad=False)
+            self.shift, self.adapter = 0, "a"
+            self.adapters = {"a": torch.zeros(4, device=device), "b": torch.ones(4, device=device)}
+
+        def forward(self, x):
+            x = (x.to(self.weight.dtype) * self.weight).float() + self.adapters[self.adapter]
+            return (-x if self.training else x) + self.shift
+
+    return torch.nn.Sequential(Layer(), Layer(), Layer()).eval()
+
+
+def random_change(torch, model, device, rng):
+    """Each touches every layer, so that a call which saw a part of it matches no state."""
+    value = rng.randint(1, 3)
+    weights = {name: torch.full_like(each, value) for name, each in model.state_dict().items()}
+
+    def for_layers(change):
+        return lambda: [change(each) for each in model]
+
+    return rng.choice(
+        [
+            *[lambda: model.load_state_dict(weights)] * 3,
+            lambda: model.load_state_dict(weights, assign=True),
+            lambda: model.train(not model.training),
+            lambda: model.to(torch.float16 if value == 1 else torch.float32),
+            lambda: model.cpu().to(device),
+            for_layers(lambda each: setattr(each, "shift", value)),
+            for_layers(lambda each: setattr(each, "adapter", "ab"[value % 2])),
+            for_layers(lambda each: setattr(each.weight, "data", each.weight * 0 + value)),
+            for_layers(lambda each: each.adapters.update(b=each.adapters["b"] * 0 + value)),
+        ]
+    )
+
+
+async def serve_and_change(gpu, torch, rng):
+    model, inputs = new_model(torch, gpu.device), [rows(1), rows(2, 4), rows(1, 12)]
+    answers = []
+
+    def note_state():
+        given = (torch.tensor(each, device=gpu.device) for each in inputs)
+        answers.append([model(each).tolist() for each in given])
+
+    async def client(which):
+        for _ in range(3):
+            first = len(answers) - 1
+            answer = (await predict(inputs[which])).tolist()
+            await is_noted.wait()
+            assert answer in [each[which] for each in answers[first:]]
+
+    note_state()
+    (is_noted := anyio.Event()).set()
+    async with await gpu.capture(model, torch.tensor(rows()), max_batch=2) as predict:
+        for _ in range(3):
+            async with anyio.create_task_group() as group:
+                for which in range(len(inputs)):
+                    group.start_soon(client, which)
+                for _ in range(rng.randint(0, 3)):
+                    await anyio.sleep(rng.choice([0, 0.0005]))
+                    change = random_change(torch, model, gpu.device, rng)
+                    if rng.random() < 0.3:
+                        is_noted = anyio.Event()
+                        await gpu.run(change)
+                    else:
+                        change()
+                    note_state()
+                    is_noted.set()
+            assert (await call_until_replayed(predict, inputs[0])).tolist() == answers[-1][0]
+        return predict.stats()
+
+
+async def check(gpu, torch, monkeypatch, seeds):
+    monkeypatch.setattr(settling, "_MOST_CHANGES", np.inf)
+    stats = [await serve_and_change(gpu, torch, random.Random(seed)) for seed in seeds]
+    assert sum(each.changes for each in stats) >= len(stats) / 2
+    assert sum(each.repeats for each in stats) > 0
+
+
+async def test_every_answer_is_that_of_one_state(gpu, torch, monkeypatch):
+    await check(gpu, torch, monkeypatch, range(12))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+async def test_past_a_thousand_captures_on_a_busy_gpu(gpu, torch, busy, monkeypatch):
+    await check(gpu, torch, monkeypatch, range(1001))
