@@ -3,6 +3,7 @@
 from aiogpu._batcher import Batcher
 from aiogpu._capture.axes import Axis
 from aiogpu._capture.captured import Captured
+from aiogpu._capture.slots import Slot, Slots, SlotsStats
 from aiogpu._devices.loader import DeviceProperties
 from aiogpu._errors import (
     AiogpuError,
@@ -56,6 +57,9 @@ __all__ = [
     "Pool",
     "Runtime",
     "RuntimeClosed",
+    "Slot",
+    "Slots",
+    "SlotsStats",
     "Stats",
     "Stream",
     "WorkerLost",

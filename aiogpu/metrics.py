@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
 from typing import Any
 
-from aiogpu import ArgumentError, Batcher, Captured, Pool, Runtime
+from aiogpu import ArgumentError, Batcher, Captured, Pool, Runtime, Slots
 
 try:
     from prometheus_client import registry
@@ -38,6 +38,7 @@ _OF_RUNTIME: _Table = (
     (_Gauge, "memory_cached_bytes", "memory.cached", "Device memory kept for reuse."),
     (_Gauge, "memory_peak_bytes", "memory.peak", "Most device memory seen in use."),
     (_Gauge, "memory_pinned_bytes", "memory.pinned", "Pinned host memory."),
+    (_Gauge, "memory_captured_bytes", "memory.captured", "Device memory that graphs hold."),
     (_Gauge, "memory_limit_bytes", "memory.limit", "The limit on device memory."),
     (_Counter, "uploaded_bytes", "bytes_uploaded", "Bytes copied to the device."),
     (_Counter, "downloaded_bytes", "bytes_downloaded", "Bytes copied to the host."),
@@ -69,34 +70,40 @@ _OF_WORKER: _Table = (
     (_Gauge, "worker_spares", "spares", "Spares that are ready on the worker's device."),
     (_Counter, "worker_restarts", "restarts", "Times that the worker was replaced."),
 )
+_OF_SLOTS: _Table = (
+    (_Gauge, "slots", "count", "Slots in all."),
+    (_Gauge, "slots_in_use", "in_use", "Slots that callers have."),
+    (_Gauge, "slots_waiting_callers", "waiting", "Callers that wait for a slot."),
+)
 _BATCH_SIZE_BUCKETS = [1 << power for power in range(13)]
 
-_Source = Runtime | Batcher[Any, Any] | Captured | Pool
+_Source = Runtime | Batcher[Any, Any] | Captured | Pool | Slots
 
 
 class Collector(registry.Collector):
     """Reads statistics at each scrape, from any thread, and costs nothing in between.
 
     Pass an open runtime, whose label is then its device. Or pass a dict of runtimes, batchers,
-    captured functions and pools, by label. A registry takes one collector for each of those kinds,
-    with batchers and captured functions as one kind, and refuses another.
+    captured functions, slots and pools, by label. A registry takes one collector for each of those
+    kinds, with batchers and captured functions as one kind, and refuses another.
     """
 
     def __init__(self, runtimes: Runtime | Mapping[str, _Source]) -> None:
         sources = {runtimes.device: runtimes} if isinstance(runtimes, Runtime) else runtimes
         if not isinstance(sources, Mapping) or not all(
-            isinstance(name, str) and isinstance(each, Runtime | Batcher | Captured | Pool)
+            isinstance(name, str) and isinstance(each, Runtime | Batcher | Captured | Pool | Slots)
             for name, each in sources.items()
         ):
             raise ArgumentError(
                 f"Collector: got {runtimes!r}. Pass a Runtime, or a dict of runtimes, batchers, "
-                "captured functions and pools by name."
+                "captured functions, slots and pools by name."
             )
         self._runtimes = {name: each for name, each in sources.items() if isinstance(each, Runtime)}
         self._batchers = {
             name: each for name, each in sources.items() if isinstance(each, Batcher | Captured)
         }
         self._pools = {name: each for name, each in sources.items() if isinstance(each, Pool)}
+        self._slots = {name: each for name, each in sources.items() if isinstance(each, Slots)}
         for gpu in self._runtimes.values():
             gpu.stats()  # a runtime that is not open fails here, rather than every scrape
 
@@ -106,6 +113,9 @@ class Collector(registry.Collector):
         if self._batchers:
             batchers = {(name,): each.stats() for name, each in self._batchers.items()}
             yield from _families(_OF_BATCHER, ["batcher"], batchers)
+        if self._slots:
+            slots = {(name,): each.stats() for name, each in self._slots.items()}
+            yield from _families(_OF_SLOTS, ["slots"], slots)
         if self._pools:
             workers = {
                 (name, str(index)): worker

@@ -19,6 +19,7 @@ import numpy as np
 import pytest
 import uvloop
 from support.busy import kept_busy
+from support.kernels import MODULE
 
 import aiogpu
 from aiogpu._devices.cuda.discovery import gpu_present
@@ -122,6 +123,8 @@ async def gpu(device):
 
 @pytest.fixture
 async def latch(gpu):
+    if gpu.device != "cpu":  # where a load would wait for the latch
+        await gpu.load(MODULE)
     async with Latch(gpu) as latch:
         yield latch
 

@@ -31,7 +31,15 @@ from aiogpu._engine.engine import Engine
 from aiogpu._errors import ArgumentError, RuntimeClosed
 from aiogpu._libraries import TORCH, library_of
 from aiogpu._loops.asyncio_loop import LaunchFuture
-from aiogpu._pump import CALL_STREAM, Direction, Mode, RequestBinder, Work, batch_counters
+from aiogpu._pump import (
+    CALL_STREAM,
+    Direction,
+    Mode,
+    RequestBinder,
+    SlotHandle,
+    Work,
+    batch_counters,
+)
 from aiogpu._run import check_function
 from aiogpu._stats import merged, read_durations
 from aiogpu._work.binding import Uses
@@ -168,12 +176,12 @@ class Captured(RequestBinder):
         self, admission: Admission, request: Request, route: Route, uses: Uses
     ) -> LaunchFuture[Any]:
         engine, signature = self._engine, self._function.signature
-        uses.keep.append(self)
+        uses.keep += (self, request.slot)
         for each in request.arrays:
             uses.add(each, Mode.READ)
 
         def work_for(outputs: Sequence[Any]) -> Work:
-            work, rows = self._new_work(route, uses.copy()), request.sizes[ROWS]
+            work, rows = self._new_work(route, uses.copy(), request.slot), request.sizes[ROWS]
             if not rows and not route.is_empty:
                 return work
             results = [a for a in map(engine.device.describe, outputs) if a is not None]
@@ -204,18 +212,20 @@ class Captured(RequestBinder):
             uses.keep.append(outputs)
             return work_for(outputs), form.build_on_device(outputs)
 
-        placeholder = self._new_work(route, uses.copy())
+        placeholder = self._new_work(route, uses.copy(), request.slot)
         placeholder.set_request(route.bucket, 1, 1, [])
         for each in request.arrays:
             if not each.on_device:
                 each.record_use(placeholder, writes=False)
         return produce_several(engine, admission, placeholder, uses, wanted, build)
 
-    def _new_work(self, route: Route, uses: Uses) -> Work:
+    def _new_work(self, route: Route, uses: Uses, slot: SlotHandle | None = None) -> Work:
         work = Work(self._function.label)
         for each in filter(None, (route.recording, self._function)):
             work.order_on(each, Mode.READ)  # releasing comes after it
         uses.flush(work)
+        if slot is not None:
+            slot._add_to(work)
         return work
 
 
@@ -258,10 +268,10 @@ async def capture(
     state = _declare(device, uses, f"{label}: writes", writes, Mode.UPDATE)
     # Declared arrays are older than any running call, so no call can have freed their memory.
     uses.external = tuple(each for each in uses.external if each[0] != CALL_STREAM)
-    if state and settings.replicas > 1:
+    if (state or signature.slots) and settings.replicas > 1:
         raise ArgumentError(f"{label}: calls that write state cannot overlap. Leave out copies.")
-    function = Function(device, fn, signature, Footprint(device, uses, state))
-    request = signature.bind(device, *examples)
+    function = Function(device, fn, signature, Footprint(device, uses, state, signature.slots))
+    request = signature.bind(device, *examples, are_examples=True)
     if not all(request.sizes):
         raise ArgumentError(f"{label}: the examples must not be empty.")
 

@@ -3,6 +3,7 @@
 The pump forms the batch and packs its rows as it would for a replay.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -96,7 +97,9 @@ class EagerCalls:
         rows = sum(each.rows for each in members)
         inputs = self._upload(batch, members, self._rows_to_run(rows), shapes)
         examples = None if route.examples is None else list(map(arrays.download, inputs))
-        form, outputs = self._call_in_parts(route, inputs)
+        slots = signature.slots
+        with slots.undoing_failures(inputs[slots.leaf]) if slots else contextlib.nullcontext():
+            form, outputs = self._call_in_parts(route, inputs)
 
         on_host = [] if all(m.on_device for m in members) else list(map(arrays.download, outputs))
         results, start = [], 0

@@ -13,6 +13,7 @@ from aiogpu._capture.generator import Draws
 from aiogpu._capture.guard.guard import Guard
 from aiogpu._capture.guard.state import Arrays
 from aiogpu._capture.memory.footprint import Footprint
+from aiogpu._capture.memory.regions import Region
 from aiogpu._capture.results import Form
 from aiogpu._capture.signature import Signature
 from aiogpu._capture.tree import Path, flatten
@@ -56,6 +57,12 @@ class Function:
         self.lock = threading.RLock()
         """It need not be safe for threads, and a recording runs beside its plain calls."""
 
+    @property
+    def observed_regions(self) -> list[Region]:
+        """Those of an observation's state."""
+        slots = self.signature.slots
+        return self.footprint.state + (slots.of_checks if slots else [])
+
     def new_invocation(self) -> Invocation:
         return Invocation(self.label, self.arrays.tensor_device, cast_to=self.cast_to)
 
@@ -91,7 +98,12 @@ class Function:
         host = np.asarray(array.owner).astype(array.native_dtype, copy=False).view(element.dtype)
         return np.broadcast_to(host, array.shape).copy()
 
-    def call_on_host(self, arguments: Sequence[Host], constants: Sequence[Any]) -> Outputs:
+    def call_on_host(
+        self, arguments: list[Host], constants: Sequence[Any], *, goes_on: bool = False
+    ) -> Outputs:
+        """With `goes_on`, its slots are as the call before has left them."""
+        if (slots := self.signature.slots) is not None:
+            arguments = slots.for_a_check(arguments, goes_on=goes_on)
         given = list(map(Element.wrap, self.elements, map(self.arrays.upload, arguments)))
         return self.warm_up(given, constants)
 
@@ -102,13 +114,14 @@ class Function:
         with self.lock, self.draws.during_call():
             return self.call(given, constants, invocation)
 
-    def observe(self, arguments: Sequence[Host], constants: Sequence[Any]) -> Observation:
+    def observe(self, arguments: list[Host], constants: Sequence[Any]) -> Observation:
         return self.observe_call(lambda: self.call_on_host(arguments, constants))
 
     def observe_call(self, call: Callable[[], Outputs]) -> Observation:
         """The state is put back as it was."""
         with self.lock, self.restoring_state() as state:
             outputs = call()
+            state += (each.view(self.device) for each in self.observed_regions[len(state) :])
             results = [each.copy() for each in self.views(outputs)]
             self.most_copied = max(self.most_copied, sum(a.nbytes for a in (*results, *state)))
             return Observation(outputs.form, results, [each.copy() for each in state])

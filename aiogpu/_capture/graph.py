@@ -16,7 +16,7 @@ from aiogpu._capture.function import Function, Observation, Outputs
 from aiogpu._capture.signature import ROWS, Sizes
 from aiogpu._devices.graphs import Recorder
 from aiogpu._errors import CaptureError
-from aiogpu._libraries.interception import Invocation, Transfers
+from aiogpu._libraries.interception import Invocation, SlotFaults, Transfers
 from aiogpu._work.arrays import Array
 
 _Trial = tuple[list[Host], Observation]
@@ -51,7 +51,7 @@ class Graph:
 
     def record(self, trials: int) -> None:
         """Each trial is a warm-up, which a replay must agree with."""
-        function, guard = self._function, self._function.guard
+        function, guard, self._is_thorough = self._function, self._function.guard, trials > 1
         with self._at_work():
             # A plain call between the two could undo what the warm-up has cached.
             with function.lock:
@@ -69,8 +69,14 @@ class Graph:
                 self._checker.check_replay(functools.partial(self._compare, known))
 
     def check_again(self) -> None:
-        with self._at_work():
-            self._checker.check_replay(functools.partial(self._compare, []))
+        """Whether a plain call of its size changes what it reads, as by refilling a table."""
+        function, values = self._function, self._samples.varied(self._sizes)
+        with self._at_work(), function.lock:
+            self._fill(values)
+            before = function.observe_call(self._replay)
+            function.observe(self._samples.examples(self._sizes), self._samples.family.constants)
+            self._fill(values)
+            self._checker.check_unchanged(before, function.observe_call(self._replay))
 
     def replay_anew(self) -> None:
         with self._at_work(), self._function.restoring_state():
@@ -91,9 +97,13 @@ class Graph:
         self._fill(values)
         invocation = function.new_invocation()
         invocation.warm_ups = None if self._is_called else [{}]
-        call = functools.partial(
-            function.warm_up, self._given, self._samples.family.constants, invocation
-        )
+
+        def call() -> Outputs:
+            outputs = function.warm_up(self._given, self._samples.family.constants, invocation)
+            if self._is_thorough:
+                self._recorder.wait_for_strays()
+            return outputs
+
         observed = function.observe_call(call)
         self._warm_ups += invocation.warm_ups or ()
         self._may_fault |= invocation.may_fault
@@ -110,6 +120,10 @@ class Graph:
         function, recorder = self._function, self._recorder
         template = function.new_invocation()
         template.graph, template.warm_ups = recorder, None if self._is_called else self._warm_ups
+        if (slots := function.signature.slots) is not None:
+            indices = self._inputs[slots.leaf]
+            slots.set_padding_aside(indices.copy())  # whose kernels must be loaded by now
+            template.rows = SlotFaults(indices.data.ptr, len(indices), slots.faulted.ctypes.data)
         # Weakly, since the CPU device's graphs keep this, and the function may lead back to them.
         recorded = functools.partial(
             _recorded,
@@ -118,6 +132,7 @@ class Graph:
             template,
             function.guard.changes,
             recorder.faults if self._may_fault and function.footprint.state else None,
+            self._inputs,
         )
         self._handle, arrays = recorder.capture(recorded, self._given)
         self._outputs = Outputs(self._checker.results.form, arrays)
@@ -127,6 +142,8 @@ class Graph:
         return self._outputs
 
     def _fill(self, values: list[Host]) -> None:
+        if (slots := self._function.signature.slots) is not None:
+            values = slots.for_a_check(values)
         for array, value in zip(self._inputs, values, strict=True):
             self._function.arrays.write(array, value)
 
@@ -137,11 +154,18 @@ def _recorded(
     template: Invocation,
     changes: int,
     faults: Host | None,
+    own_inputs: Sequence[Any],
     inputs: Sequence[Any],
 ) -> list[Array]:
     function = reference()
     assert function is not None  # each request keeps it
-    with contextlib.nullcontext() if faults is None else _undoing_faults(function, faults):
+    with contextlib.ExitStack() as stack:
+        if faults is not None:
+            stack.enter_context(_undoing_faults(function, faults))
+        if (slots := function.signature.slots) is not None:
+            slots.set_padding_aside(own_inputs[slots.leaf])
+            if function.arrays.tensor_device == "cpu":
+                stack.enter_context(slots.undoing_failures(own_inputs[slots.leaf]))
         arrays = function.call(inputs, constants, dataclasses.replace(template)).arrays
         if function.guard.changes != changes:
             raise CaptureError(f"{function.label}: {function.guard.cause} changed while it ran.")

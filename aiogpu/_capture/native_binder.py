@@ -21,18 +21,25 @@ def configure(
 ) -> None:
     if signature.declared is not None and any(each.is_value for each in signature.leaves):
         return  # only the declared signature knows how many rows such a value is for
-    arrays = iter(signature.leaves)
+    arrays, slots = iter(enumerate(signature.leaves)), signature.slots
 
     def node(tree: Tree | None, constants: Any) -> Any:
         if tree is not None:
             return tree.kind, tree.keys, [node(each, constants) for each in tree.children]
         if next(constants):
             return None
-        leaf = next(arrays)
+        index, leaf = next(arrays)
+        table = id(slots.table) if slots and slots.leaf == index else 0
         element, axes = leaf.element, [-1 if each is None else each for each in leaf.axes]
         host_dtype = element.host_dtype
         scalar_type = None if host_dtype is None else host_dtype.type
-        return element_type(element.name, element.dtype.itemsize), scalar_type, axes, leaf.is_value
+        return (
+            element_type(element.name, element.dtype.itemsize),
+            scalar_type,
+            axes,
+            leaf.is_value,
+            table,
+        )
 
     device = engine.device
     binder._configure(

@@ -107,7 +107,7 @@ class RecordingJob:
                     "eager=True."
                 )
             yield True
-            if guard.sentry.keeps_state and function.signature.shares_rows:
+            if (function.footprint.state or guard.carried) and function.signature.shares_rows:
                 raise KeepsState(f"{function.label}: it has begun to keep state. Capture it again.")
             # An eager function that nothing is joined or cut for may return any shapes.
             if settings.eager and not function.signature.shares_rows:
@@ -179,8 +179,10 @@ class RecordingJob:
                 recorder.faults.ctypes.data,
             )
         self._find_hidden_memory(recorder)
+        slots = function.signature.slots
+        untouched = function.footprint.read + (slots.of_callers if slots else [])
         for graph in fullest if self.settings.check else ():
-            for region in written_by(function.device, function.footprint.read, graph.replay_anew):
+            for region in written_by(function.device, untouched, graph.replay_anew):
                 refuse_write(function, region)
             # A later size's warm-up may have refilled an array that an earlier graph reads.
             if len(fullest) * len(self._row_counts) > 1:

@@ -17,10 +17,12 @@ import numpy as np
 
 from aiogpu._capture.axes import Axis, axes_by_path, padded, rows_axis
 from aiogpu._capture.elements import Element
+from aiogpu._capture.table import SlotRows, Table
 from aiogpu._capture.tree import Path, Tree, flatten, leaves_like, unflatten
 from aiogpu._checks import check_count
 from aiogpu._devices.device import Shape
 from aiogpu._errors import ArgumentError
+from aiogpu._pump import SlotHandle
 from aiogpu._work.arrays import Array, Space
 from aiogpu._work.transfers import require_array
 from aiogpu._work.values import Mismatch
@@ -59,6 +61,7 @@ class Request:
     sizes: Sizes
     bucket: Sizes
     """The padded sizes, with one row."""
+    slot: SlotHandle | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +79,7 @@ class Signature:
     """Free axes on which the arguments of one call may differ."""
     declared: "Signature | None" = None
     """For an `exact` one, what calls are still checked against."""
+    slots: SlotRows | None = None
 
     @classmethod
     def of_examples(
@@ -95,16 +99,24 @@ class Signature:
         found: list[tuple[Path, Any]] = []
         tree = flatten(examples, found)
         assert tree is not None
+        tables = [value for _, value in found if isinstance(value, Table)]
+        if len(tables) > 1:
+            raise ArgumentError(
+                f"{label}: a function takes one slot. Put all its state in one Slots."
+            )
+        max_batch, slots = 1 if tables and max_batch is None else max_batch, None
         joins = max_batch is not None
         most = check_count("capture: max_batch", max_batch, most=2**20) if joins else 1
         free, length = [rows_axis(most)], _length_axis(lengths, axes)
         given = axes_by_path(fn, {} if axes is None else axes, len(examples[0]), [*examples[1]])
 
-        leaves, lengths_seen, unused = [], set(), set(given)
+        leaves, lengths_seen, unused = list[Leaf](), set(), set(given)
         for path, value in found:
             if type(value) in CONSTANT_TYPES:
                 continue
             name = _name(path)
+            if isinstance(value, Table):
+                slots, value = SlotRows(value, len(leaves)), np.int64(0)
             array = _describe(space, f"{label}: an example for {name}", value)
             rank, chosen = len(array.shape), {}
             if length is not None and rank > 1:
@@ -131,10 +143,11 @@ class Signature:
             label,
             tree,
             tuple(type(value) in CONSTANT_TYPES for _, value in found),
-            _in_one_library(leaves, [v for _, v in found if type(v) not in CONSTANT_TYPES]),
+            _in_one_library(leaves, [v for _, v in found if type(v) not in CONSTANT_TYPES], slots),
             tuple(free),
             joins,
             frozenset({len(free) - 1} if len(lengths_seen) > 1 else ()),
+            slots=slots,
         )
 
     @property
@@ -153,8 +166,8 @@ class Signature:
     def exact(self) -> "Signature":
         """One that neither joins nor pads, so that each shape is a family."""
         leaves = (dataclasses.replace(each, axes=(None,) * len(each.axes)) for each in self.leaves)
-        return Signature(
-            self.label, self.tree, self.is_constant, (*leaves,), (Axis(1),), False, declared=self
+        return dataclasses.replace(
+            self, leaves=(*leaves,), axes=(Axis(1),), joins=False, ragged=frozenset(), declared=self
         )
 
     def shapes(self, family: Family, sizes: Sizes) -> list[Shape]:
@@ -191,14 +204,20 @@ class Signature:
         sources = iter(arrays), iter(constants)
         return unflatten(self.tree, (next(sources[each]) for each in self.is_constant))
 
-    def bind(self, space: Space, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Request:
+    def bind(
+        self,
+        space: Space,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        *,
+        are_examples: bool = False,
+    ) -> Request:
         """Has all the rules, and all the messages. The native binder takes the plain cases."""
         if self.declared is not None:
             request = self.declared.bind(space, args, kwargs)
             shapes = tuple(each.shape for each in request.arrays)
-            return Request(
-                request.arrays, dataclasses.replace(request.family, shapes=shapes), (1,), (1,)
-            )
+            family = dataclasses.replace(request.family, shapes=shapes)
+            return Request(request.arrays, family, (1,), (1,), request.slot)
         try:
             values = leaves_like(self.tree, (args, kwargs), _name, ())
         except Mismatch as mismatch:
@@ -210,9 +229,30 @@ class Signature:
                     f"{self.label}: a {type(value).__name__} stands where the example was a "
                     "constant. Pass a number, a bool, a string or None, or capture with an array."
                 )
-        given = (v for v, is_one in zip(values, self.is_constant, strict=True) if not is_one)
+        given = [v for v, is_one in zip(values, self.is_constant, strict=True) if not is_one]
+        slot = None
+        if self.slots is not None:
+            slot = None if are_examples else self._open_slot(self.slots, given[self.slots.leaf])
+            given[self.slots.leaf] = np.int64(slot.index if slot else 0)
         arrays = [self._checked(space, *each) for each in zip(self.leaves, given, strict=True)]
-        return self.request_of(arrays, constants)
+        request = self.request_of(arrays, constants)
+        if self.slots is not None and request.sizes[ROWS] != 1:
+            raise ArgumentError(
+                f"{self.label}: a call with a slot has one row, but this has {request.sizes[ROWS]}."
+            )
+        return dataclasses.replace(request, slot=slot) if slot else request
+
+    def _open_slot(self, slots: SlotRows, value: object) -> SlotHandle:
+        if not isinstance(value, SlotHandle) or value._table != id(slots.table):
+            problem = "is no slot of the Slots that were its example"
+        elif not value._is_open:
+            problem = "is a slot whose block has been left"
+        else:
+            return value
+        raise ArgumentError(
+            f"{self.label}: {self.leaves[slots.leaf].name} {problem}. Make the call inside "
+            "`async with slots.open() as slot`."
+        )
 
     def request_of(self, arrays: list[Array], constants: tuple[Any, ...]) -> Request:
         sizes = self._sizes(arrays)
@@ -229,7 +269,7 @@ class Signature:
     def _checked(self, space: Space, leaf: Leaf, value: Any) -> Array:
         where, rank = f"{self.label}: {leaf.name}", 0 if leaf.is_value else len(leaf.axes)
         if not rank and isinstance(value, int | float | complex | np.generic):
-            value = _as_number(where, value, leaf.element)
+            value = as_number(where, value, leaf.element)
         array = _describe(space, where, value)
         found = Element.of(array, None).name
         if found != leaf.element.name or len(array.shape) != rank:
@@ -278,7 +318,7 @@ def _describe(space: Space, where: str, value: Any) -> Array:
     return require_array(space, value, where, on_device=None, strided=True)
 
 
-def _as_number(where: str, value: Any, element: Element) -> Any:
+def as_number(where: str, value: Any, element: Element) -> Any:
     """Floats are rounded, but no other conversion may change the value."""
     dtype = element.host_dtype or element.dtype
     try:
@@ -301,13 +341,17 @@ def _length_axis(lengths: Any, axes: Any) -> Axis | None:
     return Axis(*(check_count("capture: a length", each, most=2**31) for each in lengths))
 
 
-def _in_one_library(leaves: list[Leaf], examples: list[Any]) -> tuple[Leaf, ...]:
-    """A NumPy scalar says nothing of the function's library, so it follows the arrays."""
+def _in_one_library(
+    leaves: list[Leaf], examples: list[Any], slots: SlotRows | None
+) -> tuple[Leaf, ...]:
+    """A NumPy scalar or a slot says nothing of the function's library, so it follows the arrays."""
     pairs = [
-        (leaf, isinstance(v, np.generic | np.ndarray) and not v.ndim)
+        (leaf, isinstance(v, Table) or (isinstance(v, np.generic | np.ndarray) and not v.ndim))
         for leaf, v in zip(leaves, examples, strict=True)
     ]
-    library = next((leaf.element.library for leaf, is_scalar in pairs if not is_scalar), None)
+    elements = [leaf.element for leaf, is_scalar in pairs if not is_scalar]
+    elements += [each.element for each in slots.whole] if slots else []
+    library = elements[0].library if elements else None
     return tuple(
         dataclasses.replace(leaf, element=dataclasses.replace(leaf.element, library=library))
         if is_scalar and library

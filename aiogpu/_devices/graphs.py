@@ -56,6 +56,9 @@ class Recorder(Graph, Protocol):
     def replay(self, handle: int) -> None:
         """On the current stream, with nothing left over from any earlier call. It waits."""
 
+    def wait_for_strays(self) -> None:
+        """Gives work that a plain call has put on other streams the time to show."""
+
     def foreign_addresses(self, known: Sequence[Range]) -> list[int]:
         """The device addresses in its graphs, other than its own and those within `known`."""
 

@@ -81,6 +81,7 @@ class Delivery:
                 with tag(ticket.tag):
                     again = repeat(*request)
             except Exception as error:
+                ticket.lose_step()
                 future.set_exception(error)
             else:
                 if again is not None:
@@ -114,5 +115,6 @@ class Delivery:
         else:
             future.set_exception(self._error_for(ticket))
             ticket.error = None
-            if ticket.internal or (ticket.cancel_requested and ticket.cause is not Cause.FAULT):
+            was_cancelled = ticket.cancel_requested and ticket.cause is not Cause.FAULT
+            if ticket.internal or was_cancelled or ticket.cause is Cause.STEP_LOST:
                 future.exception()  # we dropped it ourselves, so there is nothing to log

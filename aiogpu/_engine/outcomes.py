@@ -60,7 +60,13 @@ def error_for(ticket: Ticket, device: Device, fault: str) -> BaseException:
             )
         case Cause.BAD_VALUE:
             return ArgumentError(
-                f"{name}: an index was out of range. Check the call's ids and positions."
+                f"{name}: an index was out of range in this step. Check its ids, and that the "
+                "slot's arrays have room for it. The slot takes no further steps."
+            )
+        case Cause.STEP_LOST:
+            return DependencyError(
+                f"{name} did not run, because an earlier step of its slot failed or was "
+                "cancelled. Open a new slot."
             )
         case Cause.CLOSED:
             return RuntimeClosed(

@@ -3,9 +3,15 @@
 import collections
 import itertools
 from collections.abc import Callable
+from typing import Protocol
 
+from aiogpu._engine.captures import WeakMembers
 from aiogpu._loops.loop import Loop, Waiter, resolve
 from aiogpu._pump import PendingWork
+
+
+class Queue(Protocol):
+    def _end_waits(self) -> None: ...
 
 
 class Waiters:
@@ -15,6 +21,7 @@ class Waiters:
         # Those who wait for room, in turn. Each stays here until its task has resumed.
         self._room: collections.OrderedDict[object, Waiter] = collections.OrderedDict()
         self._offer_due = self._ended = False
+        self.on_end = WeakMembers[Queue]()
 
     async def drain(self) -> None:
         newest = self._pending.newest_id
@@ -59,6 +66,8 @@ class Waiters:
     def end(self) -> None:
         """No more work will be taken, which those who wait for room must hear."""
         self._ended = True
+        for queue in self.on_end:
+            queue._end_waits()
         self._offer_room()
 
     def _drained(self, newest: int) -> bool:

@@ -66,8 +66,9 @@ class Cause(enum.Enum):
     UNWRITTEN = 5
     HOST_ARRAY_CHANGED = 6
     BAD_VALUE = 7
-    FAULT = 8
-    CLOSED = 9
+    STEP_LOST = 8
+    FAULT = 9
+    CLOSED = 10
 
 class Verdict(enum.Enum):
     PROCEED = 0
@@ -203,6 +204,7 @@ class Ticket:
     future: Any
     build_result: Callable[[Any], object] | None
     def cancel(self) -> None: ...
+    def lose_step(self) -> None: ...
     def uncount(self) -> None: ...
     @property
     def id(self) -> int: ...
@@ -350,6 +352,17 @@ class BatchQueue:
     def outdate(self) -> None:
         """Sends the requests that become free to run to the fallbacks of today's buckets."""
 
+class SlotHandle:
+    _is_open: bool
+    def __init__(
+        self, index: int, table: int, rows: list[tuple[int, int]], faulted: int, /
+    ) -> None: ...
+    def _add_to(self, work: Work, /) -> None: ...
+    @property
+    def index(self) -> int: ...
+    @property
+    def _table(self) -> int: ...
+
 class ReadSet:
     def assign(self, frontend: Frontend, ranges: list[tuple[int, int]], /) -> None: ...
     @property
@@ -424,7 +437,7 @@ class RequestBinder:
         /,
     ) -> None:
         """A node of `tree` is None for a constant, (type, keys, children) for a container, and
-        (element, scalar type, axes, is_value) for an array. An axis is (sizes, is_ragged).
+        (element, scalar type, axes, is_value, table) for an array. An axis is (sizes, is_ragged).
         """
     def _add_route(
         self,

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from aiogpu._capture.axes import Axis
 from aiogpu._capture.captured import Captured, capture
+from aiogpu._capture.slots import Slots, new_slots
 from aiogpu._checks import check_seconds
 from aiogpu._devices.choice import check_name, choose_device
 from aiogpu._engine.admission import NOTHING, Admission, After, Priority
@@ -32,6 +33,7 @@ from aiogpu._runtime.operations import Operations
 from aiogpu._runtime.stream import Stream
 from aiogpu._stats import PendingOperation, Stats
 from aiogpu._work import transfers
+from aiogpu._work.arrays import Array
 
 process.install_hooks()
 
@@ -251,6 +253,17 @@ class Runtime(Operations, ModuleMethods):
             name=name,
             progress=progress,
         )
+
+    async def slots(self, count: int, /, **first_state: Any) -> Slots:
+        """State for `count` callers at once, for functions that take a slot.
+
+        Each keyword becomes a device array in its value's library, with a new axis 0 for the slots.
+        """
+
+        def write(source: Array, out: Any) -> LaunchFuture[Any]:
+            return self._to_device("slots", self._admit("slots", "normal", ()), source, out)
+
+        return await new_slots(self, self._engine, write, count, first_state)
 
     async def empty_pinned(self, shape: Any, dtype: DTypeLike = "float32") -> np.ndarray[Any, Any]:
         """A NumPy array in pinned memory, which the device reads and writes without staging.

@@ -12,6 +12,12 @@ _MOST_ITEMS = 64
 _DEPTH = 3
 
 
+class Holder:
+    """One of aiogpu's own objects, through which a user's function reaches arrays."""
+
+    _held: dict[str, Any]
+
+
 def named_by(function: object) -> list[Any]:
     """Its closure, defaults and globals, and what their attributes and items hold."""
     found: list[object] = []
@@ -61,6 +67,8 @@ def _variables_of(function: FunctionType, names: tuple[str, ...]) -> list[object
 
 def _contents_of(value: Any, names: tuple[str, ...]) -> Iterable[object]:
     kind = type(value)
+    if issubclass(kind, Holder):
+        return tuple(value._held.values())
     if kind in (tuple, list, dict):
         return () if len(value) > _MOST_ITEMS else tuple(value.values() if kind is dict else value)
     if not names or not kind.__dictoffset__:

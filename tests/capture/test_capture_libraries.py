@@ -76,7 +76,7 @@ async def test_an_upload_that_changes_is_refused(gpu, request, library):
 
 
 async def test_a_librarys_read_is_verified_at_every_replay(gpu, torch, monkeypatch):
-    monkeypatch.setattr(frames, "_LIBRARY_FOLDERS", (__file__,))
+    monkeypatch.setattr(frames, "_LIBRARY_FOLDERS", (*frames._LIBRARY_FOLDERS, __file__))
 
     def library(x):
         torch._check_tensor_all_with(ArgumentError, x < 100, lambda: "too large")
@@ -118,7 +118,11 @@ async def test_cupys_products_are_captured(gpu, cp, name, dtype):
     xs = [noise(1 + seed % 2, 4096, seed=seed, dtype=dtype) for seed in range(24)]
     captured = await gpu.capture(lambda a: product(cp, a, b), xs[0], max_batch=2, copies=2)
     for x, found in zip(xs, await results_of(map(captured, xs)), strict=True):
-        assert_allclose(found, product(np, x, host), atol=0.5 if dtype == "f2" else 1e-2)
+        assert_allclose(
+            found,
+            product(np, x, host.astype("c16" if dtype == "c8" else "f8")),
+            atol=0.5 if dtype == "f2" else 1e-2,
+        )
     assert not captured.stats().eager_batches
 
 

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import sys
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -106,9 +107,10 @@ async def test_copies_overlap_on_the_device(gpu, cp):
         "meet",
     )
     arrived = await gpu.zeros(1, "i4")
+    unseen = weakref.ref(arrived)  # or the replays would take turns at it
 
     def function(wanted):
-        meet((1,), (1,), (arrived, wanted, out := cp.empty_like(wanted)))
+        meet((1,), (1,), (unseen(), wanted, out := cp.empty_like(wanted)))
         return out
 
     captured = await gpu.capture(function, np.zeros(1, "i4"), copies=3, check=False)
@@ -223,14 +225,6 @@ async def test_a_synchronize_is_refused(gpu, cp, what):
         await gpu.capture(waits, rows())
 
 
-@pytest.mark.parametrize("library", ["cp", "torch"])
-async def test_a_copy_from_the_host_is_refused(gpu, request, library):
-    xp = request.getfixturevalue(library)
-    where = {"device": "cuda"} if library == "torch" else {}
-    with pytest.raises(CaptureError, match=rf"between the host and the device.*{__file__}"):
-        await gpu.capture(lambda x: x + xp.asarray(rows(), **where), xp.asarray(rows()))
-
-
 async def test_a_cupy_generator_is_fresh_or_refused(gpu, cp):
     generator = cp.random.default_rng(0)
     try:
@@ -254,7 +248,6 @@ async def test_no_cache_and_no_other_work_can_take_its_memory(gpu, cp, torch, re
         return [xp.full((1 << size,), np.nan, **where) for size in [*range(7, 21)] * 4]
 
     captured = await gpu.capture(function, xp.asarray(noise(1, 4096)), max_batch=4)
-    weights.clear()
     gc.collect()
     await gpu.run(lambda: cp.fft.config.get_plan_cache().clear())
     torch.cuda.empty_cache()

@@ -4,6 +4,7 @@ Where it can, a test keeps the shapes and changes only what must not matter. The
 run, and the results must be the same. Comparing across shapes is left for what that cannot show.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -17,13 +18,13 @@ from aiogpu._capture.elements import Host
 from aiogpu._capture.failures import explaining
 from aiogpu._capture.function import Function, Observation, Outputs
 from aiogpu._capture.signature import ROWS, Sizes
+from aiogpu._capture.table import CHECK_ROWS
 from aiogpu._devices.device import Shape
-from aiogpu._errors import CaptureError
+from aiogpu._errors import AiogpuError, CaptureError
 
 Trial = Callable[[], str]
 """Draws new values, and describes a difference if it finds one."""
 
-_ROWS = 4
 # A comparison that is nearly a tie may round either way, so a fault must show more than once.
 _REPEATS, _FAILURES_TO_CONFIRM = 4, 2
 _SAMPLES_OF_MAGNITUDE = 8
@@ -71,10 +72,17 @@ class Checker:
         if difference := self._confirmed(trial):
             self._refuse(
                 f"a replay disagrees with a plain call ({difference}), so some of its work was not "
-                "captured. It ran on another stream or on the host, was chosen by the data, or "
-                "runs only when the size changes. "
+                "captured. It ran on another stream or on the host, or was chosen by the data. "
                 "Launch every kernel on the current stream (numba needs it passed), or pass "
                 "eager=True."
+            )
+
+    def check_unchanged(self, before: Observation, after: Observation) -> None:
+        """Two replays, with a plain call between them."""
+        if difference := self._difference(before, after, Strictness.ROUNDING):
+            self._refuse(
+                f"it refills an array when the size changes, and the graphs of other sizes read "
+                f"that array ({difference}). Keep an array for each size, or pass eager=True."
             )
 
     def _check_repeats(self) -> None:
@@ -97,7 +105,7 @@ class Checker:
                 )
 
     def _check_rows(self) -> None:
-        samples, rows = self.samples, min(_ROWS, self._signature.max_rows)
+        samples, rows = self.samples, min(CHECK_ROWS, self._signature.max_rows)
         sizes = resized(samples.sizes, ROWS, rows)
 
         def trial(row: int) -> str:
@@ -111,6 +119,9 @@ class Checker:
                 self._row_of(self._observe(batches[0]), row), one, self._same_shapes
             ):  # it does not repeat itself exactly either
                 difference = self._difference(one, other, Strictness.ROUNDING)
+            if self._signature.slots and not difference:  # now the other slots hold other values
+                pair = [self._row_of(self._observe(each, then=batches[0]), row) for each in batches]
+                difference = self._difference(pair[0], pair[1], Strictness.ROUNDING)
             alone = self._row_of(self._observe(own), 0)
             return difference or self._difference(alone, one, Strictness.GROSS)
 
@@ -134,7 +145,11 @@ class Checker:
         def trial() -> str:
             short = samples.vary(samples.unpadded())
             padded = self._observe(samples.fitted(short, samples.sizes))
-            return self._difference(padded, self._observe(short), Strictness.ROUNDING)
+            return self._difference(
+                _without_buffers(padded),
+                _without_buffers(self._observe(short)),
+                Strictness.ROUNDING,
+            )
 
         if difference := self._confirmed(trial):
             self._refuse(
@@ -148,7 +163,7 @@ class Checker:
         samples, longest = self.samples, self._signature.axes[axis].sizes[-1]
         sizes = resized(samples.sizes, axis, min(samples.sizes[axis], max(longest // 2, 1)))
         padded_sizes = resized(sizes, axis, longest)
-        is_masked = samples.trying(lambda: self._ignores_padding(sizes, padded_sizes))
+        is_masked = self._ignores_padding(sizes, padded_sizes)
 
         def trial(scale: float | None) -> str:
             short = samples.varied(sizes)
@@ -161,7 +176,18 @@ class Checker:
                 return ""  # it takes no such values
             strictness = Strictness.GROSS if is_masked else Strictness.ROUNDING
             padded = self._observe_cut(samples.fitted(short, padded_sizes), sizes, padded_sizes)
-            return self._difference(padded, wanted, strictness)
+            if self._signature.slots is None:
+                return self._difference(padded, wanted, strictness)
+            # Padding may be written beyond a caller's length, but no later step may notice it.
+            later = [
+                self._observe(each, then=short)
+                for each in (samples.fitted(short, padded_sizes), short)
+            ]
+            return self._difference(
+                _without_buffers(padded), _without_buffers(wanted), strictness
+            ) or self._difference(
+                _without_buffers(later[0]), _without_buffers(later[1]), strictness
+            )
 
         # A peak is right for positive values alone.
         scales = [
@@ -184,8 +210,13 @@ class Checker:
         filled = self.samples.fitted(short, padded_sizes, repeats_values=True)
         if all(map(np.array_equal, zeros, filled)):
             return False
-        one, other = (self._observe_cut(each, sizes, padded_sizes) for each in (zeros, filled))
-        return not self._comparer.difference(one, other, Strictness.EXACT)
+        try:
+            one, other = (self._observe_cut(each, sizes, padded_sizes) for each in (zeros, filled))
+        except AiogpuError:  # as when it counts some tokens
+            return False
+        return not self._comparer.difference(
+            _without_buffers(one), _without_buffers(other), Strictness.EXACT
+        )
 
     def _observe_cut(self, padded: list[Host], sizes: Sizes, padded_sizes: Sizes) -> Observation:
         observed = self._observe(padded)
@@ -216,9 +247,25 @@ class Checker:
         with explaining(self._signature, arguments), self._function.restoring_state():
             return self._function.call_on_host(arguments, self.samples.family.constants)
 
-    def _observe(self, arguments: list[Host]) -> Observation:
+    def _observe(self, arguments: list[Host], then: list[Host] | None = None) -> Observation:
+        """With `then`, it is of a second step in the same slots, if they have room for one."""
+        function, constants = self._function, self.samples.family.constants
         with explaining(self._signature, arguments):
-            return self._function.observe(arguments, self.samples.family.constants)
+            observed = function.observe(arguments, constants)
+        if then is None:
+            return observed
+        try:
+            return function.observe_call(
+                lambda: function.call_on_host(then, constants, goes_on=True)
+            )
+        except Exception:
+            return Observation(dataclasses.replace(observed.form, elements=()), [], [])
 
     def _refuse(self, reason: str) -> NoReturn:
         raise CaptureError(f"{self._function.label}: {reason}")
+
+
+def _without_buffers(observed: Observation) -> Observation:
+    """Of the slots' state it keeps only single numbers, such as lengths."""
+    state = [each if each.size == CHECK_ROWS else each[:0] for each in observed.state]
+    return Observation(observed.form, observed.results, state)

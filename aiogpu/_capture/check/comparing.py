@@ -75,7 +75,7 @@ class Comparer:
         for index, each in enumerate(results):
             yield f"result {index}", *each
         for region, *pair in zip(
-            self._function.footprint.state, found.state, wanted.state, strict=False
+            self._function.observed_regions, found.state, wanted.state, strict=False
         ):
             yield region.path, region.element, pair[0], pair[1]
 

@@ -46,7 +46,7 @@ class Profile:
         self.steady: _Ran = {}
         """What ran in calls that were warm. A first call also imports, compiles and tunes."""
         self._first: _Ran = {}
-        self._mentions: dict[str, list[Names]] = {}
+        self._mentions: dict[tuple[str, bool], list[Names]] = {}
 
     def call(self, call: Callable[[], T], *, is_steady: bool) -> T:
         ran: _Ran = {}
@@ -83,13 +83,13 @@ class Profile:
         return any(name in each.changed for each in self._mentioning(name))
 
     def carries(self, name: str) -> bool:
-        return any(name in each.carried for each in self._mentioning(name))
+        return any(name in each.carried for each in self._mentioning(name, exactly=True))
 
     def computes(self, name: str) -> bool:
         return any(name in each.computed for each in self._mentioning(name))
 
     def uses(self, name: str) -> bool:
-        return any(name in each.used for each in self._mentioning(name))
+        return any(name in each.used for each in self._mentioning(name, exactly=True))
 
     def sets_attributes_of(self, owner: int) -> bool:
         """Whether an instance of the class with that id had its `__setattr__` called."""
@@ -98,13 +98,16 @@ class Profile:
             for code, _, receivers in list(self.steady.values())
         )
 
-    def _mentioning(self, name: str) -> list[Names]:
-        if (found := self._mentions.get(name)) is None:
-            found = self._mentions[name] = [
+    def _mentioning(self, name: str, *, exactly: bool = False) -> list[Names]:
+        """`exactly` leaves out libraries' local variables, which may merely have the same name."""
+        if (found := self._mentions.get((name, exactly))) is None:
+            found = self._mentions[name, exactly] = [
                 names_in(code)
                 for code, scope, _ in [*self.steady.values(), *self._first.values()]
-                if name in (*code.co_names, *code.co_freevars, *code.co_varnames, *code.co_consts)
-                and code.co_name not in ("__init__", "<module>")
-                and package_of(scope.get("__name__")) != "aiogpu"
+                if name in (*code.co_names, *code.co_freevars, *code.co_consts)
+                or (name in code.co_varnames and not (exactly and is_installed(scope)))
+                if code.co_name not in ("__init__", "<module>")
+                and package_of(module := scope.get("__name__")) != "aiogpu"
+                and not (exactly and is_infrastructure(module))
             ]
         return found

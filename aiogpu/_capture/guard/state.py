@@ -34,6 +34,7 @@ from aiogpu._libraries import CPU, TORCH, Mismatch
 from aiogpu._pump import ABSENT, TensorLayout, Watch
 from aiogpu._third_party import torch_state
 from aiogpu._work.arrays import loaded
+from aiogpu._work.named import Holder
 
 # A model is a few thousand objects, but a bound method may lead to the whole application.
 _MOST_OBJECTS = 200_000
@@ -192,6 +193,8 @@ class State:
             # Not an array, which the recording would then keep alive.
             if not issubclass(type(target := value()), (self._array_type, self._tensor_type)):
                 self._reach(target, place)
+        elif issubclass(kind, Holder):
+            self._contents(value._held, place)
         elif package_of(kind.__module__) not in _UNRELATED:
             self._contents(value, place)
             self._object(value, place)

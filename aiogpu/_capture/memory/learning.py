@@ -1,6 +1,7 @@
 """Calls a function to learn what it depends on and what it writes, and undoes those writes."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import NoReturn
 
 from aiogpu._capture.check.comparing import Comparer, Strictness
@@ -18,8 +19,29 @@ class Learner:
         self._device, self._footprint = function.device, function.footprint
 
     def learn(self) -> None:
+        with self._watching_slots():
+            self._learn()
+
+    @contextlib.contextmanager
+    def _watching_slots(self) -> Iterator[None]:
+        """Each of the block's calls has one row, in the first of the spare slots."""
+        if (slots := self._function.signature.slots) is None:
+            yield
+            return
+        slots.for_a_check(self._samples.as_given())
+        others = slots.of_callers + slots.of_other_checks
+        snapshot = Snapshot(self._device, others, with_copies=slots.has_callers)
+        try:
+            yield
+        finally:
+            snapshot.restore(changed := snapshot.changed())
+        for region in changed:
+            refuse_write(self._function, region)
+
+    def _learn(self) -> None:
         footprint, guard = self._footprint, self._function.guard
-        original = Snapshot(self._device, footprint.state + footprint.scratch + footprint.unknown)
+        unknown = [each for each in footprint.unknown if not each.overlaps(footprint.table)]
+        original = Snapshot(self._device, footprint.state + footprint.scratch + unknown)
         try:
             guard.learn(self._call_with_examples)
             written = self._find_written(original)
@@ -41,11 +63,13 @@ class Learner:
             state, scratch = state + scratch, []
         footprint.state, footprint.scratch = footprint.declared_state + state, scratch
         footprint.include(guard.arrays)
-        guard.sentry.keeps_state = bool(footprint.state or guard.carried)
+        guard.sentry.keeps_state = bool(footprint.state or guard.carried or footprint.table)
 
     def _find_written(self, original: Snapshot) -> list[Region]:
         footprint, guard = self._footprint, self._function.guard
-        regions = regions_of(self._device, guard.arrays)
+        regions = [
+            r for r in regions_of(self._device, guard.arrays) if not r.overlaps(footprint.table)
+        ]
         known = [*footprint.state, *footprint.scratch]
         known += written_by(self._device, regions, self._call_with_others)
         known += (r for r in regions if any(0 <= at - r.address < r.nbytes for at in guard.written))
@@ -90,6 +114,11 @@ class Learner:
 
 
 def refuse_write(function: Function, region: Region) -> NoReturn:
+    if region.overlaps(function.footprint.table):
+        raise CaptureError(
+            f"{function.label}: it writes rows of {region.path} that are not those of its slots. "
+            f"Write only {region.path}[slot]."
+        )
     raise CaptureError(
         f"{function.label}: it writes {region.path}, which the warm-up could not put back. Make "
         "that array before the capture, and name it in writes=."

@@ -30,9 +30,11 @@ def written_by(
 class Snapshot:
     """It has a checksum of each region, and copies of as many as there is room for."""
 
-    def __init__(self, device: Device, regions: Iterable[Region]) -> None:
+    def __init__(
+        self, device: Device, regions: Iterable[Region], *, with_copies: bool = True
+    ) -> None:
         self._device, self.sums, self.copies = device, checksums(device, regions), {}
-        room = device.arrays.spare_bytes() if self.sums else 0
+        room = device.arrays.spare_bytes() if self.sums and with_copies else 0
         with contextlib.suppress(MemoryError):
             for region in sorted(self.sums, key=lambda each: (each.is_parameter, each.nbytes)):
                 room = min(room, _MOST_PARAMETER_BYTES) if region.is_parameter else room

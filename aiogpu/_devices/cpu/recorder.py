@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import dataclasses
+import itertools
 import math
 import sys
 import zlib
@@ -15,7 +16,7 @@ from aiogpu._devices.graphs import MASKED, Comparison, Range, Recorded, Shape
 from aiogpu._libraries import library_of
 from aiogpu._libraries.cpu_array import CpuArray
 from aiogpu._libraries.frames import is_users_frame
-from aiogpu._libraries.interception import HostRead
+from aiogpu._libraries.interception import HostRead, SlotFaults
 from aiogpu._work.arrays import Array
 
 Host = np.ndarray[Any, Any]
@@ -164,13 +165,24 @@ class CpuRecorder:
     def replay(self, handle: int) -> None:
         self._replays[handle]()
 
-    def clamp(self, tensor: Any, low: int, high: int) -> Any:
+    def clamp(self, tensor: Any, low: int, high: int, rows: SlotFaults | None = None) -> Any:
         safe = tensor.long().clamp(low, high).to(tensor.dtype)
-        self.faults += not safe.equal(tensor)
+        if rows is None:
+            self.faults += not safe.equal(tensor)
+            return safe
+        by_row = (safe != tensor).reshape(rows.rows if rows.per_row(tensor) else 1, -1).any(1)
+        slots = (ctypes.c_int64 * rows.rows).from_address(rows.slots)
+        for slot in itertools.compress(
+            slots, by_row.expand(rows.rows).numpy(force=True) if by_row.any() else ()
+        ):
+            ctypes.c_uint8.from_address(rows.flags + slot).value = 1
         return safe
 
     def constant(self, host: Host) -> Any:
         return CpuArray(host.copy())
+
+    def wait_for_strays(self) -> None:
+        """Nothing runs behind the caller's back."""
 
     def foreign_addresses(self, known: Sequence[Range]) -> list[int]:
         return []

@@ -4,24 +4,26 @@ using u64 = unsigned long long;
 __device__ u64 thread_index() { return (u64)blockIdx.x * blockDim.x + threadIdx.x; }
 __device__ u64 thread_count() { return (u64)gridDim.x * blockDim.x; }
 
-template <typename T>
-__device__ void clamp(const T* in, T* out, u64 count, long long low, long long high,
-                      unsigned* faults) {
-    for (u64 i = thread_index(); i < count; i += thread_count()) {
-        const long long value = in[i];
-        const long long safe = value < low ? low : value > high ? high : value;
-        out[i] = (T)safe;
-        // Not atomic, which host memory may not support. Threads that race still leave it changed.
-        if (safe != value) *faults += 1;
-    }
-}
-
-// Copies integers, keeping each within [low, high], and moves *faults if that changed any.
+// Copies integers, keeping each within [low, high]. Changing one moves the counter at `faults`, or
+// with `slots` sets the byte there for its row's slot. `per_row` is 0 if it belongs to every row.
 extern "C" __global__ void clamp_integers(void* in, void* out, u64 size, u64 count, long long low,
-                                          long long high, unsigned* faults) {
-    if (size == 1) clamp((unsigned char*)in, (unsigned char*)out, count, low, high, faults);
-    if (size == 4) clamp((int*)in, (int*)out, count, low, high, faults);
-    if (size == 8) clamp((long long*)in, (long long*)out, count, low, high, faults);
+                                          long long high, const long long* slots, u64 rows,
+                                          unsigned char* faults, u64 per_row) {
+    for (u64 i = thread_index(); i < count; i += thread_count()) {
+        const long long value = size == 8   ? ((long long*)in)[i]
+                                : size == 4 ? ((int*)in)[i]
+                                            : ((unsigned char*)in)[i];
+        const long long safe = value < low ? low : value > high ? high : value;
+        if (size == 8) ((long long*)out)[i] = safe;
+        if (size == 4) ((int*)out)[i] = safe;
+        if (size == 1) ((unsigned char*)out)[i] = safe;
+        if (safe == value) continue;
+        // Not atomic, which host memory may not support. Threads that race still leave it changed.
+        if (!slots) *(unsigned*)faults += 1;
+        for (u64 row = 0; row < rows; ++row) {
+            if (!per_row || row == i / per_row) faults[slots[row]] = 1;
+        }
+    }
 }
 
 // `table` has an address, a size and a zeroed sum for each row of blocks.

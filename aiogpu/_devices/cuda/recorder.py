@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import hashlib
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -20,9 +21,12 @@ from aiogpu._devices.cuda import capture_kernels, driver, graph_memory
 from aiogpu._devices.graphs import Range, Recorded
 from aiogpu._libraries import LIBRARIES
 from aiogpu._libraries.cupy import cupy_stream
+from aiogpu._libraries.interception import SlotFaults
 from aiogpu._libraries.private_memory import PrivateMemory
 from aiogpu._third_party.torch_internals import raw_stream_getter
 from aiogpu._work.arrays import Array
+
+_STRAY_SECONDS = 0.005
 
 
 class _Stream:
@@ -55,6 +59,7 @@ class CudaRecorder:
         self._graphs: list[Any] = []
         self._inputs: list[Any] = []
         self._constants: dict[object, Any] = {}
+        self._has_workspaces = False
         self._words: set[int] = set()
         self._parameter_sizes: graph_memory.Sizes = {}
         self._temporaries = PrivateMemory(streams.ordinal)
@@ -68,7 +73,8 @@ class CudaRecorder:
 
     @property
     def nbytes(self) -> int:
-        return sum(size for _, size in self._own_ranges())
+        workspaces = self._stream.workspaces.segments() if self._has_workspaces else []
+        return sum(size for _, size in (*self._own_ranges(), *workspaces))
 
     @contextlib.contextmanager
     def on_its_stream(self, *, has_weights: bool) -> Iterator[None]:
@@ -76,6 +82,7 @@ class CudaRecorder:
         stream.raw.wait_event(cupy.cuda.get_current_stream().record())
         with self._streams.using(stream.raw.ptr):
             if has_weights:  # or else it hardly multiplies matrices, and these take 34 MB
+                self._has_workspaces = True
                 with stream.workspaces.receiving():
                     for library in LIBRARIES:
                         library.make_workspaces(ordinal)
@@ -119,14 +126,13 @@ class CudaRecorder:
         # The next graph may have this memory, since results leave it before any other replay.
         return int(executable), [dataclasses.replace(each, owner=None) for each in outputs]
 
-    def clamp(self, tensor: Any, low: int, high: int) -> Any:
+    def clamp(self, tensor: Any, low: int, high: int, rows: SlotFaults | None = None) -> Any:
         torch, count = sys.modules["torch"], tensor.numel()
         safe = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
         arrays = tensor.data_ptr(), safe.data_ptr(), tensor.element_size(), count
         stream = cupy_stream(raw_stream_getter(torch)(self._streams.ordinal))
-        capture_kernels.launch(
-            "clamp_integers", count, *arrays, low, high, self.faults.ctypes.data, stream=stream
-        )
+        notes = (*rows, rows.per_row(tensor)) if rows else (0, 0, self.faults.ctypes.data, 0)
+        capture_kernels.launch("clamp_integers", count, *arrays, low, high, *notes, stream=stream)
         return safe
 
     def constant(self, host: np.ndarray[Any, Any]) -> Any:
@@ -145,8 +151,17 @@ class CudaRecorder:
         driver.call("cuGraphLaunch", handle, stream)
         driver.call("cuStreamSynchronize", stream)
 
+    def wait_for_strays(self) -> None:
+        self._stream.raw.wait_event(cupy.cuda.Stream.null.record())
+        self._stream.raw.synchronize()
+        time.sleep(_STRAY_SECONDS)  # to synchronize the device would wait for everyone's work
+
     def foreign_addresses(self, known: Sequence[Range]) -> list[int]:
-        own = [*self._own_ranges(), (self.faults.ctypes.data, self.faults.nbytes)]
+        own = [
+            *self._own_ranges(),
+            *self._stream.workspaces.segments(),
+            (self.faults.ctypes.data, 4),
+        ]
         return graph_memory.device_addresses(self._words, [*own, *known])
 
     def close(self) -> None:
@@ -162,5 +177,4 @@ class CudaRecorder:
 
     def _own_ranges(self) -> list[Range]:
         blocks = [*self._inputs, *(each.data for each in self._constants.values())]
-        pools = [*self._temporaries.segments(), *self._stream.workspaces.segments()]
-        return pools + [(each.ptr, each.mem.size) for each in blocks]
+        return self._temporaries.segments() + [(each.ptr, each.mem.size) for each in blocks]

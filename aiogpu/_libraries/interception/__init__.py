@@ -11,11 +11,12 @@ from aiogpu._libraries.interception.invocation import (
     Graph,
     HostRead,
     Invocation,
+    SlotFaults,
     Transfers,
     current,
 )
 
-__all__ = ["Graph", "HostRead", "Invocation", "Transfers", "intercepting"]
+__all__ = ["Graph", "HostRead", "Invocation", "SlotFaults", "Transfers", "intercepting"]
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import collections
 import threading
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -21,11 +21,28 @@ class HostRead(Exception):
     """A graph cannot give the host this value."""
 
 
+class SlotFaults(NamedTuple):
+    """Where a bad index is noted if a batch cannot be tried again, since it has moved slots on."""
+
+    slots: int
+    """The address of each row's slot."""
+    rows: int
+    flags: int
+    """The address of a byte for each slot."""
+
+    def per_row(self, tensor: Any) -> int:
+        """How many of its elements belong to each row, or 0 if they belong to all alike."""
+        is_by_row = tensor.shape[:1] == (self.rows,) or (
+            tensor.ndim == 1 and len(tensor) % self.rows == 0
+        )
+        return int(tensor.numel() // self.rows) if is_by_row else 0
+
+
 class Graph(Protocol):
     """What is being recorded."""
 
-    def clamp(self, tensor: Any, low: int, high: int) -> Any:
-        """A copy of packed integers. Clamping any of them moves the fault counter."""
+    def clamp(self, tensor: Any, low: int, high: int, rows: SlotFaults | None = None) -> Any:
+        """A copy of packed integers. Clamping one moves the fault counter, or flags its slot."""
 
     def constant(self, host: Host) -> Any:
         """A device array that has these values now, and for as long as the graph lasts."""
@@ -40,6 +57,7 @@ class Invocation:
     """None in a plain call."""
     warm_ups: list[Transfers] | None = None
     """Those for one graph. A plain call is one of them, and fills the last in."""
+    rows: SlotFaults | None = None
     may_fault: bool = False
     """Whether it has checked an index or read a value, so that its graph could meet a bad one."""
     cast_to: set[str] = field(default_factory=set)
@@ -72,7 +90,7 @@ class Invocation:
         visit, warm_ups = self._visit(kind)
         values = {noted[visit].tobytes() if visit < len(noted) else None for noted in warm_ups}
         is_constant = len(values) == 1 and None not in values
-        if not is_constant or is_users_frame(calling_frame()):
+        if not is_constant or self.rows or is_users_frame(calling_frame()):
             raise HostRead(kind)
         return warm_ups[0][visit]
 

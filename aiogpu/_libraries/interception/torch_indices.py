@@ -45,7 +45,9 @@ class _Checks:
             if stride == 0:
                 distinct = distinct.narrow(axis, 0, 1)
         if graph is not None and values.device.type == self.invocation.device_type and low <= high:
-            return graph.clamp(distinct.contiguous(), low, high).expand(values.shape)
+            return graph.clamp(distinct.contiguous(), low, high, self.invocation.rows).expand(
+                values.shape
+            )
         if values.is_cuda and graph is None and torch.cuda.is_current_stream_capturing():
             return values  # the function makes a graph of its own
         least, greatest = torch.stack(torch.aminmax(distinct)).tolist()

@@ -38,7 +38,8 @@ enum class Cause : std::uint8_t {
   kDependencyDropped,  // somebody's cancel: fails explicit dependents, but no one else
   kUnwritten,          // see unwritten_memory.hpp
   kHostArrayChanged,   // see host_arguments.hpp
-  kBadValue,           // see Replica::fault_counter
+  kBadValue,           // see SlotUse
+  kStepLost,           // likewise
   kFault,
   kClosed,
 };

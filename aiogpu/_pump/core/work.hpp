@@ -152,11 +152,21 @@ struct BatchQueue;
 struct Bucket;
 struct Work;
 
+// One caller's use of a slot, whose requests are its steps.
+struct SlotUse {
+  const std::uint8_t*
+      faulted;  // in pinned memory. A graph sets it if the slot's row has a bad index
+  std::uint64_t first_lost = -1;  // the id of the first step that failed or was cancelled
+
+  void lose(std::uint64_t step) { first_lost = std::min(first_lost, step); }
+};
+
 struct Request {
   std::shared_ptr<Bucket> bucket;
   std::size_t rows = 0;
   std::size_t cells = 0;             // of a row, without its padding
   std::vector<std::size_t> extents;  // the shape of one row of each argument, then of each result
+  std::shared_ptr<SlotUse> slot{};
 };
 
 struct BatchRef {
@@ -289,6 +299,7 @@ struct Work {
     issue_mode = IssueMode::kSliced;
     uses_scratch = follows_calls = false;
     request.bucket.reset();
+    request.slot.reset();
     request.extents.clear();
     host_steps = nullptr;
     by_value.clear();

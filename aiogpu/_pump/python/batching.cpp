@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "frontend.hpp"
+#include "slot.hpp"
 
 namespace aiogpu {
 namespace {
@@ -73,7 +74,15 @@ void add_replica(BucketHandle& self, const std::vector<GraphFields>& graphs,
 void set_request(Work& work, const BucketHandle& bucket, std::size_t rows, std::size_t cells,
                  std::vector<std::size_t> extents) {
   work.kind = WorkKind::kRequest;
-  work.request = {bucket.bucket, rows, cells, std::move(extents)};
+  work.request = {bucket.bucket, rows, cells, std::move(extents), work.request.slot};
+}
+
+void create_slot(SlotHandle* self, std::int64_t index, Address table, const Ranges& rows,
+                 Address faulted) {
+  const auto use = std::make_shared<SlotUse>(SlotUse{reinterpret_cast<std::uint8_t*>(faulted)});
+  new (self) SlotHandle{index, table, {}, use};
+  for (const auto& [begin, bytes] : rows)
+    self->rows.push_back({begin, begin + bytes, Mode::kUpdate});
 }
 
 void set_scratch(QueueHandle& self, Frontend& frontend, const Ranges& ranges) {
@@ -182,6 +191,12 @@ void define_batching(nb::module_& module, nb::class_<Work> work) {
   module.attr("BATCHES_PER_REPLICA") = kBatchesPerReplica;
   module.attr("OVERFLOWS_TO_GROW") = Bucket::kOverflowsToGrow;
   const auto any = nb::arg().none();
+  nb::class_<SlotHandle>(module, "SlotHandle")
+      .def("__init__", create_slot)
+      .def("_add_to", &SlotHandle::add_to)
+      .def_ro("index", &SlotHandle::index)
+      .def_ro("_table", &SlotHandle::table)
+      .def_rw("_is_open", &SlotHandle::is_open);
   nb::class_<ReadSetHandle>(module, "ReadSet")
       .def(nb::init<>())
       .def("assign", assign_reads)

@@ -127,6 +127,7 @@ nb::object Frontend::post(Inbox::Entry& entry, nb::handle keep, nb::handle plan,
   ticket.stamp.take(entry.work, shared->writes);
   ticket.stamp.priority = entry.priority;
   shared->writes.note(entry.work);
+  ticket.slot = entry.work.request.slot;
   ticket.label = entry.work.label;
   ticket.keep = nb::borrow(keep);
   ticket.plan = nb::borrow(plan);

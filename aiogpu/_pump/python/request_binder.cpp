@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "autograd.hpp"
+#include "slot.hpp"
 
 namespace aiogpu {
 namespace {
@@ -29,6 +30,15 @@ HostView view_of(const ArrayView& array, std::size_t item_size) {
   return view;
 }
 
+bool read_slot(Address table, nb::handle value, Work& work, decltype(ArrayView::extent)& index) {
+  if (!nb::isinstance<SlotHandle>(value) || !nb::inst_ready(value)) return false;
+  const SlotHandle& slot = *nb::inst_ptr<SlotHandle>(value);
+  if (slot.table != table || !slot.is_open) return false;
+  slot.add_to(work);
+  index = {reinterpret_cast<Address>(&slot.index), sizeof slot.index};
+  return true;
+}
+
 bool are_same(nb::handle one, nb::handle other) {
   return one.is(other) || (one.type().is(other.type()) && one.equal(other));
 }
@@ -37,13 +47,14 @@ bool are_same(nb::handle one, nb::handle other) {
 
 RequestBinder::Node RequestBinder::read_node(nb::handle fields) {
   if (fields.is_none()) return {Node::kConstant, {}, {}, {}, {}};
-  if (nb::len(fields) == 4) {
+  if (nb::len(fields) == 5) {
     using Element = std::tuple<nb::object, std::uint32_t, std::uint32_t>;
     const auto [dtype, code, size] = nb::cast<Element>(fields[0]);
     Leaf leaf{{dtype, code, size},
               fields[1],
               nb::cast<std::vector<int>>(fields[2]),
-              nb::cast<bool>(fields[3])};
+              nb::cast<bool>(fields[3]),
+              nb::cast<Address>(fields[4])};
     return {Node::kArray, std::move(leaf), {}, {}, {}};
   }
   const nb::object keys = fields[1];
@@ -108,6 +119,7 @@ nb::object RequestBinder::call(nb::handle self, nb::handle args, nb::handle kwar
             !(route = find_route(call))) {
           return false;
         }
+        if (work.request.slot && call.sizes[kRows] != 1) return false;
         const Work& shared = route->work;
         const nb::handle sentry = static_cast<PyObject*>(shared.request.bucket->queue->sentry);
         if (!nb::inst_ptr<Sentry>(sentry)->holds(false)) return false;
@@ -175,8 +187,10 @@ bool RequestBinder::read(const Node& node, nb::handle value, Call& call, Work& w
 bool RequestBinder::read_leaf(const Leaf& leaf, nb::handle value, Call& call, Work& work) {
   const int rank = leaf.is_value ? 0 : leaf.axes.size();
   ArrayView array;
-  if (rank == 0 && value.type().is(leaf.scalar_type)) {
-    if (!read_bytes(value, array.extent)) return false;
+  if (leaf.table || (rank == 0 && value.type().is(leaf.scalar_type))) {
+    if (leaf.table ? !read_slot(leaf.table, value, work, array.extent)
+                   : !read_bytes(value, array.extent))
+      return false;
     array.address = array.extent.begin;
     array.bytes = array.extent.bytes;
     array.on_device = false;

@@ -30,6 +30,7 @@ class RequestBinder {
     nb::object scalar_type;
     std::vector<int> axes;  // which free axis each is, or -1
     bool is_value;
+    Address table;  // if it is a slot
   };
 
   struct Node {

@@ -30,6 +30,7 @@ Progress Ticket::progress() const {
 
 void Ticket::cancel() {
   if (reaped || shared->inherited() || std::exchange(cancel_requested, true)) return;
+  lose_step();
   Pump& pump = *shared->pump;
   pump.with_scheduler([&](Scheduler& scheduler) {
     scheduler.cancel(ref);
@@ -37,6 +38,10 @@ void Ticket::cancel() {
   });
   uncount();
   if (shared->pending.watched) pump.outbox.alert();
+}
+
+void Ticket::lose_step() {
+  if (slot) shared->pump->with_scheduler([&](Scheduler&) { slot->lose(ref.id); });
 }
 
 void define_ticket(nb::module_& module) {
@@ -49,12 +54,14 @@ void define_ticket(nb::module_& module) {
       .value("UNWRITTEN", Cause::kUnwritten)
       .value("HOST_ARRAY_CHANGED", Cause::kHostArrayChanged)
       .value("BAD_VALUE", Cause::kBadValue)
+      .value("STEP_LOST", Cause::kStepLost)
       .value("FAULT", Cause::kFault)
       .value("CLOSED", Cause::kClosed);
 
   // Reusing an instance spares two updates of nanobind's table of all instances.
   nb::class_<Ticket> type(module, "Ticket", nb::pooled(1024));
   type.def("cancel", &Ticket::cancel)
+      .def("lose_step", &Ticket::lose_step)
       .def("uncount", &Ticket::uncount)
       .def_prop_ro("id", [](const Ticket& ticket) { return ticket.serial; })
       .def_prop_ro("label", [](const Ticket& ticket) { return ticket.label->text; })

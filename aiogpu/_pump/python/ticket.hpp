@@ -47,6 +47,7 @@ struct Ticket : ClientRecord {
   nb::object written;  // a list of tensors
   std::unique_ptr<HostArguments> host_arguments;
   Stamp stamp;
+  std::shared_ptr<SlotUse> slot;
 
   bool granted = false;  // as it was submitted, so no message will say so
   bool is_call = false;
@@ -60,6 +61,8 @@ struct Ticket : ClientRecord {
   Progress progress_unlocked() const { return ref.get() ? Progress::of(*ref.operation) : outcome; }
   Progress progress() const;
   void cancel();
+  // Has the later steps of its slot fail, since its caller will never see its result.
+  void lose_step();
   void uncount() {
     if (std::exchange(counted, false)) --shared->pending.count;
   }

@@ -107,7 +107,7 @@ struct Batch final : BatchRows, HostSteps {
   bool is_suspect = false;  // some request's values were bad, and there is no telling whose
   Failure failure;
   bool untracked = false;
-  Nanoseconds device_time = -1;
+  Nanoseconds device_time = -1, duration = 0;
 
   // In packing.cpp.
   bool prepare(const Work& work) override;
@@ -137,6 +137,10 @@ struct BatchQueue {
   std::vector<Batch> batches;
   ReadyQueue requests;  // of all its buckets. Whose turn it is decides the next batch's bucket
   Nanoseconds last_arrival = 0;
+  // Callers with slots come back for their next steps. The next batch waits for them, until none
+  // has come for `patience`, so that they do not settle into two groups that take turns.
+  std::size_t returning = 0;
+  Nanoseconds patience = 0;
   std::vector<Access> exclusive;  // stand for scratch memory, which one batch may use at a time
   std::atomic<std::uint64_t> generation{0};  // counts the changes that outdate all graphs
   void* sentry = nullptr;                    // the client's own

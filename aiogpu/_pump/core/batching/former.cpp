@@ -9,6 +9,7 @@ using Stage = Batch::Stage;
 
 // A burst of requests has ended once none has come for this long. The loop takes under 10 us each.
 constexpr Nanoseconds kRequestGap = 25 * kMicrosecond;
+constexpr Nanoseconds kPatiencePerBatch = 10, kMostPatience = 2000 * kMicrosecond;
 
 bool is_running(const Batch& batch) { return batch.stage == Stage::kRunning; }
 
@@ -44,6 +45,7 @@ std::pair<Batch*, int> least_busy(BatchQueue& queue) {
 // batches are running, the less a small one adds, so the longer a pause in the burst may be.
 Nanoseconds end_of_burst(const BatchQueue& queue) {
   const auto running = std::count_if(queue.batches.begin(), queue.batches.end(), is_running);
+  if (queue.returning > 0) return queue.last_arrival + queue.patience;
   return running > 0 ? queue.last_arrival + running * kRequestGap : 0;
 }
 
@@ -78,6 +80,7 @@ void BatchFormer::add(Operation& request) {
   }
   if (request.submitted_at > bucket.last_used) bucket.last_used = request.submitted_at;
   queue.last_arrival = std::max(queue.last_arrival, request.submitted_at);
+  queue.returning -= queue.returning > 0;
   watch(bucket.queue);
 }
 
@@ -104,10 +107,13 @@ void BatchFormer::open_batch(const std::shared_ptr<BatchQueue>& queue) {
     dependencies_.settle(waiting, State::kDropped);
   }
   const auto [batch, running] = least_busy(*queue);
-  const bool burst_goes_on = !queue->makes_calls && known_until_ < end_of_burst(*queue);
+  const bool awaits_callers = queue->returning > 0;
+  const bool burst_goes_on =
+      (!queue->makes_calls || awaits_callers) && known_until_ < end_of_burst(*queue);
   // A replay takes its rows as soon as it is queued behind another, so only a full one gains.
   const bool gains_by_waiting = running > 0 || (burst_goes_on && first.priority != kHigh);
-  if (!batch || (gains_by_waiting && !queue->makes_calls && !fills_a_batch(first))) {
+  const bool may_wait = !queue->makes_calls || first.work.request.slot;
+  if (!batch || (gains_by_waiting && may_wait && !fills_a_batch(first))) {
     awaits_burst_ |= burst_goes_on;
     return;
   }
@@ -132,7 +138,7 @@ void BatchFormer::open_batch(const std::shared_ptr<BatchQueue>& queue) {
 void BatchFormer::fill(Operation& operation) {
   const auto& [queue, batch] = operation.work.batch;
   batch->stage = Stage::kRunning;
-  batch->rows = 0;
+  batch->rows = queue->returning = 0;
   batch->replay_status = kOk;
   batch->is_suspect = batch->has_slow_downloads = false;
   batch->staged_uploads.clear();
@@ -212,6 +218,7 @@ void BatchFormer::ended(Operation& operation) {
   batch.failure = operation.run.failure;
   batch.device_time = operation.run.device_time;
   batch.untracked = operation.run.untracked;
+  batch.duration = now() - operation.started_at;
   // Its failure is its requests' alone: the next batch writes all that it reads.
   dependencies_.settle(operation, State::kFinished);
   if (batch.failure || batch.is_suspect || !batch.has_slow_downloads) return unpacked(ref);
@@ -222,6 +229,7 @@ void BatchFormer::ended(Operation& operation) {
 
 void BatchFormer::unpacked(const BatchRef& ref) {
   Batch& batch = *ref.batch;
+  const bool has_slots = !batch.parts.empty() && batch.parts.front().request->work.request.slot;
   bool has_suspects = false;
   for (const BatchPart& part : batch.parts) {
     Operation& request = *part.request;
@@ -241,6 +249,12 @@ void BatchFormer::unpacked(const BatchRef& ref) {
   for (const BatchPart& part : batch.parts) {
     Operation& request = *part.request;
     if (--request.run.batches == 0 && rows_left(request) == 0) end_request(request);
+  }
+  if (has_slots) {
+    ref.queue->returning += batch.parts.size();
+    ref.queue->patience =
+        std::clamp(batch.duration / kPatiencePerBatch, kRequestGap, kMostPatience);
+    ref.queue->last_arrival = now();
   }
   batch.parts.clear();
   batch.stage = Stage::kUnused;

@@ -92,6 +92,8 @@ void Dependencies::settle(Operation& operation, State state) {
     operation.settled_at = now();
     if (operation.sound() && !operation.open) spoiled_.succeeded(operation);
     spoiled_.settled(operation);
+    if (const auto& slot = operation.work.request.slot; slot && !operation.sound())
+      slot->lose(operation.id);
     // Only a cancel token stops a kernel halfway.
     if (state != State::kFinished || (operation.incomplete && !operation.work.tokens.empty())) {
       unwritten_.lost(operation);
@@ -142,6 +144,8 @@ void Dependencies::report_to_group(const Operation& member, Operation& group) {
 }
 
 Failure Dependencies::check_inputs(const Operation& operation) {
+  const SlotUse* slot = operation.work.request.slot.get();
+  if (slot && slot->first_lost < operation.id) return {Cause::kStepLost};
   const Failure spoiled = spoiled_.check(operation);
   return spoiled ? spoiled : unwritten_.check(operation);
 }
