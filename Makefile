@@ -19,7 +19,7 @@ FORMATTED := $(shell find aiogpu tests/pump/native -name '*.[ch]pp' -o -name '*.
 installed = $(VENV)/.installed-$(1)-$(or $(CUDA),cpu)
 
 .PHONY: demo test test-quick test-gpu test-cupy test-models test-install check bench sweep clean
-.PHONY: serve serve-embeddings serve-gpt2
+.PHONY: serve serve-embeddings serve-chat
 
 demo: $(call installed,watch)
 	$(BIN)/python examples/saxpy.py
@@ -59,7 +59,7 @@ sweep: $(call installed,sweep)
 serve: $(call installed,examples)
 	$(BIN)/python -m examples.service
 
-serve-embeddings serve-gpt2: serve-%: $(call installed,models)
+serve-embeddings serve-chat: serve-%: $(call installed,models)
 	$(BIN)/python -m examples.models.$* $(ARGS)
 
 clean:

@@ -71,12 +71,17 @@ async def captured_calls():
         of_arrays = await gpu.capture(masked_sum, *requests["packed"][1], **options)
         of_tensors = await gpu.capture(masked_sum, *requests["torch"][1], **options)
         harness.settle_collector()
-        samples = {name: [] for name in kinds}
+        requests["keywords"] = requests["packed"]
+        of_keywords = await gpu.capture(masked_sum, kwargs={"x": rows[1], "mask": mask}, **options)
+        samples = {name: [] for name in requests}
         for turn in range(ROUNDS):
             for name, arguments in requests.items():
                 call = of_tensors if name == "torch" else of_arrays
                 start = harness.clock()
-                futures = [call(x, mask) for x, mask in arguments]
+                if name == "keywords":
+                    futures = [of_keywords(x=x, mask=mask) for x, mask in arguments]
+                else:
+                    futures = [call(x, mask) for x, mask in arguments]
                 samples[name].append(harness.clock() - start)
                 results = [await future for future in futures]
                 if turn in (0, ROUNDS - 1):
@@ -84,7 +89,7 @@ async def captured_calls():
                 del futures, results  # so that freeing them is not timed as the next submission
     return {
         f"captured_{name}.submit_us": statistics.median(samples[name]) / LAUNCHES * 1e6
-        for name in kinds
+        for name in requests
     }
 
 

@@ -1,4 +1,4 @@
-"""Calls, streams and broadcasts through a pool, one of whose workers is killed again and again.
+"""Calls, streams, slots and broadcasts through a pool whose worker is killed again and again.
 
 It fails on a wrong or outdated answer, and on growth in memory, descriptors or processes.
 """
@@ -32,7 +32,18 @@ extern "C" __global__ void stamp(int* x, const int* version, int n) {
 
 async def setup(gpu):
     await gpu.load(module)
-    return {"version": await gpu.zeros(1, "i4"), "child": subprocess.Popen(["sleep", "600"])}
+    slots = await gpu.slots(2, total=0)
+
+    def count(slot):
+        slots["total"][slot] += 1
+        return slots["total"][slot]
+
+    return {
+        "version": await gpu.zeros(1, "i4"),
+        "child": subprocess.Popen(["sleep", "600"]),
+        "slots": slots,
+        "count": await gpu.capture(count, slots, max_batch=2),
+    }
 
 
 async def update(gpu, state, weights):
@@ -49,6 +60,16 @@ async def stamp(gpu, state, x):
 async def stamps(gpu, state, x):
     for _ in range(ITEMS):
         yield await stamp(gpu, state, x)
+
+
+async def counts(gpu, state, first):
+    async with state["slots"].open(total=first) as slot:
+        for _ in range(ITEMS):
+            yield (await state["count"](slot)).item()
+
+
+async def slots_in_use(gpu, state):
+    return state["slots"].stats().in_use
 
 
 class Load:
@@ -83,6 +104,12 @@ class Load:
                 return await stream.aclose() if wanted % 2 else None
         assert value - first == ITEMS
 
+    async def slot(self):
+        first = value = self.random.randrange(2**30)
+        async for total in self.pool.stream(counts, first):
+            assert total == (value := value + 1)
+        assert value - first == ITEMS
+
     async def broadcast(self):
         await asyncio.sleep(0.01)
         version = self.newest = self.newest + 1
@@ -103,7 +130,7 @@ class Load:
     async def run(self, kills):
         """Only the first worker is killed, so that growth would show in the second."""
         async with contextlib.AsyncExitStack() as stack:
-            for request in [self.broadcast, *[self.call, self.stream] * CLIENTS]:
+            for request in [self.broadcast, *[self.call, self.stream, self.slot] * CLIENTS]:
                 clients = harness.background(lambda request=request: self.attempt(request))
                 await stack.enter_async_context(clients)
             for _ in range(kills):
@@ -147,9 +174,10 @@ async def soak(device, kills):
         memory, descriptors, processes = np.subtract(in_use(pool), early).tolist()
         assert memory < ALLOWED_GROWTH, memory
         assert (descriptors, processes, pool.workers()[1].restarts) == (0, 0, 0)
+        assert not any(await pool.broadcast(slots_in_use))
         await until(lambda: sum(map(is_alive, load.children)) <= 3)
     await until(lambda: not any(map(is_alive, load.children)))
-    kinds, ends = ("call", "stream", "broadcast"), ("answered", "cancelled", "lost")
+    kinds, ends = ("call", "stream", "slot", "broadcast"), ("answered", "cancelled", "lost")
     assert all(load.counts[f"{kind}.answered.count"] for kind in kinds)
     keys = [f"{kind}.{end}.count" for kind in kinds for end in ends]
     return {key: load.counts[key] for key in keys} | {"growth.host.mib": memory / MIB}

@@ -73,15 +73,15 @@ class EagerCalls:
         """After a failure each request is tried alone, so that one bad value fails one caller."""
         guard, outcomes, failed = self._function.guard, list[Any](), False
         guard.look()
-        stamp, guard.is_serving = guard.sentry.stamp, True
+        stamp, guard.is_serving = guard.sentry.stamp - guard.refills, True
         try:
             outcomes = self._results(batch, members) if members else []
         except BaseException as error:
             outcomes, failed = [carriable(self._function.label, error)], True
-        guard.is_serving = False
+        is_whole, guard.is_serving = guard.sentry.stamp - guard.refills == stamp, False
         if len(outcomes) == len(members):
             for member, outcome in zip(members, outcomes, strict=True):
-                batch.settle(member.index_in_batch, outcome, failed, guard.sentry.stamp == stamp)
+                batch.settle(member.index_in_batch, outcome, failed, is_whole)
         else:
             for member in members:
                 self._answer(batch, [member])

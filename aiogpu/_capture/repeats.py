@@ -32,7 +32,8 @@ def request_to_repeat(
     guard, signature = function.guard, function.signature
     # While a setting never settles, no call would end otherwise.
     is_passable = is_restless and route.recording is None and guard.replaced_at <= outdated.stamp
-    if guard.written_at <= outdated.stamp and (outdated.is_whole or is_passable):
+    written_at = max(guard.written_at, guard.refilled_at if route.recording else 0)
+    if written_at <= outdated.stamp and (outdated.is_whole or is_passable):
         return None
     if guard.sentry.keeps_state:
         reason = "the function writes state"

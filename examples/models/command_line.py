@@ -1,11 +1,31 @@
-"""What both servers share: a model's name or folder, and a port on loopback."""
+"""What both servers share: a model's name or folder, a port on loopback, and a progress bar."""
 
 import argparse
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
+from tqdm import tqdm
+
+DTYPE = {
+    "choices": ("auto", "float32", "bfloat16", "float16"),
+    "default": "auto",
+    "help": "auto is the model's own precision",
+}
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Callable[[int, int], None]]:
+    """For `gpu.capture`. It shows only on a terminal."""
+    with tqdm(desc="Recording graphs", unit="graph", disable=None) as bar:
+
+        def show(done: int, total: int) -> None:
+            bar.n, bar.total = done, total
+            bar.refresh()
+
+        yield show
 
 
 def serve(create_app: Callable[..., FastAPI], default_model: str, **more: Any) -> None:

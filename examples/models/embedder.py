@@ -11,6 +11,7 @@ from sentence_transformers import SentenceTransformer
 
 import aiogpu
 
+from .command_line import progress_bar
 from .openai_format import Refusal
 
 MAX_BATCH = 64
@@ -49,13 +50,15 @@ class Embedder:
         ids = torch.tensor(row, device=gpu.device)
         examples = ids, torch.ones_like(ids)
         self.dimensions = self._finite(embed(*examples).cpu().numpy()).shape[1]
-        self.captured = await gpu.capture(
-            embed,
-            *examples,
-            max_batch=MAX_BATCH,
-            lengths=[*(each for each in LENGTHS if each < self._longest), self._longest],
-            eager=on_cpu,  # where graphs save nothing
-        )
+        with progress_bar() as progress:
+            self.captured = await gpu.capture(
+                embed,
+                *examples,
+                max_batch=MAX_BATCH,
+                lengths=[*(each for each in LENGTHS if each < self._longest), self._longest],
+                eager=on_cpu,  # where graphs save nothing
+                progress=progress,
+            )
         # All the bulk work that a short request can find ahead of it: some tens of milliseconds.
         self._bulk_turns = asyncio.Semaphore(1 if on_cpu else 2)
         self._tokens_per_turn = 256 if on_cpu else 16_384

@@ -1,17 +1,21 @@
-"""The requests, responses and errors of OpenAI's /v1/embeddings."""
+"""The requests, responses and errors of OpenAI's API."""
 
 import asyncio
 import base64
+import time
 from collections.abc import Callable
+from pathlib import PurePath
 from typing import Any, Literal
 
 import numpy as np
 import orjson
+import prometheus_client
 import pydantic
-from fastapi import Request, Response
+from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from aiogpu.asgi import status_for
+import aiogpu
+from aiogpu.asgi import GpuMiddleware, status_for
 
 MAX_BODY_BYTES = 8 << 20
 MAX_TEXTS = 2048
@@ -54,10 +58,10 @@ class Query(pydantic.BaseModel, strict=True):
 
 
 class QueryReader:
-    def __init__(self) -> None:
-        self._parsing = asyncio.Lock()
+    def __init__(self, kind: type[pydantic.BaseModel] = Query) -> None:
+        self._kind, self._parsing = kind, asyncio.Lock()
 
-    async def read(self, request: Request, reserve: Callable[[int], None]) -> Query:
+    async def read(self, request: Request, reserve: Callable[[int], None]) -> Any:
         """Reserves the body's bytes before it reads them, if the client says how many."""
         body, reserved = bytearray(), 0
 
@@ -74,19 +78,51 @@ class QueryReader:
             make_room(len(body) + len(chunk))
             body += chunk
         if len(body) <= LARGE_BODY_BYTES:
-            return parse_query(body)
+            return parse_query(self._kind, body)
         async with self._parsing:  # with a pause between large bodies, which often end together
             await asyncio.sleep(0.01)
-            return parse_query(body)
+            return parse_query(self._kind, body)
 
 
-def parse_query(body: bytearray) -> Query:
+def parse_query(kind: type[pydantic.BaseModel], body: bytearray) -> Any:
     try:
-        return Query.model_validate_json(body)
+        return kind.model_validate_json(body)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         param = str(problem["loc"][0]) if problem["loc"] else None
         raise Refusal(f"{param or 'The body'}: {problem['msg']}.", param) from None
+
+
+def new_app(name: str, lifespan: Any, registry: Any, **middleware_options: Any) -> FastAPI:
+    """One that lists the model, has /health and /metrics, and gives errors OpenAI's format."""
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    app.add_middleware(GpuMiddleware, **middleware_options)
+    # The middleware would answer the last two as well, but not in that format.
+    for kind in (HTTPException, aiogpu.AiogpuError, TimeoutError):
+        app.add_exception_handler(kind, error_response)
+    listing = {"object": "model", "id": name, "created": int(time.time()), "owned_by": "local"}
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [listing]})
+
+    @app.get("/v1/models/{model:path}")
+    async def one_model(model: str) -> Response:
+        check_name(model, name)
+        return json_response(listing)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        text = prometheus_client.generate_latest(registry)
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    return app
+
+
+def check_name(asked: str, served: str) -> None:
+    if asked not in (served, PurePath(served).name):
+        message = f"The model {asked!r} is not served here. Ask for {served!r}."
+        raise Refusal(message, "model", 404, "model_not_found")
 
 
 async def embeddings_response(query: Query, vectors: np.ndarray, tokens: int) -> Response:

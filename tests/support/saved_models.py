@@ -29,24 +29,28 @@ def save_minilm(folder):
     return str(folder)
 
 
-def save_gpt2(folder):
+def save_llama(folder):
     import torch
     import transformers
     from tokenizers.pre_tokenizers import ByteLevel
 
     words = [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]
-    vocabulary = {word: index for index, word in enumerate(words)}
-    transformers.GPT2Tokenizer(vocabulary, merges=[]).save_pretrained(folder)
+    tokenizer = transformers.GPT2Tokenizer({word: index for index, word in enumerate(words)}, [])
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}>"
+    tokenizer.save_pretrained(folder)
     torch.manual_seed(0)
-    # With tied weights a random model only repeats its last token.
-    config = transformers.GPT2Config(
+    config = transformers.LlamaConfig(
         vocab_size=len(words),
-        n_layer=6,
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        initializer_range=0.1,
         bos_token_id=256,
         eos_token_id=256,
-        tie_word_embeddings=False,
     )
-    model = transformers.GPT2LMHeadModel(config)
+    model = transformers.LlamaForCausalLM(config)
     with torch.no_grad():  # only ASCII, so that every token is a character
         model.lm_head.weight[94:] = 0
     model.save_pretrained(folder)

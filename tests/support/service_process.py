@@ -14,16 +14,19 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 import aiogpu
-from support.polling import block_until
+from support.polling import DEADLINE, block_until
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
+START_SECONDS = 300  # for a real model, on a busy machine
 
 
 class Server:
     def __init__(self, process, log):
         self.process, self._log = process, log
-        self.port = int(self.wait_for_log(r"http://127\.0\.0\.1:([1-9]\d*)")[0])
+        self.port = int(
+            self.wait_for_log(r"http://127\.0\.0\.1:([1-9]\d*)", seconds=START_SECONDS)[0]
+        )
         self.url = f"http://127.0.0.1:{self.port}"
         self.client = httpx.Client(
             base_url=self.url,
@@ -37,14 +40,14 @@ class Server:
     def log(self):
         return self._log.read_text()
 
-    def wait_for_log(self, pattern, count=1):
+    def wait_for_log(self, pattern, count=1, seconds=DEADLINE):
         def matches():
             ended = self.process.poll() is not None
             found = re.findall(pattern, self.log)
             assert len(found) >= count or not ended, self.log
             return len(found) >= count and found
 
-        return block_until(matches)
+        return block_until(matches, seconds)
 
     def metric(self, name, **labels):
         """The sum of the samples that have these labels."""

@@ -33,6 +33,8 @@ class Guard:
         """The path of the latest change or write."""
         self.written_at = self.replaced_at = 0
         """The sentry's stamp after the latest write, and after more than a setting last changed."""
+        self.refills = self.refilled_at = 0
+        """Writes by a plain call that the tests did not show. They spoil only pending replays."""
         self.carried = ""
         """The path at which each call leaves a new array for the next, if there is one."""
         self.written: set[int] = set()
@@ -213,6 +215,7 @@ class Guard:
         if self._own_calls and (is_first_test or may_be_own):
             if self.is_serving:  # as when it refills a table for a new size, which graphs read
                 self._count_change(change.place.path, is_setting=True)
+                self.refills, self.refilled_at = self.refills + 1, self.sentry.stamp
             return self._note_own(change)
         self.cause = change.place.path
         self.writes += 1

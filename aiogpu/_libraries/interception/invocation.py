@@ -62,6 +62,7 @@ class Invocation:
     """Whether it has checked an index or read a value, so that its graph could meet a bad one."""
     cast_to: set[str] = field(default_factory=set)
     """The names of the dtypes that PyTorch has copied into, as autocast does."""
+    checked: dict[object, tuple[Any, Any]] = field(init=False, default_factory=dict)
     is_inside_checked_operator: bool = False
     _visits: collections.Counter[Site] = field(init=False, default_factory=collections.Counter)
 

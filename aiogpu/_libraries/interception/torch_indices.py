@@ -34,13 +34,31 @@ class _Checks:
         return condition
 
     def within(self, values: Any, low: int, high: int, problem: str) -> Any:
-        torch, graph = sys.modules["torch"], self.invocation.graph
+        torch = sys.modules["torch"]
         if values.dtype not in (torch.int64, torch.int32, torch.uint8) or not values.numel():
             return values  # PyTorch itself refuses other types
         is_wrapper = type(values).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         if is_wrapper or values.is_meta or values.is_nested:
             return values  # which have no plain memory
-        distinct, self.invocation.may_fault = values, True
+        self.invocation.may_fault = True
+        if values.is_inference():  # so there is no telling whether it has changed
+            return self._checked(values, low, high, problem)
+        # Each layer of a model uses the same indices. Keeping them keeps their address unique.
+        key = (
+            values.data_ptr(),
+            values._version,
+            values.dtype,
+            values.shape,
+            values.stride(),
+            low,
+            high,
+        )
+        if key not in (known := self.invocation.checked):
+            known[key] = values, self._checked(values, low, high, problem)
+        return known[key][1]
+
+    def _checked(self, values: Any, low: int, high: int, problem: str) -> Any:
+        torch, graph, distinct = sys.modules["torch"], self.invocation.graph, values
         for axis, stride in enumerate(values.stride()):
             if stride == 0:
                 distinct = distinct.narrow(axis, 0, 1)

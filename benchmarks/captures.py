@@ -1,0 +1,102 @@
+"""What a capture costs apart from its replays: starting, new shapes, and a long queue of calls."""
+
+import asyncio
+import gc
+import time
+
+import numpy as np
+import torch
+import transformers
+
+import aiogpu
+from benchmarks import harness
+from benchmarks.models.workloads import DEVICE, DTYPE
+
+SIDES = range(160, 448, 16)
+BACKLOGS = {"graphs": 100_000, "eager": 20_000}
+
+
+async def start_up(gpu):
+    model = transformers.BertModel(transformers.BertConfig()).to(DEVICE, DTYPE).eval()
+
+    @torch.inference_mode()
+    def embed(ids, mask):
+        return model(ids, mask).last_hidden_state[:, 0]
+
+    ids = torch.randint(1000, 2000, (1, 12), device=DEVICE)
+    embed(ids, mask := torch.ones_like(ids))  # the libraries' own start is not the capture's
+    start = harness.clock()
+    captured = await gpu.capture(
+        embed, ids, mask, max_batch=64, lengths=(16, 32, 64, 128, 256, 512)
+    )
+    await captured(ids, mask)
+    return {"bert.seconds": harness.clock() - start, "bert.graphs.count": captured.stats().graphs}
+
+
+async def new_shapes(gpu):
+    """More sizes in turn than can keep their graphs, and then sizes that never recur."""
+    model = transformers.ResNetModel(transformers.ResNetConfig()).to(DEVICE, DTYPE).eval()
+
+    @torch.inference_mode()
+    def describe(pixels):
+        return model(pixels).pooler_output
+
+    async def through_run(x):
+        return await gpu.run(lambda: describe(torch.from_numpy(x).to(DEVICE)).cpu().numpy())
+
+    def picture(height, width):
+        return torch.rand(1, 3, height, width).to(DTYPE).numpy()
+
+    captured = await gpu.capture(describe, torch.from_numpy(picture(224, 224)), max_batch=32)
+    ways, figures = {"run": through_run, "aiogpu": captured}, {}
+    streams = {
+        "cycle": [picture(side, side + 8) for side in SIDES] * 10,
+        "once": [picture(100 + each, 300) for each in range(30)],
+    }
+    for scene, pictures in streams.items():
+        for x in pictures[:30]:  # cuDNN plans each size once, whoever calls
+            await through_run(x)
+        for name, call in ways.items():
+            start = harness.clock()
+            answers = [await call(x) for x in pictures]
+            figures[f"{scene}.{name}.call_ms"] = (harness.clock() - start) / len(pictures) * 1e3
+            assert np.allclose(answers[-1], await through_run(pictures[-1]), rtol=0.05, atol=0.05)
+    return figures | {"cycle.device.mib": captured.stats().device_bytes / 2**20}
+
+
+async def backlogs(gpu):
+    figures, x = {}, np.ones((1, 16), "f4")
+    for name, count in BACKLOGS.items():
+        double = await gpu.capture(lambda x: x * 2, x, max_batch=64, eager=name == "eager")
+
+        async def pile_up(double=double, count=count):
+            futures, gate = [], gpu.run(time.sleep, count * 3e-5)
+            for index in range(count):
+                futures.append(double(x, after=gate))
+                if index % 100 == 0:
+                    await asyncio.sleep(0)
+            while futures:
+                assert (await futures.pop())[0, 0] == 2
+                if len(futures) % 100 == 0:
+                    await asyncio.sleep(0)
+
+        gc.disable()
+        figures[f"backlog.{name}.stall_ms"] = await harness.worst_stall(pile_up) * 1e3
+        gc.enable()
+    return figures
+
+
+async def run(scenes):
+    figures = {}
+    for scene in scenes:
+        async with aiogpu.Runtime(max_pending=2 * max(BACKLOGS.values())) as gpu:
+            figures |= await scene(gpu)
+    return figures
+
+
+def measure():
+    return asyncio.run(run([start_up, new_shapes, backlogs]))
+
+
+if __name__ == "__main__":
+    harness.main(measure)
