@@ -180,7 +180,13 @@ class RecordingJob:
             )
         self._find_hidden_memory(recorder)
         slots = function.signature.slots
-        untouched = function.footprint.read + (slots.of_callers if slots else [])
+        # The function may have kept an argument or a temporary, as a hook does.
+        own = recorder.own_ranges()
+        untouched = [
+            region
+            for region in function.footprint.read + (slots.of_callers if slots else [])
+            if not any(0 <= region.address - address < nbytes for address, nbytes in own)
+        ]
         for graph in fullest if self.settings.check else ():
             for region in written_by(function.device, untouched, graph.replay_anew):
                 refuse_write(function, region)

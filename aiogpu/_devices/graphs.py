@@ -59,6 +59,9 @@ class Recorder(Graph, Protocol):
     def wait_for_strays(self) -> None:
         """Gives work that a plain call has put on other streams the time to show."""
 
+    def own_ranges(self) -> list[Range]:
+        """Its inputs, constants and temporaries."""
+
     def foreign_addresses(self, known: Sequence[Range]) -> list[int]:
         """The device addresses in its graphs, other than its own and those within `known`."""
 

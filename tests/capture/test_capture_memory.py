@@ -210,6 +210,17 @@ async def test_memory_behind_a_bare_address_is_kept_and_ordered(gpu, cp, latch):
     await until(lambda: gc.collect() >= 0 and alive() is None)
 
 
+async def test_a_hook_may_keep_an_intermediate_result(gpu, torch):
+    model, features = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh()).to(gpu.device), {}
+    model[0].register_forward_hook(lambda _, __, y: features.update(inner=y))
+    x = torch.rand(3, 4)
+    both = await gpu.capture(lambda x: (model(x), features["inner"]), x, max_batch=4, copies=2)
+    for _ in range(3):
+        outer, inner = await both(x)
+        assert_allclose(outer, np.tanh(inner), atol=1e-6)
+    assert not both.stats().eager_batches
+
+
 async def test_the_runtime_counts_what_captures_hold(gpu):
     assert gpu.stats().memory.captured == 0
     async with await gpu.capture(lambda x: x + 1, rows(), max_batch=4) as captured:

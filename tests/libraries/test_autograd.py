@@ -26,7 +26,7 @@ def on_device(gpu, x, monkeypatch):
 
     def as_on_a_gpu(value):
         if (array := describe(value)) is not None:
-            array.on_device |= array.tensor is not None
+            array.on_device |= array.tensor is not None and gpu.device == "cpu"
         return array
 
     monkeypatch.setattr(device, "describe", as_on_a_gpu)

@@ -59,12 +59,10 @@ def regions_of(device: Device, arrays: Iterable[Reached]) -> list[Region]:
 
 def owners_of(device: Device, addresses: Sequence[int]) -> list[Reached]:
     """The arrays at these addresses. It searches all objects, which takes a tenth of a second."""
-    kinds, addresses, found = (
-        (device.target.array_type, loaded("torch", "Tensor")),
-        sorted(addresses),
-        [],
-    )
-    for value in [each for each in gc.get_objects() if issubclass(type(each), kinds)]:
+    # No subclasses, such as the fake tensors that a compiler leaves.
+    kinds = device.target.array_type, loaded("torch", "Tensor"), loaded("torch.nn", "Parameter")
+    addresses, found, ids = sorted(addresses), [], set(map(id, kinds))
+    for value in [each for each in gc.get_objects() if id(type(each)) in ids]:
         reached = Reached("an array", value, library_of(value).memory_of(value))
         if region := _region_of(device, reached):
             index = bisect.bisect_left(addresses, region.address)

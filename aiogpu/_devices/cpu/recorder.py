@@ -116,6 +116,7 @@ class CpuRecorder:
         self._kept: list[object] = []
         self._replays: dict[int, Callable[[], None]] = {}
         self.faults: Host = np.zeros(1, np.uint32)
+        self._ranges: list[Range] = []
         self.nbytes = 0
 
     def on_its_stream(self, *, has_weights: bool) -> contextlib.nullcontext[None]:
@@ -124,6 +125,7 @@ class CpuRecorder:
     def allocate(self, nbytes: int) -> int:
         self.keep(block := self._arrays.allocate((nbytes,), np.dtype(np.uint8)))
         self.nbytes += nbytes
+        self._ranges.append((block.data.ptr, nbytes))
         return int(block.data.ptr)
 
     def keep(self, objects: object) -> None:
@@ -183,6 +185,9 @@ class CpuRecorder:
 
     def wait_for_strays(self) -> None:
         """Nothing runs behind the caller's back."""
+
+    def own_ranges(self) -> list[Range]:
+        return self._ranges
 
     def foreign_addresses(self, known: Sequence[Range]) -> list[int]:
         return []

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from aiogpu._devices.cuda import driver
 from aiogpu._devices.graphs import Range
 
 _WORD = 8
+# Counting parameters ends in a failed call, which compute-sanitizer would report as the user's bug.
+_UNDER_SANITIZER = any(name.startswith("NV_SANITIZER") for name in os.environ)
 
 
 Sizes = dict[int, list[int]]
@@ -49,7 +52,7 @@ def _parameters(graph: Any, sizes: Sizes) -> Iterator[bytes]:
 
 
 def _of_kernel(launch: Any, known: Sizes) -> Iterator[bytes]:
-    if table := int(launch.kernelParams):
+    if (table := int(launch.kernelParams)) and not _UNDER_SANITIZER:
         function = int(launch.func)
         sizes = known[function] = known.get(function) or _parameter_sizes(function)
         places = (ctypes.c_void_p * len(sizes)).from_address(table)

@@ -74,7 +74,7 @@ class CudaRecorder:
     @property
     def nbytes(self) -> int:
         workspaces = self._stream.workspaces.segments() if self._has_workspaces else []
-        return sum(size for _, size in (*self._own_ranges(), *workspaces))
+        return sum(size for _, size in (*self.own_ranges(), *workspaces))
 
     @contextlib.contextmanager
     def on_its_stream(self, *, has_weights: bool) -> Iterator[None]:
@@ -158,7 +158,7 @@ class CudaRecorder:
 
     def foreign_addresses(self, known: Sequence[Range]) -> list[int]:
         own = [
-            *self._own_ranges(),
+            *self.own_ranges(),
             *self._stream.workspaces.segments(),
             (self.faults.ctypes.data, 4),
         ]
@@ -175,6 +175,6 @@ class CudaRecorder:
         with contextlib.suppress(IndexError):
             self._streams.idle.append(self._taken.pop())
 
-    def _own_ranges(self) -> list[Range]:
+    def own_ranges(self) -> list[Range]:
         blocks = [*self._inputs, *(each.data for each in self._constants.values())]
         return self._temporaries.segments() + [(each.ptr, each.mem.size) for each in blocks]
