@@ -1,10 +1,10 @@
 """The command line: `aiogpu info`, `aiogpu compile` and `aiogpu inspect`."""
 
 import argparse
-import importlib.metadata
 import json
 import os
 import platform
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -20,6 +20,7 @@ from aiogpu._program.compiling import nvrtc, toolkit
 from aiogpu._program.compiling.cache import cache_directory
 from aiogpu._program.module import Module
 from aiogpu._program.signature import Signature
+from aiogpu._third_party import torch_internals, triton_internals
 
 Report = dict[str, Any]
 
@@ -73,17 +74,19 @@ def _parser() -> argparse.ArgumentParser:
 
 def _info(options: argparse.Namespace) -> None:
     report: Report = {
-        "aiogpu": _installed_version("aiogpu"),
+        "aiogpu": toolkit.installed_version("aiogpu"),
         "python": platform.python_version(),
-        "numpy": _installed_version("numpy"),
+        "numpy": toolkit.installed_version("numpy"),
         "cupy": None,
         "nvrtc": None,
         "driver": None,
+        "torch": toolkit.installed_version("torch"),
+        "triton": toolkit.installed_version("triton"),
         "cache": str(cache_directory()),
         "devices": [],
         "problems": [],
     }
-    for survey in (_survey_compiler, _survey_gpus, _survey_cpu):
+    for survey in (_survey_compiler, _survey_gpus, _survey_versions, _survey_cpu):
         try:
             survey(report)
         except AiogpuError as error:
@@ -92,7 +95,7 @@ def _info(options: argparse.Namespace) -> None:
     if options.json:
         print(json.dumps(report, indent=2))
         return
-    for key in ("aiogpu", "python", "numpy", "cupy", "nvrtc", "driver", "cache"):
+    for key in ("aiogpu", "python", "numpy", "cupy", "nvrtc", "driver", "torch", "triton", "cache"):
         print(f"{key:8}{report[key] or 'not found'}")
     for device in report["devices"]:
         facts = [device["name"], f"{device['total_memory'] / 2**30:.1f} GiB"]
@@ -108,8 +111,18 @@ def _survey_compiler(report: Report) -> None:
     report["cupy"] = discovery.require_cupy()
     major, minor = nvrtc.version()
     report["nvrtc"] = f"{major}.{minor}"
+    if set(cupys := toolkit.installed_cupys()) - {f"cupy-cuda{major}x"}:
+        raise AiogpuError(
+            f"The packages are for different versions of CUDA: {', '.join(cupys)} and NVRTC "
+            f"{major}.{minor}. To make them agree, {toolkit.install_advice()}"
+        )
     if toolkit.cuda_headers() is None:
         raise AiogpuError(f"CUDA's headers were not found: {toolkit.install_advice(major)}")
+    if missing := toolkit.missing_libraries():
+        raise AiogpuError(
+            f"Your kernels can run, but CuPy cannot load {', '.join(missing)}. "
+            f"{toolkit.libraries_advice()}"
+        )
 
 
 def _survey_gpus(report: Report) -> None:
@@ -124,17 +137,26 @@ def _survey_gpus(report: Report) -> None:
         discovery.require_cuda(ordinal)
 
 
+def _survey_versions(report: Report) -> None:
+    refused = "launch refuses its kernels"
+    for package, known, if_older, if_newer in (
+        ("torch", torch_internals, "capture cannot make graphs with it", "it is untested"),
+        ("triton", triton_internals, refused, refused),
+    ):
+        release = tuple(map(int, re.findall(r"\d+", report[package] or "")[:2]))
+        if release and not known.OLDEST <= release <= known.NEWEST:
+            effect = if_older if release < known.OLDEST else if_newer
+            supported = "{}.{} to {}.{}".format(*known.OLDEST, *known.NEWEST)
+            report["problems"].append(
+                f"{package} {report[package]} is not supported: {effect}. Install a version from "
+                f'{supported}, as `pip install ".[{package}]"` does in a clone of aiogpu.'
+            )
+
+
 def _survey_cpu(report: Report) -> None:
     loader = CpuLoader()
     Library(loader).load(Module("__global__ void nothing() {}"))  # needs the host's compiler
     report["devices"].append({"device": "cpu", **asdict(loader.properties)})
-
-
-def _installed_version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
 
 
 def _compile(options: argparse.Namespace) -> None:

@@ -17,6 +17,7 @@ from aiogpu._engine.held import Held, interrupted
 from aiogpu._errors import ArgumentError
 from aiogpu._libraries import wait_for
 from aiogpu._loops.asyncio_loop import LaunchFuture
+from aiogpu._program.compiling import toolkit
 from aiogpu._pump import Mode, Work, WorkKind
 from aiogpu._work.arrays import External, loaded
 from aiogpu._work.binding import Uses
@@ -139,6 +140,8 @@ def _execute(engine: Engine, held: Held, invoke: _Invoke, stream: int, on_loop: 
         if on_loop and not isinstance(error, Exception):
             held.fail_call(interrupted(held.ticket, error))
             raise
+        if toolkit.lacks_library(error):
+            error.add_note(toolkit.libraries_advice())
         held.fail_call(error)
 
 

@@ -10,6 +10,7 @@ from aiogpu._capture.signature import Signature
 from aiogpu._errors import AiogpuError, CaptureError
 from aiogpu._libraries.frames import location
 from aiogpu._libraries.library import Unrecordable
+from aiogpu._program.compiling import toolkit
 
 _OR_EAGER = "or pass eager=True"
 _CAUSES = (
@@ -58,6 +59,8 @@ def explaining(signature: Signature, arguments: Sequence[Any]) -> Iterator[None]
     except AiogpuError:
         raise
     except Exception as error:
+        if toolkit.lacks_library(error):  # `run` adds the remedy
+            raise
         text = f"{type(error).__name__}: {error}"
         shapes = ", ".join(str(tuple(each.shape)) for each in arguments)
         unknown = (

@@ -12,13 +12,14 @@ import numpy as np
 
 from aiogpu._errors import AiogpuError
 
-SUPPORTED = "PyTorch from 2.11 to 2.13"
+OLDEST, NEWEST = (2, 11), (2, 13)
+SUPPORTED = "PyTorch from {}.{} to {}.{}".format(*OLDEST, *NEWEST)
 # The only key that has no meaning to PyTorch, and that `torch.tensor` does not turn off.
 _HOOK_KEY = "TESTING_ONLY_GenericMode"
 
 
 def is_supported(torch: Any) -> bool:
-    return bool(torch.__version__ >= (2, 11))
+    return bool(torch.__version__ >= OLDEST)
 
 
 def _private(torch: Any, name: str) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from aiogpu._errors import ArgumentError
 
-_OLDEST, _NEWEST = (3, 6), (3, 9)
+OLDEST, NEWEST = (3, 6), (3, 9)
 
 SCRATCH_NAMES = ("global_scratch", "profile_scratch")
 """Triton adds these pointers after a kernel's own parameters."""
@@ -179,8 +179,8 @@ def take_apart(kernel: Any) -> tuple[list[Tuner | Heuristics], Any]:
     import triton
     from triton import runtime
 
-    if not _OLDEST <= tuple(map(int, triton.__version__.split(".")[:2])) <= _NEWEST:
-        known = " to ".join("{}.{}".format(*each) for each in (_OLDEST, _NEWEST))
+    if not OLDEST <= tuple(map(int, triton.__version__.split(".")[:2])) <= NEWEST:
+        known = " to ".join("{}.{}".format(*each) for each in (OLDEST, NEWEST))
         raise ArgumentError(
             f"launch knows the kernels of Triton {known}, but this is {triton.__version__}. "
             "Call the kernel inside capture or run."

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from aiogpu import AiogpuError, Arg, ArgumentError, LaunchFuture, Runtime, Stream
+from aiogpu import Arg, ArgumentError, LaunchFuture, Runtime, Stream
 from aiogpu._libraries import TORCH, library_of
 from aiogpu.ops._checks import Operand, check_output, number, operands
 
@@ -96,14 +96,8 @@ def _with_cublas(
     a: Any, b: Any, out: Any, alpha: float, beta: float, transpose_a: bool, transpose_b: bool
 ) -> None:
     import cupy
+    from cupy.cublas import gemm
 
-    try:
-        from cupy.cublas import gemm
-    except ImportError as error:
-        major = cupy.cuda.runtime.runtimeGetVersion() // 1000
-        raise AiogpuError(
-            f"gemm: cuBLAS cannot be loaded. Run `pip install 'cuda-toolkit[cublas]=={major}.*'`."
-        ) from error
     a, b, target = (cupy.asarray(x.detach() if library_of(x) is TORCH else x) for x in (a, b, out))
     if not alpha:  # which covers an empty inner axis, whose leading dimension cuBLAS refuses
         _scale(target, beta)

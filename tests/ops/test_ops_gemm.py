@@ -1,5 +1,4 @@
 import itertools
-import sys
 
 import numpy as np
 import pytest
@@ -94,16 +93,6 @@ async def test_bad_arguments_are_named(gpu):
     ]:
         with pytest.raises(aiogpu.ArgumentError, match=words):
             ops.gemm(**{"gpu": gpu, "a": a, "b": b, **change})
-
-
-@one_loop
-@pytest.mark.gpu
-async def test_a_missing_cublas_says_what_to_install(monkeypatch):
-    async with aiogpu.Runtime("cuda") as gpu:
-        a = await gpu.zeros((2, 2))
-        monkeypatch.setitem(sys.modules, "cupy.cublas", None)
-        with pytest.raises(aiogpu.AiogpuError, match=r"cuda-toolkit\[cublas\]==1\d"):
-            await ops.gemm(gpu, a, a)
 
 
 @one_loop

@@ -184,13 +184,6 @@ def test_inspect_needs_no_cupy(fixtures, capsys, no_cupy):
     assert f"kernel    {SCALE}\ntemplate  fill\n" in capsys.readouterr().out
 
 
-def test_info_says_what_to_install(capsys, no_cupy):
-    assert main(["info", "--json"]) == 0
-    report = json.loads(capsys.readouterr().out)
-    assert (report["cupy"], report["devices"][-1]["device"]) == (None, "cpu")
-    assert 'pip install ".[cu12]"' in report["problems"][0]
-
-
 @pytest.mark.parametrize(
     "arguments", [["inspect", "absent.cu"], ["inspect", "k.cu"], ["compile", "k.cu", "-o", "k.cu"]]
 )

@@ -81,15 +81,14 @@ def require_cuda(ordinal: int) -> None:
     if built_for > newest[0]:
         raise AiogpuError(
             f"The CUDA packages are for CUDA {built_for}, but the driver supports only CUDA "
-            f"{newest[0]}.{newest[1]}. Update the driver, or uninstall cupy-cuda{built_for}x and "
-            f"{install_advice(12)}"
+            f"{newest[0]}.{newest[1]}. Update the driver, or {install_advice(12)}"
         )
     device = read_properties(ordinal)
     major, minor = device.compute_capability
     if 10 * major + minor < min(nvrtc.supported_archs()):
         raise AiogpuError(
             f"CUDA {built_for} cannot compile for the {device.name} (sm_{major}{minor}). "
-            + (f"Uninstall CuPy and {install_advice(12)}" if built_for > 12 else _OR_CPU)
+            + (f"To get CUDA 12, {install_advice(12)}" if built_for > 12 else _OR_CPU)
         )
 
 
@@ -126,18 +125,22 @@ def require_cupy() -> str:
     """Import CuPy, and return its version."""
     try:
         import cupy
-    except ImportError as error:
+
+        version = str(cupy.__version__)  # which the remains of an uninstalled CuPy lack
+    except Exception as error:  # beside another CUDA's bindings, it is a TypeError
+        if isinstance(error, OSError) and error.filename:  # it makes its cache folder on import
+            raise AiogpuError(
+                f"CuPy cannot be imported ({error}). Set CUPY_CACHE_DIR to a folder that this user "
+                "can write."
+            ) from error
         absent = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
-        problem = "is not installed" if absent else f"cannot be imported ({str(error).strip()})"
+        cause = error.__cause__ or error  # CuPy wraps an ImportError in a page of advice
+        reason = f"{type(cause).__name__}: {str(cause).strip()}"
+        problem = "is not installed" if absent else f"cannot be imported ({reason})"
         raise MissingPackage(f"CuPy {problem}. To get it, {install_advice()}") from error
-    except OSError as error:  # it makes its cache folder as it is imported
-        raise AiogpuError(
-            f"CuPy cannot be imported ({error}). Set CUPY_CACHE_DIR to a folder that this user "
-            "can write."
-        ) from error
-    if int(cupy.__version__.split(".")[0]) < 14:
-        raise MissingPackage(f"CuPy {cupy.__version__} is too old. Upgrade it: {install_advice()}")
-    return str(cupy.__version__)
+    if int(version.split(".")[0]) < 14:
+        raise MissingPackage(f"CuPy {version} is too old. Upgrade it: {install_advice()}")
+    return version
 
 
 def read_properties(ordinal: int) -> DeviceProperties:
