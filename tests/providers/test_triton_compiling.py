@@ -6,6 +6,7 @@ import types
 
 import numpy as np
 import pytest
+from packaging.version import Version
 
 import aiogpu
 from aiogpu import Arg, ArgumentError, BoundKernel, CompileError
@@ -181,7 +182,14 @@ def test_the_block_and_the_shared_memory_come_from_the_compiler():
     assert not code.writes_computed_addresses
 
 
+@pytest.mark.skipif(Version(triton.__version__) >= Version("3.9"), reason="has no block pointers")
+@pytest.mark.filterwarnings("ignore:tl.make_block_ptr is deprecated")
 def test_block_pointers_are_followed_through_a_loop():
+    code = compiled(kernels.copy_by_block_pointers, (aligned(), aligned(), 64))
+    assert [each.const for each in code.signature.parameters[:2]] == [True, False]
+
+
+def test_tiles_of_pointers_are_followed_through_a_loop():
     half = aligned("f2")
     code = compiled(layers.attention.fn, (half, half, half, half, 0.5, 64, 16, 16))
     assert [each.const for each in code.signature.parameters[:4]] == [True, True, True, False]

@@ -93,10 +93,19 @@ def writes_every_way(
         carried = later + total
     tl.store(cast.to(tl.int64).to(tl.pointer_type(tl.int32)), 1)
     _store_one(called)
-    tl.store(tl.make_block_ptr(block, (n,), (1,), (0,), (16,), (0,)), tl.zeros((16,), tl.int32))
+    tl.store(block + tl.arange(0, 16), 0)
     while tl.load(spun) > 0:
         spun += 1
     tl.store(spun, 1)
+
+
+@triton.jit
+def copy_by_block_pointers(x, out, n):
+    source = tl.make_block_ptr(x, (n,), (1,), (0,), (16,), (0,))
+    target = tl.make_block_ptr(out, (n,), (1,), (0,), (16,), (0,))
+    for _ in range(0, n, 16):
+        tl.store(target, tl.load(source))
+        source, target = tl.advance(source, (16,)), tl.advance(target, (16,))
 
 
 @triton.jit

@@ -85,10 +85,8 @@ def _no_taller_than_the_sequence(configs, named, **keywords):
 def attention(q, k, v, out, scale, length, WIDTH: tl.constexpr, TILE: tl.constexpr):
     """Causal, with a running softmax. Each array is (heads, length, WIDTH)."""
     head, first = tl.program_id(1) * length * WIDTH, tl.program_id(0) * TILE
-    shape, strides = (length, WIDTH), (WIDTH, 1)
-    query = tl.load(tl.make_block_ptr(q + head, shape, strides, (first, 0), (TILE, WIDTH), (1, 0)))
-    keys = tl.make_block_ptr(k + head, shape, strides, (0, 0), (TILE, WIDTH), (1, 0))
-    values = tl.make_block_ptr(v + head, shape, strides, (0, 0), (TILE, WIDTH), (1, 0))
+    tile = head + tl.arange(0, TILE)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+    query, keys, values = tl.load(q + tile + first * WIDTH), k + tile, v + tile
     peak, total = tl.full((TILE,), -float("inf"), tl.float32), tl.zeros((TILE,), tl.float32)
     mixed, at = tl.zeros((TILE, WIDTH), tl.float32), tl.arange(0, TILE)
     for start in range(0, first + TILE, TILE):
@@ -98,6 +96,5 @@ def attention(q, k, v, out, scale, length, WIDTH: tl.constexpr, TILE: tl.constex
         weights, decay = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
         mixed = tl.dot(weights.to(query.dtype), tl.load(values), mixed * decay[:, None])
         peak, total = higher, total * decay + tl.sum(weights, 1)
-        keys, values = tl.advance(keys, (TILE, 0)), tl.advance(values, (TILE, 0))
-    result = tl.make_block_ptr(out + head, shape, strides, (first, 0), (TILE, WIDTH), (1, 0))
-    tl.store(result, (mixed / total[:, None]).to(query.dtype))
+        keys, values = keys + TILE * WIDTH, values + TILE * WIDTH
+    tl.store(out + tile + first * WIDTH, (mixed / total[:, None]).to(query.dtype))
