@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Those that `make dist` builds a wheel for.
+PYTHONS ?= python3.11 python3.12 python3.13 python3.14 python3.15
 
 # The CuPy extra that suits the driver, or none without one. `make test CUDA=cu12` forces it.
 DRIVER_MAJOR := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
@@ -16,9 +18,12 @@ endif
 comma := ,
 NATIVE := $(shell find aiogpu/_pump -name '*.[ch]pp')
 FORMATTED := $(shell find aiogpu tests/pump/native -name '*.[ch]pp' -o -name '*.h' -o -name '*.cuh')
+# Beside a GPU, everything but the demo calls CuPy's libraries.
+extras = $(1)$(if $(CUDA),$(comma)$(CUDA)$(if $(and $(DRIVER_MAJOR),$(1:watch=)),$(comma)libs))
 installed = $(VENV)/.installed-$(1)-$(or $(CUDA),cpu)
 
-.PHONY: demo test test-quick test-gpu test-cupy test-models test-install check bench sweep clean
+.PHONY: demo test test-quick test-gpu test-cupy test-models test-install test-floors
+.PHONY: check dist bench sweep clean
 .PHONY: serve serve-embeddings serve-chat
 
 demo: $(call installed,watch)
@@ -35,13 +40,30 @@ test-gpu: $(call installed,dev)
 
 # NVRTC needs no GPU, so these tests compile for one anywhere.
 test-cupy:
-	$(MAKE) test CUDA=$(or $(CUDA),cu12) ARGS='-m "cupy and not torch" $(ARGS)'
+	$(MAKE) test CUDA=$(or $(CUDA),cu13) ARGS='-m "cupy and not torch" $(ARGS)'
 
 test-models: $(call installed,dev-models)
 	$(BIN)/pytest -m torch $(ARGS)
 
 test-install: $(call installed,dev)
 	PYTHON=$(abspath $(BIN))/python bash tests/install.sh
+
+# PyPI's PyTorch needs CUDA 13, so `make test-floors CUDA=cu12` does without it.
+test-floors: CUDA := $(or $(CUDA),cu13)
+test-floors:
+	$(PYTHON) -m venv --clear build/floors
+	build/floors/bin/python scripts/floors.py $(CUDA) >build/floors/floors.txt
+	build/floors/bin/pip install --quiet "pip>=25.3"
+	build/floors/bin/pip install --quiet --constraint build/floors/floors.txt \
+		--build-constraint build/floors/floors.txt \
+		--editable ".[$(call extras,$(if $(filter cu12,$(CUDA)),dev,dev-models))]"
+	build/floors/bin/pytest $(ARGS)
+
+dist:
+	$(PYTHON) -m venv build/tools
+	build/tools/bin/pip install --quiet "pip>=25.3"
+	build/tools/bin/pip install --quiet --group dist
+	PATH="$(abspath build/tools/bin):$$PATH" bash scripts/dist.sh $(PYTHONS)
 
 check: $(call installed,dev)
 	$(BIN)/ruff check
@@ -66,7 +88,10 @@ clean:
 	rm -rf $(VENV) build dist
 
 $(call installed,%): pyproject.toml CMakeLists.txt $(NATIVE) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*$(if $(CUDA),$(comma)$(CUDA))]"
+	@case $(CUDA)-$* in cu12-*models | cu12-bench | cu12-sweep) $(BIN)/pip show --quiet torch || { \
+		echo "PyPI's PyTorch needs CUDA 13. First install a build for CUDA 12 into $(VENV):" \
+			"see Install in docs/getting-started.md."; exit 1; } esac
+	$(BIN)/python -m pip install --quiet --editable ".[$(call extras,$*)]"
 	touch $@
 
 $(BIN)/python:
