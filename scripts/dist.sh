@@ -17,16 +17,15 @@ python -m build --quiet --sdist
 
 # Zig's clang links against an old glibc and a static libc++, so no container is needed.
 zig=$(python -c 'import ziglang; print(ziglang.__path__[0])')/zig
-export CXX="$zig c++ -target $(uname -m)-linux-gnu.2.28"
+compiler="$zig c++ -target $(uname -m)-linux-gnu.2.28"
 # Python ends daemon threads with the system's unwinder, which crashes beside Zig's own. The
 # pump's handler for a failed `new` needs its own `new`, even if PyTorch has loaded another.
-LDFLAGS="$(cc -print-file-name=libgcc_s.so.1) -Wl,-Bsymbolic"
-export LDFLAGS
+flags="$(cc -print-file-name=libgcc_s.so.1) -Wl,-Bsymbolic"
 # Zig's linker has no --dependency-file.
-export CMAKE_ARGS="-DCMAKE_LINK_DEPENDS_USE_LINKER=OFF ${CMAKE_ARGS-}"
+export SKBUILD_CMAKE_DEFINE="CMAKE_MODULE_LINKER_FLAGS=$flags;CMAKE_LINK_DEPENDS_USE_LINKER=OFF"
 for python in "$@"; do
   echo "Building for $python"
-  pip --python "$(command -v "$python")" wheel --quiet --no-deps --no-cache-dir \
+  CXX=$compiler pip --python "$(command -v "$python")" wheel --quiet --no-deps --no-cache-dir \
     --wheel-dir "$scratch" dist/*.tar.gz
   auditwheel repair --plat "manylinux_2_28_$(uname -m)" --only-plat --wheel-dir "$scratch/repaired" \
     "$scratch"/*.whl

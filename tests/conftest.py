@@ -14,6 +14,7 @@ import asyncio
 import logging
 import os
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -67,6 +68,15 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+def pytest_collection_finish():
+    """Without a GPU, the first thread to compile in PyTorch 2.11 owns a guard that all others use.
+
+    They crash once that thread has ended, so this has the main thread be the first.
+    """
+    if (torch := sys.modules.get("torch")) and torch.version.cuda and not gpu_present():
+        torch._C._ensureCUDADeviceGuardSet()
 
 
 def needs_its_loop(item):
