@@ -35,7 +35,8 @@ async def start_up(gpu):
 
 async def new_shapes(gpu):
     """More sizes in turn than can keep their graphs, and then sizes that never recur."""
-    model = transformers.ResNetModel(transformers.ResNetConfig()).to(DEVICE, DTYPE).eval()
+    resnet18 = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
+    model = transformers.ResNetModel(transformers.ResNetConfig(**resnet18)).to(DEVICE, DTYPE).eval()
 
     @torch.inference_mode()
     def describe(pixels):
@@ -50,11 +51,11 @@ async def new_shapes(gpu):
     captured = await gpu.capture(describe, torch.from_numpy(picture(224, 224)), max_batch=32)
     ways, figures = {"run": through_run, "aiogpu": captured}, {}
     streams = {
-        "cycle": [picture(side, side + 8) for side in SIDES] * 10,
-        "once": [picture(100 + each, 300) for each in range(30)],
+        "cycle": [picture(side, side + 8) for side in SIDES] * 40,
+        "once": [picture(100 + each, 300) for each in range(12)],
     }
     for scene, pictures in streams.items():
-        for x in pictures[:30]:  # cuDNN plans each size once, whoever calls
+        for x in pictures[: len(SIDES)]:  # cuDNN plans each size once, whoever calls
             await through_run(x)
         for name, call in ways.items():
             start = harness.clock()

@@ -114,6 +114,7 @@ class Captured(RequestBinder):
         Like `trim`, that makes launches wait for running kernels. A cancel leaves it to finish.
         """
         self._engine.check_thread("aclose")
+        self._clear()
         await self._cache.close()
 
     async def __aenter__(self) -> Self:

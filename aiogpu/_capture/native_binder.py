@@ -42,13 +42,22 @@ def configure(
         )
 
     device = engine.device
+
+    def allocate(nbytes: int, is_shared: bool) -> object:
+        block = device.memory.cached_block(nbytes)
+        if block is None and is_shared:  # have one in the pool's cache for the next time
+            fill = functools.partial(device.memory.allocate, (nbytes,), np.dtype(np.uint8))
+            engine.allocators.submit(fill, lambda *_: None)
+        return block
+
     binder._configure(
         engine.frontend,
         node(signature.tree, iter(signature.is_constant)),
         [(each.sizes, index in signature.ragged) for index, each in enumerate(signature.axes)],
         signature.joins,
         (device.target.array_type, np.ndarray, device.target.ordinal),
-        device.memory.cached_block,
+        allocate,
+        device.memory.current_stream,
         on_grant,
     )
 
@@ -83,8 +92,9 @@ def add_route(
 
 
 def _build_from_blocks(memory: Memory, form: Form, parts: tuple[Any, ...]) -> Any:
-    blocks = parts[len(form.elements) :]
-    layouts = zip(parts, form.elements, blocks, strict=False)
     return form.build(
-        [e.wrap(memory.array_in(block, shape, e.dtype)) for shape, e, block in layouts]
+        [
+            element.wrap(memory.array_in(block + (address - block.ptr), shape, element.dtype))
+            for element, (shape, block, address) in zip(form.elements, parts, strict=True)
+        ]
     )

@@ -44,12 +44,14 @@ class Limits:
 
 class Memory(Protocol):
     limits: Limits
+    current_stream: Callable[[], object]
+    """Tells apart the streams for which blocks are cached."""
 
     def allocate_cached(self, shape: Shape, dtype: np.dtype[Any]) -> Any | None:
         """A device array, if one can be had without asking the driver."""
 
     def cached_block(self, nbytes: int) -> Any | None:
-        """Likewise, and quicker: only the memory, whose address is its `ptr`."""
+        """Likewise, and quicker: only the memory. It has a `ptr`, and an offset may be added."""
 
     def array_in(self, block: Any, shape: Shape, dtype: np.dtype[Any]) -> Any: ...
 

@@ -432,12 +432,14 @@ class RequestBinder:
         axes: list[tuple[tuple[int, ...], bool]],
         joins: bool,
         array_types: tuple[type, type, int],
-        allocate: Callable[[int], object],
+        allocate: Callable[[int, bool], object],
+        current_stream: Callable[[], object],
         on_grant: Callable[[int], None],
         /,
     ) -> None:
         """A node of `tree` is None for a constant, (type, keys, children) for a container, and
         (element, scalar type, axes, is_value, table) for an array. An axis is (sizes, is_ragged).
+        `allocate` is told whether several results are to share the block.
         """
     def _add_route(
         self,
@@ -454,6 +456,7 @@ class RequestBinder:
         """An output is (dtype, item size, extents). The builders get a tuple of
         them. With no `build` the only one is the result, and with neither there are none.
         """
+    def _clear(self) -> None: ...
     def _clear_routes(self) -> None: ...
 
 def begin_batch(frontend: Frontend, queue: BatchQueue, /) -> EagerBatch | None: ...

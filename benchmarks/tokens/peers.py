@@ -47,6 +47,7 @@ class ByHand:
             tokens[:rows].copy_(token, non_blocking=True)
 
         slots.fill_(self._spare)
+        mask[:, 1:] = 0
         self._stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
         torch.cuda.synchronize()
         most = dict.fromkeys(decoder.PROMPT_LENGTHS, min(callers, decoder.PROMPT_ROWS)) | {

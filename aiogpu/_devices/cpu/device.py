@@ -1,6 +1,7 @@
 """The CPU device's arrays and memory. Each runtime has its own, so a fault ends only that one."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import mmap
@@ -8,7 +9,6 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,15 @@ class _PinnedBlock(mmap.mmap):
     pass
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Block:
+    ptr: int
+    values: np.ndarray[Any, Any]
+
+    def __add__(self, offset: int) -> "_Block":
+        return _Block(self.ptr + offset, self.values[offset:])
+
+
 class CpuMemory:
     _lock = threading.RLock()  # a finalizer can run while it is held
 
@@ -42,6 +51,7 @@ class CpuMemory:
         self._in_use = self._peak = self._pinned = 0
         self._limit: int | None = None
         self.limits = Limits(self._set_limit)
+        self.current_stream: Callable[[], object] = tuple  # which always gives the same
 
     def allocate_cached(self, shape: Shape, dtype: np.dtype[Any]) -> Any | None:
         if math.prod(shape) * dtype.itemsize <= _INSTANT_BYTES:
@@ -52,7 +62,7 @@ class CpuMemory:
     def cached_block(self, nbytes: int) -> Any | None:
         if (array := self.allocate_cached((nbytes,), np.dtype(np.uint8))) is None:
             return None
-        return SimpleNamespace(ptr=array.data.ptr, values=array._values)
+        return _Block(array.data.ptr, array._values)
 
     def array_in(self, block: Any, shape: Shape, dtype: np.dtype[Any]) -> Any:
         return CpuArray(np.ndarray(shape, dtype, block.values))

@@ -10,7 +10,7 @@ import math
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cupy
@@ -63,6 +63,7 @@ class CudaMemory:
         self._may_free = threading.Lock()
         self._pinned: dict[int, int] = {}
         self._peak = 0
+        self.current_stream: Callable[[], object] = cupy.cuda.get_current_stream
         self.limits = Limits(self._set_limit)
         self.stats(reset=False)  # the first use of a pool sets it up, which asks the driver
 

@@ -248,6 +248,10 @@ bool read_array(nb::handle value, const ArrayTypes& types, const ElementType& el
   return read && view.address != 0 && view.bytes != 0;
 }
 
+Address numpy_address(nb::handle array) {
+  return reinterpret_cast<Address>(reinterpret_cast<const NumpyArray*>(array.ptr())->data);
+}
+
 bool read_bytes(nb::handle value, Span& span) {
   Py_buffer buffer;
   if (PyObject_GetBuffer(value.ptr(), &buffer, PyBUF_C_CONTIGUOUS)) {

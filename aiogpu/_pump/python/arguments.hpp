@@ -52,6 +52,7 @@ struct ArrayView {
 bool read_array(nb::handle value, const ArrayTypes& types, const ElementType& element,
                 bool with_shape, ArrayView& view);
 
+Address numpy_address(nb::handle array);
 bool read_bytes(nb::handle value, Span& span);
 bool read_count(nb::handle value, std::uint64_t& count);
 // An int or a tuple of up to three, none of them 0.

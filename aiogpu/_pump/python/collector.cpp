@@ -194,7 +194,7 @@ void Collector::deliver(Ticket& ticket, bool take_callbacks) {
     for_python_.append(nb::make_tuple("settled", nb::handle(ticket.object), future));
   }
   ticket.on_grant.reset();
-  ticket.stamp.sentry.reset();
+  ticket.stamp.clear();
   if (ticket.abandoned) {
     // The device may still be using this memory and this code, so they are leaked.
     ticket.keep.release();

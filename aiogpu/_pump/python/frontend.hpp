@@ -51,8 +51,8 @@ class Frontend {
 
   const std::size_t max_pending_;
   nb::object new_future_, running_loop_, loop_, device_key_, caller_streams_;
-  Work spare_work_;                 // only for its buffers
-  bool on_default_stream_ = false;  // the last submission was, so the next probably is
+  std::unique_ptr<Work> spare_work_;  // only for its buffers
+  bool on_default_stream_ = false;    // the last submission was, so the next probably is
 };
 
 template <class Bind>
@@ -60,7 +60,8 @@ Inbox::Entry* Frontend::draft_fast_path(nb::handle priority_name, Bind bind) {
   Priority priority;
   if (!admits_fast_path(priority_name, priority)) return nullptr;
   const std::uint64_t check = on_default_stream_ ? pump().request_check() : 0;
-  Work work = std::move(spare_work_);
+  auto spare = spare_work_ ? std::move(spare_work_) : std::make_unique<Work>();
+  Work& work = *spare;
   work.clear();
   Inbox::Entry* entry = nullptr;
   if (bind(work)) {
@@ -71,7 +72,7 @@ Inbox::Entry* Frontend::draft_fast_path(nb::handle priority_name, Bind bind) {
     std::swap(entry->work, work);
   }
   work.written.reset();
-  spare_work_ = std::move(work);
+  spare_work_ = std::move(spare);
   return entry;
 }
 

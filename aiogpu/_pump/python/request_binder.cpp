@@ -39,6 +39,15 @@ bool read_slot(Address table, nb::handle value, Work& work, decltype(ArrayView::
   return true;
 }
 
+template <class Item, class Convert>
+nb::object tuple_of(std::vector<Item>& items, Convert convert) {
+  nb::object tuple = nb::steal(PyTuple_New(items.size()));
+  if (!tuple) throw nb::python_error();
+  for (std::size_t i = 0; i < items.size(); ++i)
+    PyTuple_SET_ITEM(tuple.ptr(), i, convert(items[i]).release().ptr());
+  return tuple;
+}
+
 bool are_same(nb::handle one, nb::handle other) {
   return one.is(other) || (one.type().is(other.type()) && one.equal(other));
 }
@@ -65,7 +74,8 @@ RequestBinder::Node RequestBinder::read_node(nb::handle fields) {
 }
 
 void RequestBinder::configure(nb::object frontend, nb::handle tree, nb::handle axes, bool joins,
-                              nb::tuple array_types, nb::object allocate, nb::object on_grant) {
+                              nb::tuple array_types, nb::object allocate, nb::object current_stream,
+                              nb::object on_grant) {
   clear();
   root_ = read_node(tree);
   for (nb::handle each : axes) {
@@ -74,7 +84,7 @@ void RequestBinder::configure(nb::object frontend, nb::handle tree, nb::handle a
   joins_ = joins;
   types_ = {array_types[0], array_types[1], nb::cast<int>(array_types[2])};
   frontend_ = std::move(frontend);
-  allocate_ = std::move(allocate);
+  blocks_ = {std::move(allocate), std::move(current_stream)};
   on_grant_ = std::move(on_grant);
 }
 
@@ -108,10 +118,9 @@ nb::object RequestBinder::call(nb::handle self, nb::handle args, nb::handle kwar
   Call call = std::move(spare_call_);
   call.key.clear(), call.constants.clear(), call.values.clear();
   call.sizes.assign(axes_.size(), 0);
-  call.keep = nb::list();
   call.on_device = false;
   std::shared_ptr<const Route> route;
-  nb::object outputs;
+  nb::object outputs, keep;
   Inbox::Entry* entry =
       frontend.draft_fast_path(priority ? priority : nb::handle(kNormal), [&](Work& work) {
         if (!read(positional, args, call, work) ||
@@ -137,13 +146,15 @@ nb::object RequestBinder::call(nb::handle self, nb::handle args, nb::handle kwar
           view.bytes *= work.request.rows;
           if (work.request.rows > 1) view.axes.push_back({work.request.rows, 0});
         }
-        nb::borrow<nb::list>(call.keep).append(self);
-        if (route->build_on_device.is_none()) return true;  // the function's call makes the results
-        if ((outputs = add_outputs(*route, call, work)))
-          nb::borrow<nb::list>(call.keep).append(outputs);
-        return outputs.is_valid();
+        call.keep.push_back(nb::borrow(self));
+        if (!route->build_on_device.is_none()) {  // or else the function's call makes the results
+          if (!(outputs = add_outputs(*route, call, work))) return false;
+          call.keep.push_back(outputs);
+        }
+        keep = tuple_of(call.keep, [](nb::object& each) { return each; });
+        return true;
       });
-  const nb::object keep = std::move(call.keep);
+  call.keep.clear();
   const bool on_device = call.on_device;
   spare_call_ = std::move(call);
   if (!entry) return {};
@@ -219,7 +230,7 @@ bool RequestBinder::read_leaf(const Leaf& leaf, nb::handle value, Call& call, Wo
   if (!array.immutable) work.access(array.extent.begin, array.extent.bytes, Mode::kRead);
   work.follows_calls |= array.is_tensor && array.on_device;
   call.on_device |= array.on_device;
-  nb::borrow<nb::list>(call.keep).append(array.owner);
+  call.keep.push_back(std::move(array.owner));
   return true;
 }
 
@@ -244,42 +255,31 @@ std::shared_ptr<const RequestBinder::Route> RequestBinder::find_route(Call& call
   return nullptr;
 }
 
-nb::object RequestBinder::add_outputs(const Route& route, const Call& call, Work& work) {
-  static const nb::handle new_host_array =
-      nb::object(nb::module_::import_("numpy").attr("empty")).release();
-  static PyObject* const kPointer = intern("ptr");
-  const std::size_t count = route.outputs.size();
-  const nb::object outputs = nb::steal(PyTuple_New(call.on_device ? 2 * count : count));
-  for (std::size_t i = 0; outputs && i < count; ++i) {
+nb::object RequestBinder::add_outputs(const Route& route, Call& call, Work& work) {
+  const nb::object outputs = nb::steal(PyTuple_New(route.outputs.size()));
+  for (std::size_t i = 0; outputs && i < route.outputs.size(); ++i) {
     const Output& output = route.outputs[i];
-    nb::object shape = nb::steal(PyTuple_New(output.extents.size()));
-    if (!shape) return {};
     std::size_t bytes = output.item_size;
-    for (std::size_t place = 0; place < output.extents.size(); ++place) {
-      const auto [extra, axis, offset, stride, scale] = output.extents[place];
+    call.shape.clear();
+    for (const auto [extra, axis, offset, stride, scale] : output.extents) {
       const std::int64_t shifted = axis < 0 ? 0 : call.sizes[axis] + offset;
       const std::int64_t steps = shifted >= 0 ? shifted / stride : (shifted + 1) / stride - 1;
       const std::int64_t size = std::max<std::int64_t>(steps * scale + extra, 0);
-      if (place > 0 || !joins_) work.request.extents.push_back(size);
-      PyTuple_SET_ITEM(shape.ptr(), place, nb::int_(size).release().ptr());
+      if (!call.shape.empty() || !joins_) work.request.extents.push_back(size);
+      call.shape.push_back(size);
       bytes *= size;
     }
     Address address;
+    nb::object made =
+        call.on_device ? blocks_.take(bytes, address) : new_host_array(output.dtype, call.shape);
+    if (!made) return {};
     if (call.on_device) {
-      nb::object block = allocate_(std::max<std::size_t>(bytes, 1));
-      if (block.is_none()) return {};
-      address = nb::cast<Address>(nb::getattr(block, kPointer));
-      PyTuple_SET_ITEM(outputs.ptr(), i, shape.release().ptr());
-      PyTuple_SET_ITEM(outputs.ptr(), count + i, block.release().ptr());
+      made = nb::make_tuple(tuple_of(call.shape, [](auto size) { return nb::int_(size); }), made,
+                            address);
     } else {
-      nb::object made = new_host_array(shape, output.dtype);
-      ArrayView array;
-      if (!read_array(made, types_, {output.dtype, 0, std::uint32_t(output.item_size)}, false,
-                      array))
-        return {};
-      address = array.address;
-      PyTuple_SET_ITEM(outputs.ptr(), i, made.release().ptr());
+      address = numpy_address(made);
     }
+    PyTuple_SET_ITEM(outputs.ptr(), i, made.release().ptr());
     const auto view = HostView::packed(reinterpret_cast<std::byte*>(address), bytes);
     work.downloads.push_back({view, call.on_device ? address : 0, 0, true, Sharing::kExclusive});
   }
@@ -300,6 +300,7 @@ void RequestBinder::clear() {
   axes_.clear();
   frontend_.reset();
   on_grant_.reset();
+  blocks_ = {};
 }
 
 namespace {
@@ -341,6 +342,7 @@ void define_request_binder(nb::module_& module) {
       .def(nb::init<>())
       .def("_configure", &RequestBinder::configure)
       .def("_add_route", &RequestBinder::add_route, some, some, some, some, some, any, any, some)
+      .def("_clear", &RequestBinder::clear)
       .def("_clear_routes", &RequestBinder::clear_routes);
 }
 

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "frontend.hpp"
+#include "results.hpp"
 
 namespace aiogpu {
 
@@ -12,7 +13,8 @@ class RequestBinder {
  public:
   // Their arguments are described in _native.pyi.
   void configure(nb::object frontend, nb::handle tree, nb::handle axes, bool joins,
-                 nb::tuple array_types, nb::object allocate, nb::object on_grant);
+                 nb::tuple array_types, nb::object allocate, nb::object current_stream,
+                 nb::object on_grant);
   void add_route(std::vector<std::size_t> key, nb::tuple constants, nb::object route,
                  const Work& work, nb::handle outputs, nb::object build, nb::object build_on_device,
                  bool may_grow);
@@ -69,7 +71,8 @@ class RequestBinder {
     std::vector<std::size_t> key, sizes;
     std::vector<nb::object> constants;
     std::vector<std::size_t> values;  // which uploads are one number for every row
-    nb::object keep;
+    std::vector<nb::object> keep;
+    std::vector<Py_ssize_t> shape;  // of the result that is being made
     bool on_device;
   };
 
@@ -77,11 +80,12 @@ class RequestBinder {
   bool read(const Node& node, nb::handle value, Call& call, Work& work, std::size_t skipped = 0);
   bool read_leaf(const Leaf& leaf, nb::handle value, Call& call, Work& work);
   std::shared_ptr<const Route> find_route(Call& call);
-  // Returns a tuple of host arrays, or else of shapes and then one block of device memory for each.
-  // Null if that would block.
-  nb::object add_outputs(const Route& route, const Call& call, Work& work);
+  // Returns a tuple with a host array, or else (shape, block, address), for each. Null if that
+  // would block.
+  nb::object add_outputs(const Route& route, Call& call, Work& work);
 
-  nb::object frontend_, allocate_, on_grant_;
+  nb::object frontend_, on_grant_;
+  ResultBlocks blocks_;
   Node root_;
   std::vector<Axis> axes_;
   bool joins_ = false;

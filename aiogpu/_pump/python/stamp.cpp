@@ -31,10 +31,17 @@ void Stamp::take(const Work& work, RecentWrites& writes) {
     value_ = own.stamp;
     is_whole = own.was_thorough;
     writes_mark_ = writes.mark();
+    if (!spares_.empty()) arguments_ = std::move(spares_.back()), spares_.pop_back();
   }
   rows_ = work.request.rows;
-  extents_ = work.request.extents;
-  uploads_ = work.uploads;
+  arguments_.extents = work.request.extents;
+  arguments_.uploads = work.uploads;
+}
+
+void Stamp::clear() {
+  constexpr std::size_t kMostSpares = 1024;
+  if (sentry && spares_.size() < kMostSpares) spares_.push_back(std::move(arguments_));
+  sentry.reset();
 }
 
 bool Stamp::is_outdated(std::uint64_t round) {
@@ -44,12 +51,13 @@ bool Stamp::is_outdated(std::uint64_t round) {
 }
 
 nb::tuple Stamp::describe(const RecentWrites& writes) const {
-  return nb::make_tuple(value_, is_whole, repeats, int{priority}, rows_, extents_, inputs(writes));
+  return nb::make_tuple(value_, is_whole, repeats, int{priority}, rows_, arguments_.extents,
+                        inputs(writes));
 }
 
 nb::object Stamp::inputs(const RecentWrites& writes) const {
   nb::list all;
-  for (const Transfer& each : uploads_) {
+  for (const Transfer& each : arguments_.uploads) {
     if (each.device) {
       if (!each.host.axes.empty() || writes.may_touch(each.device, each.host.bytes, writes_mark_))
         return nb::none();

@@ -28,6 +28,8 @@ class Stamp {
   void take(const Work& work, RecentWrites& writes);
   // Looks at the state once for each `round` of deliveries.
   bool is_outdated(std::uint64_t round);
+  // At its delivery.
+  void clear();
   // The fields of `Outdated`, in _capture/repeats.py. The host arguments must live.
   nb::tuple describe(const RecentWrites& writes) const;
 
@@ -42,8 +44,11 @@ class Stamp {
 
   std::uint64_t value_ = 0, writes_mark_ = 0;
   std::size_t rows_ = 0;
-  std::vector<std::size_t> extents_;
-  std::vector<Transfer> uploads_;
+  struct Arguments {
+    std::vector<std::size_t> extents;
+    std::vector<Transfer> uploads;
+  } arguments_;
+  static inline std::vector<Arguments> spares_;  // only for their buffers. The GIL guards them
 };
 
 }  // namespace aiogpu
