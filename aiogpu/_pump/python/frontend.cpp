@@ -1,5 +1,6 @@
 #include "frontend.hpp"
 
+#include <exception>
 #include <utility>
 
 #include "tag.hpp"
@@ -25,7 +26,10 @@ Frontend::Frontend(const PumpOptions& options, std::size_t max_pending, nb::obje
       max_pending_(max_pending),
       new_future_(std::move(new_future)),
       running_loop_(std::move(running_loop)),
-      loop_(call(running_loop_)) {}
+      loop_(call(running_loop_)) {
+  // Allocates this thread's exception state now. A first throw that finds no memory for it aborts.
+  [[maybe_unused]] const volatile int in_flight = std::uncaught_exceptions();
+}
 
 void Frontend::start(std::shared_ptr<StreamStock> streams, nb::object device_key,
                      nb::object caller_streams) {
