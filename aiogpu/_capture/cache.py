@@ -37,8 +37,8 @@ from aiogpu._work.binding import Uses
 # A shape is recorded at this call, and a refused one is tried again after ever more.
 _CALLS_TO_RECORD, _FIRST_RETRY, _LAST_RETRY = 3, 16, 4096
 _MOST_SIGHTINGS = 1024
-# Recording competes with calls for the GIL, so it rests three times as long as it has worked.
-_REST = 3
+# Recording competes with calls for the GIL, so it rests seven times as long as it has worked.
+_REST = 7
 _GROWTH = 4
 # For what is recorded on demand.
 _MOST_FAMILIES, _SHARE_OF_DEVICE = 16, 1 / 16
@@ -78,7 +78,10 @@ class Cache:
         self._examples: Samples | None = None
         self._lasting: Recording | None = None  # that of the examples, which is never evicted
         self._releases: set[LaunchFuture[Any]] = set()
-        self._sightings: collections.OrderedDict[object, int] = collections.OrderedDict()
+        self._sightings: collections.OrderedDict[object, tuple[int, int]] = (
+            collections.OrderedDict()
+        )
+        """How many calls a shape without graphs has had, and when the last of them came."""
         self._job: RecordingJob | None = None
         self._rest_until = 0.0
         self.is_closed = False
@@ -144,7 +147,7 @@ class Cache:
         footprint.unknown = regions_of(
             self._engine.device, itertools.chain(*self._replacements.values())
         )
-        footprint.hidden, footprint.searched = [], set()
+        footprint.hidden = []
         self._invalidate()
 
     def route(self, request: Request) -> tuple[Route, bool]:
@@ -229,14 +232,20 @@ class Cache:
 
     def _recurs(self, key: object) -> bool:
         """Counts a call, and says whether to record now."""
-        self._sightings[key] = count = self._sightings.pop(key, 0) + 1
+        count, before = self._sightings.pop(key, (0, 0))
+        self._sightings[key] = count + 1, time.monotonic_ns()
         if len(self._sightings) > _MOST_SIGHTINGS:
             self._sightings.popitem(last=False)
+        if count + 1 < _CALLS_TO_RECORD or not (
+            self._needs_checks and self._lasting and self._may_record
+        ):
+            return False
+        # More shapes in turn than there is room for would otherwise evict each other for ever.
+        others = [each for each in self.recordings if each is not self._lasting]
+        largest = max((each.device_bytes + each.pinned_bytes for each in others), default=0)
         return (
-            count >= _CALLS_TO_RECORD
-            and self._needs_checks
-            and self._lasting is not None
-            and self._may_record
+            not self._is_over(others, 1, largest)
+            or min(map(self._last_used, others), default=0) < before
         )
 
     def _job_for_examples(self, samples: Samples) -> RecordingJob:
@@ -260,7 +269,15 @@ class Cache:
         most_rows = padded(signature.axes[ROWS], max(min(rows, signature.max_rows), 1))
         buckets = [] if settings.eager else buckets
         return RecordingJob(
-            function, settings, samples, checker, buckets, most_rows, self.replays, self.calls.alone
+            function,
+            settings,
+            samples,
+            checker,
+            buckets,
+            most_rows,
+            self.replays,
+            self.calls.alone,
+            samples is self._examples and checker is None,
         )
 
     def _start(self, job: RecordingJob) -> None:
@@ -286,7 +303,8 @@ class Cache:
                 self._share_batches(job)
                 return go_on()
             self._job, now = None, time.monotonic()
-            self._rest_until = now + _REST * (now - began)
+            if outcome is not False or not job.is_for_examples:
+                self._rest_until = now + _REST * (now - began)
             if outcome is False:
                 self._keep(job)
             elif guard.writes == writes:  # or else weights were loaded during the check
@@ -321,7 +339,7 @@ class Cache:
         if self._lasting is None:
             self._refusal = str(reason)
         for key in (family, *((family, each) for each in job.buckets)):
-            self._sightings[key] = -self._calls_to_retry
+            self._sightings[key] = -self._calls_to_retry, 0
         self._calls_to_retry = min(4 * self._calls_to_retry, _LAST_RETRY)
         if (checked := self._families.get(family)) is not None:
             for route in map(checked.replays.get, job.buckets):
@@ -350,18 +368,20 @@ class Cache:
     def _most_bytes(self) -> float:
         return self._engine.device.library.loader.properties.total_memory * _SHARE_OF_DEVICE
 
-    def _evict(self) -> None:
-        def last_used(recording: Recording) -> int:
-            checked = self._families[self.recordings[recording]]
-            routes = [each for each in checked.replays.values() if each.recording is recording]
-            times = (each.bucket.last_used for each in routes or checked.calls.values())
-            return max([recording.made_at, *times])
+    def _last_used(self, recording: Recording) -> int:
+        checked = self._families[self.recordings[recording]]
+        routes = [each for each in checked.replays.values() if each.recording is recording]
+        times = (each.bucket.last_used for each in routes or checked.calls.values())
+        return max([recording.made_at, *times])
 
-        others = sorted((r for r in self.recordings if r is not self._lasting), key=last_used)
-        while others and (
-            len(self._families) > _MOST_FAMILIES
-            or sum(each.device_bytes + each.pinned_bytes for each in others) > self._most_bytes
-        ):
+    def _is_over(self, recordings: list[Recording], families: int = 0, nbytes: int = 0) -> bool:
+        """Whether these are beyond the bounds, or would be with so much more."""
+        nbytes += sum(each.device_bytes + each.pinned_bytes for each in recordings)
+        return len(self._families) + families > _MOST_FAMILIES or nbytes > self._most_bytes
+
+    def _evict(self) -> None:
+        others = sorted((r for r in self.recordings if r is not self._lasting), key=self._last_used)
+        while others and self._is_over(others):
             self._drop(others.pop(0))
 
     def _drop(self, recording: Recording) -> None:

@@ -24,6 +24,7 @@ from aiogpu._libraries.jax import JAX
 from aiogpu._pump import BatchQueue, Bucket, EagerBatch, begin_batch
 
 _BYTE = np.dtype(np.uint8)
+_MOST_KEPT_BYTES = 64 << 20
 
 
 class _Member(NamedTuple):
@@ -41,6 +42,7 @@ class EagerCalls:
         self.queue = BatchQueue(function.label, 0, function.guard.sentry)
         self.alone = Bucket(self.queue, 0, 1)
         """For requests that share no batch."""
+        self._host = np.empty(0, _BYTE)  # kept, since packing into new pages takes far longer
 
     def on_grant(self, _stream: int) -> None:
         try:
@@ -134,7 +136,9 @@ class EagerCalls:
         function = self._function
         shapes = [function.signature.with_rows(rows, each) for each in row_shapes]
         *offsets, nbytes = side_by_side(shapes, function.elements)
-        block, host = function.arrays.empty((max(nbytes, 1),), _BYTE), np.empty(nbytes, _BYTE)
+        block = function.arrays.empty((max(nbytes, 1),), _BYTE)
+        host = self._host if nbytes <= len(self._host) else np.empty(nbytes, _BYTE)
+        self._host = host if nbytes <= _MOST_KEPT_BYTES else self._host
         memory = function.device.describe(block)
         assert memory is not None
         addresses = [memory.address + each for each in offsets]

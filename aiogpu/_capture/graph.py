@@ -41,8 +41,8 @@ class Graph:
         ]
         self._given = list(map(Element.wrap, function.elements, self._inputs))
         self._warm_ups: list[Transfers] = []
-        # The CPU device replays by calling the function, which may raise halfway.
-        self._may_fault = self._is_called = function.arrays.tensor_device == "cpu"
+        self._may_fault = function.arrays.replays_may_raise
+        self._is_called = function.arrays.tensor_device == "cpu"  # so no transfer needs recording
 
     @property
     def for_the_pump(self) -> tuple[int, int, list[int], list[int]]:
@@ -123,7 +123,11 @@ class Graph:
         if (slots := function.signature.slots) is not None:
             indices = self._inputs[slots.leaf]
             slots.set_padding_aside(indices.copy())  # whose kernels must be loaded by now
-            template.rows = SlotFaults(indices.data.ptr, len(indices), slots.faulted.ctypes.data)
+            template.may_assume = False
+            if not function.footprint.state:  # or else the counter must tell it to undo the step
+                template.rows = SlotFaults(
+                    indices.data.ptr, len(indices), slots.progress.ctypes.data
+                )
         # Weakly, since the CPU device's graphs keep this, and the function may lead back to them.
         recorded = functools.partial(
             _recorded,
@@ -164,9 +168,11 @@ def _recorded(
             stack.enter_context(_undoing_faults(function, faults))
         if (slots := function.signature.slots) is not None:
             slots.set_padding_aside(own_inputs[slots.leaf])
-            if function.arrays.tensor_device == "cpu":
+            if function.arrays.replays_may_raise:
                 stack.enter_context(slots.undoing_failures(own_inputs[slots.leaf]))
         arrays = function.call(inputs, constants, dataclasses.replace(template)).arrays
+        if template.graph is not None and template.rows is not None:
+            template.graph.count_steps(template.rows)
         if function.guard.changes != changes:
             raise CaptureError(f"{function.label}: {function.guard.cause} changed while it ran.")
         return arrays

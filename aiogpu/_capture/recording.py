@@ -70,6 +70,7 @@ class RecordingJob:
     most_rows: int
     queue: BatchQueue
     fallback: Bucket
+    is_for_examples: bool
 
     def __post_init__(self) -> None:
         self.recording, self.routes = Recording(), list[Route]()
@@ -139,6 +140,9 @@ class RecordingJob:
             layouts(inputs, function.elements),
             layouts(outputs, results.form.elements),
             self.fallback,
+            signature.slots is not None
+            and not function.footprint.state
+            and not function.arrays.replays_may_raise,
         )
         may_grow = self.most_rows < signature.max_rows
         return Route(family, bucket, padded, results, self.recording, may_grow)
@@ -178,7 +182,9 @@ class RecordingJob:
                 staging,
                 recorder.faults.ctypes.data,
             )
-        self._find_hidden_memory(recorder)
+        if self.is_for_examples and len(recording.recorders) == 1:  # it holds the loop up
+            self._find_hidden_memory(recorder)
+        recorder.keep([each.memory for each in function.footprint.hidden])
         slots = function.signature.slots
         # The function may have kept an argument or a temporary, as a hook does.
         own = recorder.own_ranges()
@@ -200,11 +206,9 @@ class RecordingJob:
         """Native code and bare addresses lead to arrays that no name does."""
         footprint = self.function.footprint
         addresses = recorder.foreign_addresses([each.range for each in footprint.regions])
-        if new := set(addresses) - footprint.searched:
-            footprint.searched |= new
-            footprint.hidden += owners_of(self.function.device, list(new))
+        if addresses:
+            footprint.hidden += owners_of(self.function.device, addresses)
             footprint.include(self.function.guard.arrays)
-        recorder.keep([each.memory for each in footprint.hidden])
 
     def _input_offsets(self, sizes: Sizes) -> list[int]:
         shapes = self.function.signature.shapes(self.samples.family, sizes)

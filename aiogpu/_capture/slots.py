@@ -44,9 +44,9 @@ class Slots(Table):
     """Device arrays with a row for each caller. Get them with `await gpu.slots(...)`."""
 
     def __init__(
-        self, engine: Engine, write: Write, count: int, columns: list[Column], faulted: Any
+        self, engine: Engine, write: Write, count: int, columns: list[Column], progress: Any
     ) -> None:
-        super().__init__(engine.device, count, columns, faulted)
+        super().__init__(engine.device, count, columns, progress)
         self._engine, self._write = engine, write
         self._free = collections.deque(range(count))
         self._waiters: collections.OrderedDict[Waiter, None] = collections.OrderedDict()
@@ -75,9 +75,9 @@ class Slots(Table):
             writes = [self._write(source, column.rows[index, ...]) for source, column in pairs]
             for each in writes:
                 await each
-            self._faulted[index] = 0
+            self._progress[index] = 0
             rows = [each.range_of(index, 1) for each in self._columns]
-            slot = Slot(index, id(self), rows, self._faulted.ctypes.data + index)
+            slot = Slot(index, id(self), rows, self._progress[index:].ctypes.data)
             yield slot
         finally:
             if slot is not None:
@@ -173,7 +173,7 @@ async def new_slots(
         rows = await gpu.zeros((count + SPARE_ROWS, *row.shape), row.dtype)
         columns.append(Column(name, element, rows, row))
     return Slots(
-        engine, write, count, columns, await gpu.empty_pinned(count + SPARE_ROWS, np.uint8)
+        engine, write, count, columns, await gpu.empty_pinned(count + SPARE_ROWS, np.uint64)
     )
 
 

@@ -33,10 +33,10 @@ class Column:
 
 
 class Table(Holder):
-    def __init__(self, device: Device, count: int, columns: list[Column], faulted: Host) -> None:
+    def __init__(self, device: Device, count: int, columns: list[Column], progress: Host) -> None:
         self._device, self._count, self._columns = device, count, columns
-        self._faulted = faulted
-        """A byte in pinned memory for each row, which a graph sets at a bad index there."""
+        self._progress = progress
+        """A word in pinned memory for each row. See `SlotFaults`."""
         self._held = {each.name: each.element.wrap(each.rows) for each in columns}
         self._in_use = 0
 
@@ -52,7 +52,7 @@ class SlotRows:
 
     def __init__(self, table: Table, leaf: int) -> None:
         """`leaf` tells which of the function's arrays holds the slots."""
-        self.table, self.leaf, self.faulted = table, leaf, table._faulted
+        self.table, self.leaf, self.progress = table, leaf, table._progress
         self._count, self._columns = table._count, table._columns
         self.whole = table._regions(0, self._count + SPARE_ROWS)
         self.of_callers = table._regions(0, self._count)

@@ -79,6 +79,8 @@ class Arrays(Protocol):
 
     tensor_device: str
     """As PyTorch names the kind."""
+    replays_may_raise: bool
+    """Halfway, as they do where a replay calls the function."""
 
     def at(self, address: int, shape: Shape, dtype: np.dtype[Any], owner: object) -> Any: ...
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Any: ...

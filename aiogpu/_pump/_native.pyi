@@ -355,7 +355,7 @@ class BatchQueue:
 class SlotHandle:
     _is_open: bool
     def __init__(
-        self, index: int, table: int, rows: list[tuple[int, int]], faulted: int, /
+        self, index: int, table: int, rows: list[tuple[int, int]], progress: int, /
     ) -> None: ...
     def _add_to(self, work: Work, /) -> None: ...
     @property
@@ -398,7 +398,9 @@ def call_profiled(call: Callable[[], object], ran: dict[int, Any], is_first: boo
 
 class Bucket:
     def __init__(self, queue: BatchQueue, max_rows: int, cells: int, /) -> None: ...
-    def set_graphs(self, inputs: _Layouts, outputs: _Layouts, fallback: Bucket, /) -> None: ...
+    def set_graphs(
+        self, inputs: _Layouts, outputs: _Layouts, fallback: Bucket, runs_ahead: bool, /
+    ) -> None: ...
     def add_replica(
         self,
         graphs: list[tuple[int, int, list[int], list[int]]],

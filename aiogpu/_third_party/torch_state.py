@@ -8,6 +8,12 @@ from typing import Any
 
 MODULE_MEMBERS = ("_modules", "_parameters", "_buffers")
 """The dicts whose entries a module shows as attributes."""
+MODULE_BOOKKEEPING = frozenset([
+    "_forward_hooks_always_called", "_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs",
+    "_load_state_dict_post_hooks", "_load_state_dict_pre_hooks", "_non_persistent_buffers_set",
+    "_state_dict_hooks", "_state_dict_pre_hooks",
+])  # fmt: skip
+"""Every module has these. They matter to no call, or change only together with its hooks."""
 COMPILER_PACKAGES = (
     "torch._dynamo",
     "torch._functorch",

@@ -16,7 +16,7 @@ from examples.models.decoder import Decoder
 
 PROMPT, NEW, CLIENTS = 32, 96, 64
 CROWD, LONGEST_PROMPT, ARRIVAL_SECONDS = 256, 512, 2.0
-ROUNDS = 3
+ROUNDS = 2
 # The shapes of SmolLM2-135M and of Llama 3.2 1B.
 _FIELDS = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"
 MODELS = {"135m": ((49152, 576, 1536, 30, 9), 3), "1b": ((128256, 2048, 8192, 16, 32), 8)}

@@ -34,6 +34,7 @@ async def summing(gpu, capture, count=8, **options):
 
 async def history(gpu, capture, torch, count=4):
     """Two functions over one table. Appending to a full history is an index out of range."""
+    gpu._engine.device.arrays.replays_may_raise = False  # these do not, so steps may run ahead
     slots = await gpu.slots(count, values=torch.zeros(ROOM), length=0)
     values, length = slots["values"], slots["length"]
 
@@ -87,6 +88,31 @@ async def test_callers_that_are_answered_together_stay_together(gpu):
         for _ in range(7):
             group.start_soon(caller)
     assert sum(advance.stats().batch_sizes.values()) < 60  # two groups would make 80
+
+
+async def test_callers_that_queue_ahead_stay_together_too(gpu, torch):
+    gpu._engine.device.arrays.replays_may_raise = False
+    slots = await gpu.slots(16, total=torch.zeros(1))
+    matrix = torch.zeros((400, 400) if gpu.device == "cpu" else (4096, 4096), device=gpu.device)
+
+    def step(slot):
+        slots["total"][slot] += 1 + (matrix @ matrix @ matrix)[0, 0]
+        return slots["total"][slot]
+
+    advance = await gpu.capture(step, slots, max_batch=16, check=False)
+
+    async def caller(steps):
+        async with slots.open() as slot:
+            ahead = advance(slot)
+            for count in range(1, steps):
+                current, ahead = ahead, advance(slot)
+                assert await current == count
+            assert await ahead == steps
+
+    async with anyio.create_task_group() as group:
+        for steps in range(30, 41):
+            group.start_soon(caller, steps)
+    assert sum(advance.stats().batch_sizes.values()) < 60
 
 
 async def test_opening_resets_the_whole_row(gpu, capture):

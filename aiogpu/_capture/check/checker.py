@@ -11,6 +11,7 @@ from typing import NoReturn
 
 import numpy as np
 
+from aiogpu._capture.axes import padded as padded_size
 from aiogpu._capture.check.comparing import Comparer, Strictness, is_float
 from aiogpu._capture.check.samples import Samples, resized
 from aiogpu._capture.check.shapes import find_results
@@ -107,9 +108,14 @@ class Checker:
     def _check_rows(self) -> None:
         samples, rows = self.samples, min(CHECK_ROWS, self._signature.max_rows)
         sizes = resized(samples.sizes, ROWS, rows)
+        # At the sizes of a bucket, since libraries take long to plan each new shape.
+        bucket = tuple(map(padded_size, self._signature.axes, samples.sizes))
 
         def trial(row: int) -> str:
-            own, batches = samples.varied(samples.sizes), samples.others(sizes)
+            own = samples.fitted(samples.varied(samples.sizes), bucket)
+            batches = [
+                samples.fitted(each, resized(bucket, ROWS, rows)) for each in samples.others(sizes)
+            ]
             for batch in batches:
                 for array, mine in zip(batch, own, strict=True):
                     array[row] = mine[0]

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import NoReturn
 
+from aiogpu._capture.axes import padded
 from aiogpu._capture.check.samples import resized
 from aiogpu._capture.function import Outputs
 from aiogpu._capture.results import Extent, Results, fit_extent
@@ -19,7 +20,9 @@ def find_results(
     first = call(sizes)
     extents = [[Extent(size) for size in each.shape] for each in first.arrays]
     if signature.joins:
-        two = call(resized(sizes, ROWS, 2))
+        two = call(
+            (2, *map(padded, signature.axes[1:], sizes[1:]))
+        )  # a shape that will be recorded
         trees = [first.form.tree, two.form.tree]
         if eager and [t and t.kind is list and len(t.children) for t in trees] == [1, 2]:
             return Results(first.form, None)

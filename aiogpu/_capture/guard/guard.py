@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from aiogpu._capture.guard.changes import Change, are_equal, changes_of, is_mutable, is_setting
 from aiogpu._capture.guard.profile import Profile
-from aiogpu._capture.guard.state import Arrays, Kind, Reached, State
+from aiogpu._capture.guard.state import Arrays, Kind, Reach, Reached, State
 from aiogpu._engine.captures import WeakMembers
 from aiogpu._pump import ABSENT, Sentry
 from aiogpu._work.arrays import loaded
@@ -243,6 +243,8 @@ class Guard:
             return bool(_GROWS_BY_ITSELF.search(name)) or profile.changes(name)
         if subject.kind is Kind.TENSOR:
             return False
+        if place.reach is Reach.WHOLE and not self._own_calls:  # compiled code shows no names
+            return False
         if not profile.changes(name):
             return bool(self._own_calls and has_arrays) and profile.sets_attributes_of(
                 subject.owner
@@ -261,7 +263,8 @@ class Guard:
     def _is_carried(self, change: Change) -> bool:
         old, new, name = self._shapes(change.old), self._shapes(change.new), change.place.name
         return bool(new) and (
-            self._profile.carries(name) or (old != new and self._profile.uses(name))
+            self._profile.carries(name, exactly=True)
+            or (old != new and self._profile.uses(name, exactly=True))
         )
 
     def _shapes(self, value: Any, depth: int = 6) -> list[tuple[int, ...]]:

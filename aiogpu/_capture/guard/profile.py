@@ -82,14 +82,14 @@ class Profile:
         """Whether the code binds that name, or changes a container of that name."""
         return any(name in each.changed for each in self._mentioning(name))
 
-    def carries(self, name: str) -> bool:
-        return any(name in each.carried for each in self._mentioning(name, exactly=True))
+    def carries(self, name: str, *, exactly: bool = False) -> bool:
+        return any(name in each.carried for each in self._mentioning(name, exactly=exactly))
 
     def computes(self, name: str) -> bool:
         return any(name in each.computed for each in self._mentioning(name))
 
-    def uses(self, name: str) -> bool:
-        return any(name in each.used for each in self._mentioning(name, exactly=True))
+    def uses(self, name: str, *, exactly: bool = False) -> bool:
+        return any(name in each.used for each in self._mentioning(name, exactly=exactly))
 
     def sets_attributes_of(self, owner: int) -> bool:
         """Whether an instance of the class with that id had its `__setattr__` called."""

@@ -380,7 +380,7 @@ class State:
             names |= profile.methods & (inherited | {n for n in present if callable(scope.get(n))})
             if place.reach is Reach.WHOLE or EVERY in own or EVERY in profile.after[place.name]:
                 names |= present | inherited
-            self._names(scope, names - {EVERY}, place, id(kind))
+            self._names(scope, names - {EVERY} - torch_state.MODULE_BOOKKEEPING, place, id(kind))
             for name in present - names:  # which native code may read
                 if issubclass(type(scope.get(name)), (self._array_type, self._tensor_type)):
                     unwatched = place.attribute(name)._replace(reach=Reach.UNWATCHED)

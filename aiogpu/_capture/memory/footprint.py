@@ -28,8 +28,6 @@ class Footprint:
         """What it may reach, and has not been seen to leave alone."""
         self.hidden: list[Reached] = []
         """What its graphs use, although its code does not lead there."""
-        self.searched: set[int] = set()
-        """The addresses whose owners have been looked for."""
         self.read_set = ReadSet()
         self._published: list[Region] = []
 

@@ -49,7 +49,7 @@ _Unreadable = type("ndarray", (np.ndarray,), {name: _refusing(name) for name in 
 
 
 class CpuArrays:
-    tensor_device = "cpu"
+    tensor_device, replays_may_raise = "cpu", True
 
     def __init__(self, allocate: Callable[[Shape, np.dtype[Any]], Any]) -> None:
         self.allocate = allocate
@@ -177,8 +177,13 @@ class CpuRecorder:
         for slot in itertools.compress(
             slots, by_row.expand(rows.rows).numpy(force=True) if by_row.any() else ()
         ):
-            ctypes.c_uint8.from_address(rows.flags + slot).value = 1
+            ctypes.c_uint8.from_address(rows.progress + 8 * slot + 7).value = 1
         return safe
+
+    def count_steps(self, rows: SlotFaults) -> None:
+        for slot in (ctypes.c_int64 * rows.rows).from_address(rows.slots):
+            word = ctypes.c_uint64.from_address(rows.progress + 8 * slot)
+            word.value += not word.value >> 56
 
     def constant(self, host: Host) -> Any:
         return CpuArray(host.copy())

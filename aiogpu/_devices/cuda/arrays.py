@@ -35,7 +35,7 @@ class _FftPlans:
 
 
 class CudaArrays:
-    tensor_device = "cuda"
+    tensor_device, replays_may_raise = "cuda", False
 
     def __init__(self, ordinal: int, streams: CaptureStreams) -> None:
         self._ordinal, self._streams = ordinal, streams

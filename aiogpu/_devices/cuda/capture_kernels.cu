@@ -5,7 +5,7 @@ __device__ u64 thread_index() { return (u64)blockIdx.x * blockDim.x + threadIdx.
 __device__ u64 thread_count() { return (u64)gridDim.x * blockDim.x; }
 
 // Copies integers, keeping each within [low, high]. Changing one moves the counter at `faults`, or
-// with `slots` sets the byte there for its row's slot. `per_row` is 0 if it belongs to every row.
+// with `slots` sets the top byte of its slot's word. `per_row` is 0 if it belongs to every row.
 extern "C" __global__ void clamp_integers(void* in, void* out, u64 size, u64 count, long long low,
                                           long long high, const long long* slots, u64 rows,
                                           unsigned char* faults, u64 per_row) {
@@ -21,8 +21,15 @@ extern "C" __global__ void clamp_integers(void* in, void* out, u64 size, u64 cou
         // Not atomic, which host memory may not support. Threads that race still leave it changed.
         if (!slots) *(unsigned*)faults += 1;
         for (u64 row = 0; row < rows; ++row) {
-            if (!per_row || row == i / per_row) faults[slots[row]] = 1;
+            if (!per_row || row == i / per_row) faults[8 * slots[row] + 7] = 1;
         }
+    }
+}
+
+extern "C" __global__ void count_steps(const long long* slots, u64 rows, u64* progress) {
+    for (u64 i = thread_index(); i < rows; i += thread_count()) {
+        const u64 word = progress[slots[i]];
+        if (!(word >> 56)) progress[slots[i]] = word + 1;
     }
 }
 

@@ -60,6 +60,7 @@ class CudaRecorder:
         self._inputs: list[Any] = []
         self._constants: dict[object, Any] = {}
         self._has_workspaces = False
+        self._segments: list[Range] = []
         self._words: set[int] = set()
         self._parameter_sizes: graph_memory.Sizes = {}
         self._temporaries = PrivateMemory(streams.ordinal)
@@ -100,8 +101,9 @@ class CudaRecorder:
         self._kept.append(objects)
 
     def capture(self, call: Recorded, inputs: Sequence[Any]) -> tuple[int, list[Array]]:
-        api, stream = driver.api(), self._stream.raw.ptr
-        capture_kernels.load("clamp_integers")  # which should not happen in a recording
+        api, stream, self._segments = driver.api(), self._stream.raw.ptr, []
+        for name in ("clamp_integers", "count_steps"):
+            capture_kernels.load(name)  # which should not happen in a recording
         with contextlib.ExitStack() as stack:
             for library in LIBRARIES:
                 stack.enter_context(library.recording(self._streams.ordinal))
@@ -135,6 +137,9 @@ class CudaRecorder:
         capture_kernels.launch("clamp_integers", count, *arrays, low, high, *notes, stream=stream)
         return safe
 
+    def count_steps(self, rows: SlotFaults) -> None:
+        capture_kernels.launch("count_steps", rows.rows, *rows)
+
     def constant(self, host: np.ndarray[Any, Any]) -> Any:
         key = host.dtype, host.shape, hashlib.blake2b(host.tobytes()).digest()
         if key not in self._constants:
@@ -146,7 +151,8 @@ class CudaRecorder:
 
     def replay(self, handle: int) -> None:
         stream = cupy.cuda.get_current_stream().ptr
-        for address, size in self._temporaries.segments():
+        self._segments = self._segments or self._temporaries.segments()  # which is slow
+        for address, size in self._segments:
             driver.call("cuMemsetD8Async", address, 0, size, stream)
         driver.call("cuGraphLaunch", handle, stream)
         driver.call("cuStreamSynchronize", stream)

@@ -27,8 +27,8 @@ class SlotFaults(NamedTuple):
     slots: int
     """The address of each row's slot."""
     rows: int
-    flags: int
-    """The address of a byte for each slot."""
+    progress: int
+    """Where each slot has a word that counts its steps, until a bad index sets its top byte."""
 
     def per_row(self, tensor: Any) -> int:
         """How many of its elements belong to each row, or 0 if they belong to all alike."""
@@ -44,6 +44,9 @@ class Graph(Protocol):
     def clamp(self, tensor: Any, low: int, high: int, rows: SlotFaults | None = None) -> Any:
         """A copy of packed integers. Clamping one moves the fault counter, or flags its slot."""
 
+    def count_steps(self, rows: SlotFaults) -> None:
+        """At the end of a graph."""
+
     def constant(self, host: Host) -> Any:
         """A device array that has these values now, and for as long as the graph lasts."""
 
@@ -58,6 +61,8 @@ class Invocation:
     warm_ups: list[Transfers] | None = None
     """Those for one graph. A plain call is one of them, and fills the last in."""
     rows: SlotFaults | None = None
+    may_assume: bool = True
+    """Not if a wrong guess would have moved a slot on before it is noticed."""
     may_fault: bool = False
     """Whether it has checked an index or read a value, so that its graph could meet a bad one."""
     cast_to: set[str] = field(default_factory=set)
@@ -91,7 +96,7 @@ class Invocation:
         visit, warm_ups = self._visit(kind)
         values = {noted[visit].tobytes() if visit < len(noted) else None for noted in warm_ups}
         is_constant = len(values) == 1 and None not in values
-        if not is_constant or self.rows or is_users_frame(calling_frame()):
+        if not is_constant or not self.may_assume or is_users_frame(calling_frame()):
             raise HostRead(kind)
         return warm_ups[0][visit]
 

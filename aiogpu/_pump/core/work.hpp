@@ -154,10 +154,18 @@ struct Work;
 
 // One caller's use of a slot, whose requests are its steps.
 struct SlotUse {
-  const std::uint8_t*
-      faulted;  // in pinned memory. A graph sets it if the slot's row has a bad index
+  // In pinned memory. Graphs count their steps in it, until a bad index sets its highest byte.
+  const std::uint64_t* progress;
+  std::uint64_t replays = 0;
   std::uint64_t first_lost = -1;  // the id of the first step that failed or was cancelled
+  bool is_waiting = false;        // a step waits for a batch
 
+  // For each replayed step in turn, once it has ended. Later ones may have ended too.
+  bool has_faulted() {
+    constexpr std::uint64_t kFault = std::uint64_t{1} << 56;
+    const std::uint64_t word = __atomic_load_n(progress, __ATOMIC_ACQUIRE);
+    return word % kFault < ++replays && word >= kFault;
+  }
   void lose(std::uint64_t step) { first_lost = std::min(first_lost, step); }
 };
 

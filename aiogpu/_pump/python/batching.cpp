@@ -48,7 +48,8 @@ void create_bucket(BucketHandle* self, const QueueHandle& queue, std::size_t max
 }
 
 void set_graphs(BucketHandle& self, const Layouts& inputs, const Layouts& outputs,
-                const BucketHandle& fallback) {
+                const BucketHandle& fallback, bool runs_ahead) {
+  self.bucket->runs_ahead = runs_ahead;
   self.bucket->inputs = row_layouts(inputs);
   self.bucket->outputs = row_layouts(outputs);
   self.bucket->fallback = fallback.bucket;
@@ -78,8 +79,8 @@ void set_request(Work& work, const BucketHandle& bucket, std::size_t rows, std::
 }
 
 void create_slot(SlotHandle* self, std::int64_t index, Address table, const Ranges& rows,
-                 Address faulted) {
-  const auto use = std::make_shared<SlotUse>(SlotUse{reinterpret_cast<std::uint8_t*>(faulted)});
+                 Address progress) {
+  const auto use = std::make_shared<SlotUse>(SlotUse{reinterpret_cast<std::uint64_t*>(progress)});
   new (self) SlotHandle{index, table, {}, use};
   for (const auto& [begin, bytes] : rows)
     self->rows.push_back({begin, begin + bytes, Mode::kUpdate});

@@ -150,7 +150,11 @@ PyType_Slot collected[] = {{Py_tp_traverse, reinterpret_cast<void*>(traverse<Typ
 nb::object first_argument(PyFrameObject* frame, PyCodeObject* code) {
   if (!code->co_argcount) return {};
   const nb::object name = checked(PyCode_GetVarnames(code))[0];
+#if PY_VERSION_HEX >= 0x030C0000
+  PyObject* value = PyFrame_GetVar(frame, name.ptr());
+#else
   PyObject* value = PyObject_GetItem(checked(PyFrame_GetLocals(frame)).ptr(), name.ptr());
+#endif
   if (!value) PyErr_Clear();  // a generator may have deleted it
   return nb::steal(value);
 }

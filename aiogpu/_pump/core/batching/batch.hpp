@@ -63,6 +63,8 @@ struct Bucket {
   // Takes a request whose replay went wrong, or whose graphs are of an earlier generation.
   std::shared_ptr<Bucket> fallback;
   std::uint64_t generation = 0;
+  // A replay of steps that has been launched is never tried again, so the next may follow at once.
+  bool runs_ahead = false;
 
   ReadyQueue requests;
   // For any thread.

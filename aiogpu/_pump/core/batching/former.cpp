@@ -49,6 +49,18 @@ Nanoseconds end_of_burst(const BatchQueue& queue) {
   return running > 0 ? queue.last_arrival + running * kRequestGap : 0;
 }
 
+// Whether nearly all the callers in the running batches have queued their next steps.
+bool next_steps_are_queued(const BatchQueue& queue) {
+  std::size_t running = 0, queued = 0;
+  for (const Batch& batch : queue.batches) {
+    for (const BatchPart& part : batch.parts) {
+      const SlotUse* slot = part.request->work.request.slot.get();
+      ++running, queued += slot && slot->is_waiting;
+    }
+  }
+  return 8 * queued >= 7 * running;
+}
+
 // The request is on the batch's lane as far as cancels and statistics can tell, but holds none.
 void start_beside(Operation& request, const Operation& batch) {
   request.enqueued = false;
@@ -80,8 +92,26 @@ void BatchFormer::add(Operation& request) {
   }
   if (request.submitted_at > bucket.last_used) bucket.last_used = request.submitted_at;
   queue.last_arrival = std::max(queue.last_arrival, request.submitted_at);
+  if (request.work.request.slot) request.work.request.slot->is_waiting = true;
   queue.returning -= queue.returning > 0;
   watch(bucket.queue);
+}
+
+bool BatchFormer::may_follow(const Operation& operation) const {
+  const auto& slot = operation.work.request.slot;
+  const auto is_own = [&](Ref ref) {
+    return !ref.get() || ref.operation->retired ||
+           (ref.operation->open && ref.operation->work.request.slot == slot);
+  };
+  const auto& earlier = operation.predecessors;
+  return slot && dependencies_.predecessors_known() &&
+         std::all_of(earlier.begin(), earlier.end(), is_own);
+}
+
+void BatchFormer::issued(Operation& operation) {
+  const Batch& batch = *operation.work.batch.batch;
+  if (batch.parts.empty() || !batch.bucket->runs_ahead || batch.replay_status != kOk) return;
+  for (const BatchPart& part : batch.parts) dependencies_.open(*part.request);
 }
 
 void BatchFormer::watch(const std::shared_ptr<BatchQueue>& queue) {
@@ -111,7 +141,9 @@ void BatchFormer::open_batch(const std::shared_ptr<BatchQueue>& queue) {
   const bool burst_goes_on =
       (!queue->makes_calls || awaits_callers) && known_until_ < end_of_burst(*queue);
   // A replay takes its rows as soon as it is queued behind another, so only a full one gains.
-  const bool gains_by_waiting = running > 0 || (burst_goes_on && first.priority != kHigh);
+  const bool misses_callers =
+      running > 0 && !(first.work.request.slot && next_steps_are_queued(*queue));
+  const bool gains_by_waiting = misses_callers || (burst_goes_on && first.priority != kHigh);
   const bool may_wait = !queue->makes_calls || first.work.request.slot;
   if (!batch || (gains_by_waiting && may_wait && !fills_a_batch(first))) {
     awaits_burst_ |= burst_goes_on;
@@ -196,6 +228,7 @@ void BatchFormer::take_from_bucket(Operation& operation) {
 void BatchFormer::take_rows(Operation& operation, Operation& request, std::size_t rows) {
   const auto& [queue, batch] = operation.work.batch;
   Run& run = request.run;
+  if (request.work.request.slot) request.work.request.slot->is_waiting = false;
   if (request.cancelled) {  // between two of its batches
     give_up_rows(request);
     if (run.batches == 0) end_request(request);
@@ -229,11 +262,15 @@ void BatchFormer::ended(Operation& operation) {
 
 void BatchFormer::unpacked(const BatchRef& ref) {
   Batch& batch = *ref.batch;
-  const bool has_slots = !batch.parts.empty() && batch.parts.front().request->work.request.slot;
+  std::size_t returning = 0;
   bool has_suspects = false;
   for (const BatchPart& part : batch.parts) {
     Operation& request = *part.request;
     Run& run = request.run;
+    if (const SlotUse* slot = request.work.request.slot.get()) {
+      if (slot->first_lost < request.id) run.failure = {Cause::kStepLost};
+      returning += !slot->is_waiting;
+    }
     if (!run.failure) run.failure = batch.failure ? batch.failure : part.failure;
     run.untracked |= batch.untracked;
     run.is_suspect |= batch.is_suspect;
@@ -250,8 +287,8 @@ void BatchFormer::unpacked(const BatchRef& ref) {
     Operation& request = *part.request;
     if (--request.run.batches == 0 && rows_left(request) == 0) end_request(request);
   }
-  if (has_slots) {
-    ref.queue->returning += batch.parts.size();
+  if (returning > 0) {
+    ref.queue->returning += returning;
     ref.queue->patience =
         std::clamp(batch.duration / kPatiencePerBatch, kRequestGap, kMostPatience);
     ref.queue->last_arrival = now();

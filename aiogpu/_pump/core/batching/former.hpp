@@ -15,6 +15,8 @@ class BatchFormer {
   explicit BatchFormer(Dependencies& dependencies) : dependencies_(dependencies) {}
 
   void add(Operation& request);
+  // Whether it is a step that waits only for its slot's earlier steps, which are on the device.
+  bool may_follow(const Operation& operation) const;
   // Whether `open_batches` has anything new to look at.
   bool has_news() const { return has_news_; }
   // Adds an empty batch to the dependencies for each queue that can use one.
@@ -26,6 +28,8 @@ class BatchFormer {
 
   // The batch has its stream.
   void fill(Operation& operation);
+  // It is wholly on the device.
+  void issued(Operation& operation);
   void ended(Operation& operation);
   // For each of `to_unpack`, once its rows have been handed out.
   void unpacked(const BatchRef& ref);

@@ -237,11 +237,13 @@ void Batch::finish(const Work& work) {
     const HostArguments* arguments = part.request->work.host_arguments;
     if (arguments && !part.failure && !arguments->sources_are_intact())
       part.failure = {Cause::kHostArrayChanged};
-    const SlotUse* slot = part.request->work.request.slot.get();
-    if (slot && __atomic_load_n(slot->faulted, __ATOMIC_ACQUIRE)) part.failure = {Cause::kBadValue};
   }
   if (work.commands.empty()) return;
   is_suspect = replay_status != kOk || bucket->replicas[replica].faults() != faults_before;
+  for (BatchPart& part : parts) {
+    SlotUse* slot = part.request->work.request.slot.get();
+    if (slot && !is_suspect && slot->has_faulted()) part.failure = {Cause::kBadValue};
+  }
   if (!work.downloads.empty() && !has_slow_downloads && !is_suspect) unpack_outputs(*this);
 }
 

@@ -218,6 +218,7 @@ void Scheduler::issued(Operation& operation, Issued outcome) {
       const bool host_has_part = operation.work.interruptible() ||
                                  (operation.work.is_call() && operation.work.host_arguments);
       if (sound && !host_has_part && !lane.for_calls) dependencies_.open(operation);
+      if (operation.open && operation.work.kind == WorkKind::kBatch) former_.issued(operation);
     }
   }
   absorb();

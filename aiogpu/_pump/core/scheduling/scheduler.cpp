@@ -155,7 +155,8 @@ void Scheduler::batch_unpacked(const BatchRef& ref) {
 }
 
 void Scheduler::enqueue(Operation& operation) {
-  if (operation.waiting > 0 && !operation.lane) return stackable_.push_back(operation.ref());
+  if (operation.waiting > 0 && !operation.lane && !former_.may_follow(operation))
+    return stackable_.push_back(operation.ref());
   operation.enqueued = true;
   if (operation.work.is_call()) return enqueue_call(operation);
   if (operation.work.kind == WorkKind::kRequest) return former_.add(operation);
