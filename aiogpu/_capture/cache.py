@@ -413,8 +413,10 @@ class Cache:
                 engine.device.memory.trim()
 
         work = Work("release()")
-        for each in (*recordings, *([function] if is_last else [])):
+        for each in recordings:
             work.order_on(each, Mode.OVERWRITE)
+        if is_last:  # after all its requests and steps
+            work.access(function.footprint.read_set.stand_in, 1, Mode.ORDER)
         admission = Admission(_NORMAL, [], (), None)
         future = submit_call(engine, admission, work, Uses(engine.device), release, "capture")
         self._releases.add(future)
@@ -425,7 +427,6 @@ class Cache:
     ) -> LaunchFuture[Any]:
         engine, work = self._engine, Work("capture()")
         engine.check_usable("capture")
-        work.order_on(self._function, Mode.READ)  # so that closing comes after it
         admission = admission or Admission(_NORMAL, [], engine.device.caller_streams(), None)
         thread: Any = "run" if self._settings.eager else "capture"
         return submit_call(

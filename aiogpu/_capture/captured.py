@@ -222,8 +222,8 @@ class Captured(RequestBinder):
 
     def _new_work(self, route: Route, uses: Uses, slot: SlotHandle | None = None) -> Work:
         work = Work(self._function.label)
-        for each in filter(None, (route.recording, self._function)):
-            work.order_on(each, Mode.READ)  # releasing comes after it
+        if route.recording is not None:
+            work.order_on(route.recording, Mode.READ)  # releasing comes after it
         uses.flush(work)
         if slot is not None:
             slot._add_to(work)

@@ -19,7 +19,7 @@ from aiogpu._capture.signature import Signature
 from aiogpu._capture.tree import Path, flatten
 from aiogpu._devices.device import Device
 from aiogpu._errors import CaptureError
-from aiogpu._libraries import describe_result
+from aiogpu._libraries import TORCH, describe_result
 from aiogpu._libraries.interception import Invocation, intercepting
 from aiogpu._work.arrays import Array
 from aiogpu._work.values import Mismatch
@@ -49,7 +49,10 @@ class Function:
         self.signature = self.declared_signature = signature
         self.label, self.arrays = signature.label, device.arrays
         self.elements = [each.element for each in signature.leaves]
-        self.guard = Guard(fn, Arrays(device.target.array_type, device.arrays.tensor_device))
+        gets_tensors = any(each.library is TORCH for each in self.elements)
+        self.guard = Guard(
+            fn, Arrays(device.target.array_type, device.arrays.tensor_device, gets_tensors)
+        )
         self.cast_to: set[str] = set()
         self.draws = Draws(device.target.ordinal)
         self.most_copied = 0

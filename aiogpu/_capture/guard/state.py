@@ -103,6 +103,8 @@ class Arrays(NamedTuple):
 
     array_type: type
     tensor_device: str
+    are_tensors: bool = True
+    """Whether the function gets any."""
 
 
 class State:
@@ -115,7 +117,7 @@ class State:
         self.holders: dict[int, object] = {}
         """By id, the objects, containers and arrays that can be changed."""
         self._profile, self._ignored = profile, ignored
-        self._array_type, self._device_type = device
+        self._array_type, self._device_type, self._gets_tensors = device
         self._tensor_type = loaded("torch", "Tensor")
         self._seen: dict[tuple[int, Reach | str], object] = {}
         self._left: collections.deque[tuple[Any, Place]] = collections.deque()
@@ -145,7 +147,9 @@ class State:
         for scope, names in sorted(scopes.values(), key=lambda each: is_installed(each[0])):
             self._globals(scope, names, Reach.NAMED)
             self._walk()
-        if self._tensor_type:
+        if self._tensor_type and (
+            self._gets_tensors or any(s.kind is Kind.TENSOR for s in self.subjects)
+        ):
             for path, read in switches().items():
                 self._add(Subject(Kind.SWITCH, Place(path, "")), self.watch.add_reading(read))
         self._seen.clear()

@@ -1,6 +1,9 @@
 #include "lender.hpp"
 
 #include <unordered_map>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 namespace aiogpu {
 namespace {
@@ -35,16 +38,44 @@ std::size_t snapshot_bytes(const Transfer& upload) {
   return round_up(extent <= packing ? extent : view.bytes, kAlignment);
 }
 
+// A large snapshot is next read by another core, so it need not pass through this one's cache.
+void copy_bytes(std::byte* target, const std::byte* source, std::size_t bytes) {
+  std::size_t done = 0;
+#ifdef __SSE2__
+  constexpr std::size_t kLarge = 128 * 1024, kPrefetchDistance = 2048;
+  for (; bytes >= kLarge && done + kAlignment <= bytes; done += kAlignment) {
+    __builtin_prefetch(source + std::min(done + kPrefetchDistance, bytes - 1), 0, 2);
+    for (std::size_t at = done; at < done + kAlignment; at += sizeof(__m128i)) {
+      const __m128i part = _mm_loadu_si128(reinterpret_cast<const __m128i*>(source + at));
+      _mm_stream_si128(reinterpret_cast<__m128i*>(target + at), part);
+    }
+  }
+  if (done > 0) _mm_sfence();
+#endif
+  std::memcpy(target + done, source + done, bytes - done);
+}
+
 HostView take_snapshot(const HostView& view, std::byte* target) {
   const auto [lowest, extent] = view.extent();
   if (extent > cost_of_packing(view)) {
     view.gather(0, view.bytes, target);
     return HostView::packed(target, view.bytes);
   }
-  std::memcpy(target, lowest, extent);
+  copy_bytes(target, lowest, extent);
   HostView snapshot = view;
   snapshot.data = target + (view.data - lowest);
   return snapshot;
+}
+
+// An array that has been copied, and that no pending work writes, needs no order.
+void forget_read(Work& work, const HostView& view) {
+  const auto [lowest, extent] = view.extent();
+  const auto is_its = [begin = reinterpret_cast<Address>(lowest),
+                       bytes = extent](const Access& each) {
+    return each.mode == Mode::kRead && each.begin == begin && each.end == begin + bytes;
+  };
+  const auto found = std::find_if(work.accesses.begin(), work.accesses.end(), is_its);
+  if (found != work.accesses.end()) work.accesses.erase(found);
 }
 
 bool is_shared(const Transfer& each) { return each.sharing != Sharing::kExclusive; }
@@ -95,6 +126,7 @@ std::unique_ptr<HostArguments> Lender::lend(Work& work, bool placeholder) {
     }
     if (each.argument) each.argument->is_read = true;
     if (!fits) continue;
+    if (!each.argument && work.kind == WorkKind::kRequest) forget_read(work, each.host);
     const HostView snapshot = take_snapshot(each.host, &arguments->snapshots[used]);
     (each.argument ? each.argument->snapshot : each.host) = snapshot;
     used += bytes;
