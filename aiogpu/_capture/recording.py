@@ -107,6 +107,11 @@ class RecordingJob:
                     "once, at its full size, and write into it, as a static cache does. Or pass "
                     "eager=True."
                 )
+            if guard.has_run("onnxruntime") and not settings.eager:
+                raise CaptureError(
+                    f"{function.label}: it calls ONNX Runtime, which can abort the process inside "
+                    "a recording. Pass eager=True."
+                )
             yield True
             if (function.footprint.state or guard.carried) and function.signature.shares_rows:
                 raise KeepsState(f"{function.label}: it has begun to keep state. Capture it again.")

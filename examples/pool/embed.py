@@ -3,14 +3,13 @@
     uvicorn examples.pool.embed:app
     curl localhost:8000/embed --json '[101, 2023, 102]'
 
-The route leaves token ids unchecked on purpose. On a GPU, an id of 30,000 or more faults the
-device. The requests in flight then get a 503, and a spare answers the next one.
+If a worker faults or dies, its requests get a 503, and a spare answers the next one.
 """
 
 from typing import Annotated
 
 import numpy as np
-from fastapi import Body, FastAPI, Request
+from fastapi import Body, FastAPI, HTTPException, Request
 from pydantic import Field
 
 import aiogpu
@@ -49,6 +48,9 @@ app.add_middleware(GpuMiddleware, runtime=lambda: aiogpu.Pool(setup=setup, grace
 async def route(
     ids: Annotated[list[TokenId], Body(min_length=1, max_length=LENGTHS[-1])], request: Request
 ) -> list[float]:
-    # No retries, or a bad request would take down the spare too.
-    (vector,) = await request.state.gpu.call(embed, np.array([ids], "int64"))
+    try:
+        # No retries, or a request that causes a fault would take down the spare too.
+        (vector,) = await request.state.gpu.call(embed, np.array([ids], "int64"))
+    except aiogpu.ArgumentError:
+        raise HTTPException(422, f"Token ids must be below {VOCABULARY}.") from None
     return vector.tolist()

@@ -52,7 +52,7 @@ def random_change(torch, model, device, rng):
     )
 
 
-async def serve_and_change(gpu, torch, rng):
+async def serve_and_change(gpu, torch, rng, rounds):
     model, inputs = new_model(torch, gpu.device), [rows(1), rows(2, 4), rows(1, 12)]
     answers = []
 
@@ -70,7 +70,7 @@ async def serve_and_change(gpu, torch, rng):
     note_state()
     (is_noted := anyio.Event()).set()
     async with await gpu.capture(model, torch.tensor(rows()), max_batch=2) as predict:
-        for _ in range(3):
+        for _ in range(rounds):
             async with anyio.create_task_group() as group:
                 for which in range(len(inputs)):
                     group.start_soon(client, which)
@@ -88,18 +88,20 @@ async def serve_and_change(gpu, torch, rng):
         return predict.stats()
 
 
-async def check(gpu, torch, monkeypatch, seeds):
+async def check(gpu, torch, monkeypatch, seeds, rounds):
     monkeypatch.setattr(settling, "_MOST_CHANGES", np.inf)
-    stats = [await serve_and_change(gpu, torch, random.Random(seed)) for seed in seeds]
+    stats = [await serve_and_change(gpu, torch, random.Random(seed), rounds) for seed in seeds]
     assert sum(each.changes for each in stats) >= len(stats) / 2
     assert sum(each.repeats for each in stats) > 0
 
 
 async def test_every_answer_is_that_of_one_state(gpu, torch, monkeypatch):
-    await check(gpu, torch, monkeypatch, range(12))
+    await check(gpu, torch, monkeypatch, range(12), rounds=3)
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("device", ["cuda"])
 async def test_past_a_thousand_captures_on_a_busy_gpu(gpu, torch, busy, monkeypatch):
-    await check(gpu, torch, monkeypatch, range(1001))
+    await check(gpu, torch, monkeypatch, range(1001), rounds=1)

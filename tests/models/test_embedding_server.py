@@ -300,6 +300,18 @@ def test_a_model_that_overflows_in_float16(folder, tmp_path, device, monkeypatch
     assert "--dtype float32" in bad.json()["error"]["message"]
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_mpnet_is_served(tmp_path, device, monkeypatch):
+    """It makes constants on the host, and has no fused attention."""
+    name = "sentence-transformers/all-mpnet-base-v2"
+    name = saved_models.save_minilm(tmp_path, "MPNet") if saved_models.OFFLINE else name
+    texts = ["a cat", "why the green river sleeps " * 9]
+    wanted = sentence_transformers.SentenceTransformer(name, device="cpu").encode(texts)
+    with in_this_process(name, device, monkeypatch) as embed:
+        found = [each["embedding"] for each in embed(texts).json()["data"]]
+    np.testing.assert_allclose(found, wanted, atol=2e-3)
+
+
 def test_a_timeout_has_openais_format(folder, monkeypatch):
     with in_this_process(folder, "cpu", monkeypatch, timeout=0) as embed:
         response = embed(["a"] * 100)

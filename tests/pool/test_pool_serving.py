@@ -125,8 +125,5 @@ async def test_a_captured_model_outlives_a_token_id_out_of_range(device, monkeyp
         await until(lambda: statuses[served:].count(200) > 50)
         running = False
         assert (await client.get("/health")).status_code == 200
-        # On the CPU, PyTorch raises IndexError, and nothing faults.
-        expected = (503, 1) if device == "cuda" else (500, 0)
-        assert (bad.status_code, pool.workers()[0].restarts) == expected
-    assert set(statuses) <= {200, bad.status_code}
-    assert statuses.count(bad.status_code) <= 2 * len(texts)
+        assert (bad.status_code, pool.workers()[0].restarts) == (422, 0)
+    assert set(statuses) == {200}

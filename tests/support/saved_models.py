@@ -6,7 +6,7 @@ import string
 OFFLINE = os.environ.get("HF_HUB_OFFLINE") == "1"
 
 
-def save_minilm(folder):
+def save_minilm(folder, architecture="Bert"):
     import torch
     import transformers
     from sentence_transformers import SentenceTransformer
@@ -17,14 +17,14 @@ def save_minilm(folder):
     vocabulary = {word: index for index, word in enumerate(words)}
     transformers.BertTokenizer(vocabulary, model_max_length=256).save_pretrained(folder)
     torch.manual_seed(0)
-    config = transformers.BertConfig(
+    config = getattr(transformers, f"{architecture}Config")(
         vocab_size=len(words),
         hidden_size=384,
         num_hidden_layers=6,
         num_attention_heads=12,
         intermediate_size=1536,
     )
-    transformers.BertModel(config).save_pretrained(folder)
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
     SentenceTransformer(str(folder), device="cpu").save(str(folder), create_model_card=False)
     return str(folder)
 

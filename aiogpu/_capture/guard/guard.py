@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from aiogpu._capture.guard.changes import Change, are_equal, changes_of, is_mutable, is_setting
-from aiogpu._capture.guard.profile import Profile
+from aiogpu._capture.guard.profile import Profile, package_of
 from aiogpu._capture.guard.state import Arrays, Kind, Reach, Reached, State
 from aiogpu._engine.captures import WeakMembers
 from aiogpu._pump import ABSENT, Sentry
@@ -76,6 +76,10 @@ class Guard:
     def arrays_behind(self, values: dict[str, object]) -> list[Reached]:
         """All that a call might reach through these values."""
         return State(Profile(), self._device, set()).add_values(values).arrays
+
+    def has_run(self, package: str) -> bool:
+        scopes = (scope for _, scope, _ in self._profile.steady.values())
+        return any(package_of(each.get("__name__")) == package for each in scopes)
 
     def depends_on(self, things: list[object]) -> bool:
         state = self._state
