@@ -23,7 +23,7 @@ class CompileError(AiogpuError):
 
 
 class ArgumentError(AiogpuError):
-    """A value does not fit the operation it was passed to. Nothing ran."""
+    """A value does not fit the operation it was passed to."""
 
 
 class LaunchError(AiogpuError):

@@ -66,7 +66,7 @@ class Cache:
         """`on_change` is called when a route that was given out is no longer the right one."""
         self._engine, self._function, self._settings = engine, function, settings
         self._on_change = on_change
-        self.calls = EagerCalls(engine, function)
+        self.calls = EagerCalls(engine, function, is_eager=settings.eager)
         self.replays = BatchQueue(function.label, settings.replicas, function.guard.sentry)
         function.guard.on_change = self.replays.outdate
         self.settling = Settling(function.label)

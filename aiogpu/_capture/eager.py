@@ -37,8 +37,9 @@ class _Member(NamedTuple):
 
 
 class EagerCalls:
-    def __init__(self, engine: Engine, function: Function) -> None:
+    def __init__(self, engine: Engine, function: Function, *, is_eager: bool) -> None:
         self._engine, self._function = engine, function
+        self._unrecorded = [] if is_eager else engine.unrecorded_calls
         self.queue = BatchQueue(function.label, 0, function.guard.sentry)
         self.alone = Bucket(self.queue, 0, 1)
         """For requests that share no batch."""
@@ -52,6 +53,7 @@ class EagerCalls:
 
     def _serve(self) -> None:
         device, batch = self._engine.device, None
+        self._unrecorded.append(self._function.label)
         try:
             with self._function.lock, device.using_stream(device.call_stream, restore=False):
                 if (batch := begin_batch(self._engine.frontend, self.queue)) is not None:
@@ -59,6 +61,8 @@ class EagerCalls:
                     batch.end()
         except BaseException as error:
             self._end(batch or begin_batch(self._engine.frontend, self.queue), error)
+        finally:
+            self._unrecorded.remove(self._function.label)
 
     def _end(self, batch: EagerBatch | None, error: BaseException) -> None:
         if batch is not None:
@@ -74,7 +78,7 @@ class EagerCalls:
     def _answer(self, batch: EagerBatch, members: list[_Member]) -> None:
         """After a failure each request is tried alone, so that one bad value fails one caller."""
         guard, outcomes, failed = self._function.guard, list[Any](), False
-        guard.look()
+        guard.watch_replacements()
         stamp, guard.is_serving = guard.sentry.stamp - guard.refills, True
         try:
             outcomes = self._results(batch, members) if members else []

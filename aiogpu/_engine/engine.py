@@ -87,6 +87,8 @@ class Engine:
         self.loaders = Workers("load", 4, loop, self.gil_yield, frontend.check_health)
         self.allocators = Workers("memory", 2, loop, self.gil_yield, frontend.check_health)
         self._call_queues: dict[str | int, CallQueue] = {}
+        self.unrecorded_calls: list[str] = []
+        """The labels of the captures that are calling their function, for want of a graph."""
         self.captures = WeakMembers[Capture]()
         loop.watch(frontend.collector.descriptor, frontend.collector.on_wake)
 

@@ -35,6 +35,9 @@ class _Cupy(ArrayLibrary):
     def memory_of(self, value: Any) -> object:
         return value
 
+    def owns_memory(self, value: Any) -> bool:
+        return not isinstance(value.data.mem, loaded("cupy.cuda.memory", "UnownedMemory"))
+
     def external(self, value: Any, ordinal: int) -> External | None:
         """Its streams have `__cuda_stream__`."""
         is_event = isinstance(value, loaded("cupy.cuda.stream", "Event"))

@@ -56,6 +56,10 @@ class ArrayLibrary(abc.ABC):
         """What keeps the device memory that `value` has now."""
         return None
 
+    def owns_memory(self, value: Any) -> bool:
+        """Whether this library allocated the memory, which so lives as long as `value`."""
+        return True
+
     def mark_written(self, value: Any) -> None:  # noqa: B027
         """For a function that has written `value` through another library."""
 

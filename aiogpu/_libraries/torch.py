@@ -59,6 +59,10 @@ class _Torch(ArrayLibrary):
             return storage
         return None
 
+    def owns_memory(self, value: Any) -> bool:
+        storage: Any = self.memory_of(value)
+        return storage is not None and bool(storage.resizable())
+
     def mark_written(self, value: Any) -> None:
         sys.modules["torch"].autograd.graph.increment_version(value)
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from aiogpu._engine.engine import Engine
@@ -30,12 +30,10 @@ class SubmittedWork:
         for future in tuple(self.futures):
             await future.settled()
 
-    def has_work_running(self) -> bool:
-        """Other than a capture."""
-        return any(
-            each.state == "running" and not each._ticket.label.startswith("capture(")
-            for each in self.futures
-        )
+    def has_work_running(self, *, besides: Container[str]) -> bool:
+        """Other than a capture, and work with those labels."""
+        labels = (each._ticket.label for each in self.futures if each.state == "running")
+        return any(not each.startswith("capture(") and each not in besides for each in labels)
 
 
 submitted: contextvars.ContextVar[SubmittedWork] = contextvars.ContextVar("aiogpu pool call")
@@ -51,6 +49,7 @@ class Grace:
     ) -> None:
         self._seconds, self._on_over = seconds, on_over
         self._preparers = engine.loaders, engine.call_queue("capture")
+        self._unrecorded = engine.unrecorded_calls  # a shape's first call loads its kernels
         self._longest = math.inf if longest is None else longest
         self._watchers: set[asyncio.Task[None]] = set()
         engine.observe(_note_submission)
@@ -68,8 +67,9 @@ class Grace:
         clock = asyncio.get_running_loop().time
         end = clock() + self._longest  # a capture can be endless too
         while clock() < end and not task.done():
+            is_preparing = self._unrecorded or any(each.is_busy for each in self._preparers)
             # Loading waits for running kernels, so it must not excuse one of them.
-            if any(each.is_busy for each in self._preparers) and not work.has_work_running():
+            if is_preparing and not work.has_work_running(besides=self._unrecorded):
                 restart()
             await asyncio.sleep(self._seconds / _CHECKS_IN_A_GRACE)
 

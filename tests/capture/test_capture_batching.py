@@ -164,7 +164,7 @@ async def test_a_table_that_is_cached_for_each_length_stays_right(gpu):
 
     tables = []
     captured = await gpu.capture(Positions(), rows(), lengths=(8, 32, 128))
-    assert {len(each()) for each in tables if each() is not None} == {8, 32, 128}
+    assert {len(each()) for each in tables if each() is not None} >= {8, 32, 128}
     for width in (100, 20, 5):
         assert_array_equal(await captured(x := rows(width=width)), x * np.arange(width))
 

@@ -11,9 +11,16 @@ import weakref
 
 import numpy as np
 import pytest
-from support.capturing import call_until_replayed, closed_gate, open_gate, replays, rows
+from support.capturing import (
+    UnseenEvent,
+    call_until_replayed,
+    closed_gate,
+    open_gate,
+    replays,
+    rows,
+)
 from support.holding import stays_queued
-from support.polling import until
+from support.polling import DEADLINE, until
 
 import aiogpu
 from aiogpu._capture.guard import settling
@@ -213,3 +220,29 @@ async def test_an_object_that_keeps_the_capture_of_its_own_method_is_collected(g
     alive = weakref.ref(model)
     del model
     await until(lambda: gc.collect() >= 0 and alive() is None)
+
+
+async def test_a_load_into_weights_that_were_just_rebound_mixes_no_answer(gpu, torch):
+    def halting(x):
+        x = model[0](x)
+        began.set()
+        assert finish.wait(DEADLINE)
+        return model[1](x)
+
+    began, finish = UnseenEvent(), UnseenEvent()
+    finish.set()
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4, bias=False) for _ in range(2)))
+    model.to(gpu.device).requires_grad_(False)
+
+    def weights(gain):
+        return {name: gain * torch.eye(4, device=gpu.device) for name in model.state_dict()}
+
+    predict = await gpu.capture(halting, torch.tensor(rows()))
+    model.load_state_dict(weights(1), assign=True)
+    began.clear()
+    finish.clear()
+    answer = predict(ONES)
+    await until(began.is_set)
+    model.load_state_dict(weights(3))
+    finish.set()
+    assert (await answer == 9).all()

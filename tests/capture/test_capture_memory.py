@@ -15,6 +15,7 @@ from support.polling import until
 from support.tasks import results_of
 
 from aiogpu import ArgumentError, CaptureError
+from aiogpu._capture.memory.regions import owners_of
 
 pytestmark = pytest.mark.anyio
 ONE = np.ones((1, 1), "f4")
@@ -238,3 +239,10 @@ async def test_a_large_state_is_compared_where_it_is(gpu):
 
     captured = await gpu.capture(store, np.array([3]), rows(), writes=[cache])
     assert_allclose(await captured(np.array([5]), rows()), [10])
+
+
+async def test_only_the_owner_of_hidden_memory_is_read(gpu, torch):
+    owner = torch.zeros(64, device=gpu.device)
+    view = torch.from_dlpack(owner.__dlpack__())
+    found = [each.array for each in owners_of(gpu._engine.device, [view.data_ptr() + 8])]
+    assert [each is owner for each in found] == [True]

@@ -49,6 +49,9 @@ class Guard:
         self._profile = Profile()
         self._state: State | None = None
         self._is_outdated = True
+        self._has_unwatched = False
+        """Whether the user has put objects into the state since the last walk."""
+        self._walking = threading.RLock()
         self._own_calls: list[object] = []
         """The arguments of each call in progress."""
         self._own_changes: list[Change] | None = None
@@ -125,9 +128,17 @@ class Guard:
         known = len(self._profile.steady)
         result = self._profiled(call, is_steady=True)
         if len(self._profile.steady) > known or self._is_outdated:
-            self._profile.gather()
-            self._walk()
+            with self._walking:
+                self._profile.gather()
+                self._walk()
         return result
+
+    def watch_replacements(self) -> None:
+        """Before a call for a request, which a write into a new tensor would spoil unseen."""
+        with self._walking:
+            self.look()
+            if self._has_unwatched and self._state is not None:
+                self._walk()
 
     def call(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Every call of the function goes through this."""
@@ -173,11 +184,12 @@ class Guard:
             del self._is_steady[threading.get_ident()]
 
     def _walk(self) -> None:
-        self._is_outdated = False
-        state = State(self._profile, self._device, self._own_paths).add_function(self._function)
-        with self._lock:
-            self.look()  # so that no change falls between the two
-            self._state, self.sentry.watch = state, state.watch
+        with self._walking:
+            self._is_outdated = self._has_unwatched = False
+            state = State(self._profile, self._device, self._own_paths).add_function(self._function)
+            with self._lock:
+                self.look()  # so that no change falls between the two
+                self._state, self.sentry.watch = state, state.watch
 
     def _judge_all(self) -> None:
         with self._lock:
@@ -234,7 +246,8 @@ class Guard:
         self.cause, self.sentry.is_stale = path, True
         self.changes += 1
         self.on_change()
-        self._is_outdated |= not is_setting
+        if not is_setting:
+            self._is_outdated = self._has_unwatched = True
         if not self._is_alone:
             self.sentry.stamp += 1
             self.replaced_at = self.replaced_at if is_setting else self.sentry.stamp

@@ -63,8 +63,10 @@ def owners_of(device: Device, addresses: Sequence[int]) -> list[Reached]:
     kinds = device.target.array_type, loaded("torch", "Tensor"), loaded("torch.nn", "Parameter")
     addresses, found, ids = sorted(addresses), [], set(map(id, kinds))
     for value in [each for each in gc.get_objects() if id(type(each)) in ids]:
-        reached = Reached("an array", value, library_of(value).memory_of(value))
-        if region := _region_of(device, reached):
+        library = library_of(value)
+        reached = Reached("an array", value, library.memory_of(value))
+        # A view of freed memory may span addresses that have been given out again.
+        if library.owns_memory(value) and (region := _region_of(device, reached)):
             index = bisect.bisect_left(addresses, region.address)
             if index < len(addresses) and addresses[index] < region.address + region.nbytes:
                 found.append(reached)
