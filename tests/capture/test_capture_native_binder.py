@@ -42,8 +42,9 @@ async def test_so_do_views_device_arrays_keywords_and_other_lengths(gpu, monkeyp
     args, kwargs = arguments(rows())
     captured = await gpu.capture(scaled, *args, kwargs=kwargs, max_batch=4, lengths=(8,))
     on_device = await gpu.upload(rows(2, width=3))
-    await captured({"x": [on_device]}, **kwargs)
-    await gpu.drain()
+    for _ in range(2):  # the first adds the route, and the second finds memory for results
+        await captured({"x": [on_device]}, **kwargs)
+    await until(lambda: not gpu._engine.allocators.is_busy)
     monkeypatch.delattr(aiogpu.Captured, "_submit")
     for x in (rows(6, width=7)[::2, ::-1], rows(4).T, on_device):
         args, kwargs = arguments(x, by=3)

@@ -4,7 +4,7 @@
 #include <array>
 #include <thread>
 
-#include "../aiogpu/_devices/cpu/include/aiogpu_cpu_entry.h"
+#include "../_devices/cpu/include/aiogpu_cpu_entry.h"
 #include "core/work.hpp"
 
 namespace aiogpu::testing {
