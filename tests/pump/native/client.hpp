@@ -282,8 +282,18 @@ class Client {
     leased_pending_ -= job.leased;
     if (&job == lease_) lease_ = nullptr, lease_open_ = false;
 
-    constexpr const char* kCauses[] = {
-        "", "refused", "client", "dependency failed", "dependency dropped", "fault", "closed"};
+    constexpr const char* kCauses[] = {"",
+                                       "refused",
+                                       "client",
+                                       "dependency failed",
+                                       "dependency dropped",
+                                       "unwritten",
+                                       "host array changed",
+                                       "bad value",
+                                       "step lost",
+                                       "fault",
+                                       "closed"};
+    static_assert(std::size(kCauses) == static_cast<std::size_t>(Cause::kClosed) + 1);
     const char* const end = job.state == State::kFinished ? "finished" : "dropped";
     ++tally_[job.cause == Cause::kNone ? end : kCauses[static_cast<int>(job.cause)]];
     tally_["incomplete"] += job.incomplete;
