@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from aiogpu._libraries.cpu_array import CpuArray
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._loops.loop import listen
 from aiogpu._program.arguments import Arg, Pointer
@@ -99,7 +100,7 @@ class _Brief(reprlib.Repr):
             return f"Arg({self.repr1(value.value, level)})"
         if isinstance(value, Pointer):
             return f"Pointer({value.address:#x})"
-        if hasattr(type(value), "dtype") and hasattr(type(value), "shape"):
+        if isinstance(value, CpuArray) or all(hasattr(type(value), n) for n in ("dtype", "shape")):
             return f"{value.dtype}{list(value.shape)}"
         return value.__qualname__ if inspect.isroutine(value) else f"<{type(value).__name__}>"
 

@@ -74,7 +74,7 @@ class Broadcasts:
                 reply, end = await worker.send(request).answer()
         except TimeoutError:
             reply, end = Failure(None, f"it outlasted start_timeout={self._timeout:g} s", ""), None
-        if isinstance(reply, Pickled):
+        if isinstance(reply, Pickled | WorkerLost):
             return reply
         if not isinstance(reply, Failure):
             if end is not None:

@@ -222,7 +222,7 @@ async def test_an_object_that_keeps_the_capture_of_its_own_method_is_collected(g
     await until(lambda: gc.collect() >= 0 and alive() is None)
 
 
-async def test_a_load_into_weights_that_were_just_rebound_mixes_no_answer(gpu, torch):
+async def test_a_load_into_weights_that_were_just_rebound_mixes_no_answer(gpu, torch, monkeypatch):
     def halting(x):
         x = model[0](x)
         began.set()
@@ -238,6 +238,7 @@ async def test_a_load_into_weights_that_were_just_rebound_mixes_no_answer(gpu, t
         return {name: gain * torch.eye(4, device=gpu.device) for name in model.state_dict()}
 
     predict = await gpu.capture(halting, torch.tensor(rows()))
+    monkeypatch.setattr(predict._cache, "record_again", lambda: None)  # the request comes first
     model.load_state_dict(weights(1), assign=True)
     began.clear()
     finish.clear()
