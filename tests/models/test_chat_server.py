@@ -26,8 +26,8 @@ STORY = "Tell me a long story about a lighthouse."
 
 
 @pytest.fixture(scope="module")
-def name(tmp_path_factory):
-    if saved_models.OFFLINE:
+def name(request, tmp_path_factory):
+    if saved_models.OFFLINE or getattr(request, "param", None) == "random":
         return saved_models.save_llama(tmp_path_factory.mktemp("llama"))
     return "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -158,6 +158,7 @@ def test_a_bad_request_gets_openais_error(create, options, status, param, code):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ["random"], indirect=True)  # four workers start, so it is small
 def test_in_a_pool_it_answers_again_after_a_worker_is_lost(name, generate, device):
     with started(name, device, "--workers", "1") as server, client_of(server) as client:
         create = functools.partial(client.chat.completions.create, model=name, temperature=0)
