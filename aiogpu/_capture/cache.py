@@ -242,7 +242,7 @@ class Cache:
             return False
         # More shapes in turn than there is room for would otherwise evict each other for ever.
         others = [each for each in self.recordings if each is not self._lasting]
-        largest = max((each.device_bytes + each.pinned_bytes for each in others), default=0)
+        largest = max((each.nbytes for each in others), default=0)
         return (
             not self._is_over(others, 1, largest)
             or min(map(self._last_used, others), default=0) < before
@@ -327,7 +327,7 @@ class Cache:
         if job.samples is self._examples and self._lasting is None:
             self._replacements, self._function.footprint.unknown = {}, []
             self._lasting = self._install(job)
-        elif job.recording.device_bytes + job.recording.pinned_bytes > self._most_bytes:
+        elif job.recording.nbytes > self._most_bytes:
             self._refuse(job, "its graphs would take too much memory")
         else:
             self._install(job)
@@ -376,7 +376,7 @@ class Cache:
 
     def _is_over(self, recordings: list[Recording], families: int = 0, nbytes: int = 0) -> bool:
         """Whether these are beyond the bounds, or would be with so much more."""
-        nbytes += sum(each.device_bytes + each.pinned_bytes for each in recordings)
+        nbytes += sum(each.nbytes for each in recordings)
         return len(self._families) + families > _MOST_FAMILIES or nbytes > self._most_bytes
 
     def _evict(self) -> None:

@@ -53,6 +53,10 @@ class Recording:
     pinned_bytes: int = 0
     made_at: int = field(default_factory=time.monotonic_ns)
 
+    @property
+    def nbytes(self) -> int:
+        return self.device_bytes + self.pinned_bytes
+
     def release(self) -> None:
         """Give the memory back to the libraries' caches now. No request may be pending."""
         for recorder in self.recorders:
