@@ -1,4 +1,4 @@
-"""Chooses each request's route, records graphs for the shapes that recur, and evicts them.
+"""Chooses each request's route, records the graphs and replicas that calls need, and evicts them.
 
 A request never waits for a recording. Until its bucket has graphs, the function itself serves it.
 All of this runs on the loop.
@@ -67,7 +67,7 @@ class Cache:
         self._engine, self._function, self._settings = engine, function, settings
         self._on_change = on_change
         self.calls = EagerCalls(engine, function, is_eager=settings.eager)
-        self.replays = BatchQueue(function.label, settings.replicas, function.guard.sentry)
+        self.replays = BatchQueue(function.label, settings.most_replicas, function.guard.sentry)
         function.guard.on_change = self.replays.outdate
         self.settling = Settling(function.label)
         self._replacements: dict[str, list[Reached]] = {}  # since the function was last learned
@@ -105,7 +105,7 @@ class Cache:
             await self._record_examples(request.family, examples, progress)
         except KeepsState:  # padding would reach it
             function.signature = function.signature.exact()
-            self._settings = dataclasses.replace(self._settings, replicas=1)
+            self._settings = dataclasses.replace(self._settings, replicas=1, most_replicas=1)
             family = dataclasses.replace(request.family, shapes=tuple(a.shape for a in examples))
             await self._record_examples(family, examples, progress)
         self.settling.seconds_to_record = time.monotonic() - began
@@ -165,6 +165,8 @@ class Cache:
             route = checked.replays[request.bucket]
             if route.may_grow and route.bucket.take_overflows() >= OVERFLOWS_TO_GROW:
                 self._record_bucket(checked, request, _GROWTH * route.bucket.max_rows)
+            if route.bucket.take_crowding() and self._may_record:
+                self._record_replica(checked, route)
             return route, True
         if not self._settings.eager and self._recurs((request.family, request.bucket)):
             self._record_bucket(checked, request, request.sizes[ROWS])
@@ -262,6 +264,22 @@ class Cache:
             checker = checked.checker
             self._start(self._new_job(checker.samples, checker, [request.bucket], rows))
 
+    def _record_replica(self, checked: _Checked, route: Route) -> None:
+        """For the route's whole recording, whose graphs share their memory."""
+        recording, checker = route.recording, checked.checker
+        assert isinstance(recording, Recording)
+        # The examples' graphs have a share of the memory to themselves.
+        is_lasting = recording is self._lasting
+        sharers = [each for each in self.recordings if (each is self._lasting) == is_lasting]
+        if not self._is_over(sharers, 0, recording.replica_bytes):
+            routes = [each for each in checked.replays.values() if each.recording is recording]
+            buckets = [each.padded for each in routes if each.padded]
+            job = self._new_job(checker.samples, checker, buckets, route.bucket.max_rows)
+            settings = dataclasses.replace(self._settings, replicas=1)
+            self._start(
+                dataclasses.replace(job, settings=settings, extends=recording, routes=routes)
+            )
+
     def _new_job(
         self, samples: Samples, checker: Checker | None, buckets: list[Sizes], rows: int
     ) -> RecordingJob:
@@ -303,7 +321,7 @@ class Cache:
                 self._share_batches(job)
                 return go_on()
             self._job, now = None, time.monotonic()
-            if outcome is not False or not job.is_for_examples:
+            if outcome is not False or not (job.is_for_examples or job.extends):
                 self._rest_until = now + _REST * (now - began)
             if outcome is False:
                 self._keep(job)
@@ -324,7 +342,14 @@ class Cache:
             self._replacements, self._function.footprint.unknown = {}, []
 
     def _keep(self, job: RecordingJob) -> None:
-        if job.samples is self._examples and self._lasting is None:
+        if job.extends is not None:
+            job.hand_over()
+            job.extends.adopt(job.recording)
+            for route in job.routes:
+                route.bucket.allow_replica(
+                    len(job.extends.recorders) < self._settings.most_replicas
+                )
+        elif job.samples is self._examples and self._lasting is None:
             self._replacements, self._function.footprint.unknown = {}, []
             self._lasting = self._install(job)
         elif job.recording.nbytes > self._most_bytes:
@@ -335,6 +360,11 @@ class Cache:
 
     def _refuse(self, job: RecordingJob, reason: object) -> None:
         family = job.samples.family
+        if job.extends is not None:
+            _log.info("%s gets no further copy: %s", self._function.label, reason)
+            for each in job.routes:
+                each.bucket.allow_replica(False)
+            return self._release([job.recording])
         _log.info("%s serves %s without graphs: %s", self._function.label, family.shapes, reason)
         if self._lasting is None:
             self._refusal = str(reason)
@@ -351,6 +381,7 @@ class Cache:
     def _install(self, job: RecordingJob) -> Recording:
         if job.checker is None:
             return job.recording
+        job.hand_over()
         family = job.samples.family
         checked = self._families.setdefault(family, _Checked(job.checker))
         outgrown = [

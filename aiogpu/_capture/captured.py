@@ -103,6 +103,7 @@ class Captured(RequestBinder):
             changes=self._function.guard.changes,
             last_change=self._function.guard.cause or None,
             repeats=self._repeats,
+            copies=max((len(each.recorders) for each in recordings), default=0),
             graphs=sum(each.graph_count for each in recordings),
             device_bytes=self._held_bytes(),
             pinned_bytes=sum(each.pinned_bytes for each in recordings),
@@ -239,7 +240,7 @@ async def capture(
     max_batch: int | None,
     lengths: Sequence[int] | None,
     axes: Mapping[Any, Any] | None,
-    copies: int,
+    copies: int | None,
     reads: Sequence[Any],
     writes: Sequence[Any],
     check: bool,
@@ -261,9 +262,10 @@ async def capture(
     signature = Signature.of_examples(
         device, label, fn, examples, max_batch=max_batch, lengths=lengths, axes=axes
     )
-    settings = Settings(
-        check_count("capture: copies", copies, most=_MOST_REPLICAS), bool(check), bool(eager)
-    )
+    replicas = 1 if copies is None else check_count("capture: copies", copies, most=_MOST_REPLICAS)
+    # Only the check shows that the graphs write nothing that replicas would share.
+    most_replicas = device.arrays.useful_replicas if copies is None and check else replicas
+    settings = Settings(replicas, most_replicas, bool(check), bool(eager))
     uses = Uses(device)
     _declare(device, uses, f"{label}: reads", reads, Mode.READ)
     state = _declare(device, uses, f"{label}: writes", writes, Mode.UPDATE)

@@ -3,8 +3,9 @@
 It goes in steps of one graph each, so that other work can have its turn between them. Each blocks.
 """
 
+import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -38,6 +39,8 @@ class KeepsState(CaptureError):
 @dataclass(frozen=True, slots=True)
 class Settings:
     replicas: int
+    """How many a recording starts with."""
+    most_replicas: int
     check: bool
     eager: bool
 
@@ -52,10 +55,23 @@ class Recording:
     device_bytes: int = 0
     pinned_bytes: int = 0
     made_at: int = field(default_factory=time.monotonic_ns)
+    additions: list["Recording"] = field(default_factory=list)
+    """Of the replicas that came later, whose memory would go if they were dropped."""
 
     @property
     def nbytes(self) -> int:
         return self.device_bytes + self.pinned_bytes
+
+    @property
+    def replica_bytes(self) -> int:
+        return self.nbytes // len(self.recorders)
+
+    def adopt(self, addition: "Recording") -> None:
+        self.additions.append(addition)
+        self.recorders += addition.recorders
+        self.graph_count += addition.graph_count
+        self.device_bytes += addition.device_bytes
+        self.pinned_bytes += addition.pinned_bytes
 
     def release(self) -> None:
         """Give the memory back to the libraries' caches now. No request may be pending."""
@@ -75,9 +91,13 @@ class RecordingJob:
     queue: BatchQueue
     fallback: Bucket
     is_for_examples: bool
+    extends: Recording | None = None
+    """If given, the job records one more replica for that recording's `routes`."""
+    routes: list[Route] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.recording, self.routes = Recording(), list[Route]()
+        self.recording = Recording()
+        self._hand_overs: list[Callable[[], None]] = []
         counts = self.function.signature.axes[ROWS].sizes
         # The largest first, so that the rest fit in the memory that it leaves.
         self._row_counts = [each for each in reversed(counts) if each <= self.most_rows]
@@ -98,6 +118,11 @@ class RecordingJob:
             function.draws.take_back()
             raise
         return has_more
+
+    def hand_over(self) -> None:
+        """Gives the pump the graphs, which have all passed their checks. It does not block."""
+        for add_replica in self._hand_overs:
+            add_replica()
 
     def _take_steps(self) -> Iterator[bool]:
         function, settings, guard = self.function, self.settings, self.function.guard
@@ -127,7 +152,10 @@ class RecordingJob:
                 checker.check_function()
             self.checker = checker
             yield True
-        self.routes += (self._new_route(self.checker, each) for each in self.buckets)
+        if self.extends is None:
+            self.routes += (self._new_route(self.checker, each) for each in self.buckets)
+        elif self.extends.replica_bytes > function.arrays.spare_bytes():
+            raise MemoryError("the device has too little memory to spare")
         for index in range(settings.replicas if self.buckets else 0):
             self.recording.recorders.append(recorder := function.arrays.new_recorder())
             unload_when_dropped(self.recording, recorder.close)
@@ -153,6 +181,10 @@ class RecordingJob:
             and not function.footprint.state
             and not function.arrays.replays_may_raise,
         )
+        bucket.allow_replica(
+            self.settings.most_replicas > self.settings.replicas
+            and not (function.guard.sentry.keeps_state or function.footprint.scratch)
+        )
         may_grow = self.most_rows < signature.max_rows
         return Route(family, bucket, padded, results, self.recording, may_grow)
 
@@ -172,24 +204,28 @@ class RecordingJob:
         recorder.keep(pinned)
         staging = [recorder.allocate(input_bytes) for _ in pinned]
         fullest: list[Graph] = []
-        for route, padded in zip(self.routes, self.buckets, strict=True):
-            graphs = []
+        for route in self.routes:
+            graphs, padded = [], route.padded
+            assert padded is not None
             for rows in self._row_counts:
                 sizes = resized(padded, ROWS, rows)
                 addresses = [memory + offset for offset in self._input_offsets(sizes)[:-1]]
                 graph = Graph(function, checker, recorder, sizes, addresses)
                 # Work on another stream races with the check, and could pass one trial by luck.
-                is_thorough = padded is self.buckets[-1] and rows == self._row_counts[-1]
+                is_thorough = route is self.routes[-1] and rows == self._row_counts[-1]
                 graph.record(trials=self.settings.check * (3 if is_thorough else 1))
                 graphs.append(graph)
                 recording.graph_count += 1
                 yield True
             fullest.append(graphs[0])
-            route.bucket.add_replica(
-                [each.for_the_pump for each in reversed(graphs)],
-                [each.ctypes.data for each in pinned],
-                staging,
-                recorder.faults.ctypes.data,
+            self._hand_overs.append(
+                functools.partial(
+                    route.bucket.add_replica,
+                    [each.for_the_pump for each in reversed(graphs)],
+                    [each.ctypes.data for each in pinned],
+                    staging,
+                    recorder.faults.ctypes.data,
+                )
             )
         if self.is_for_examples and len(recording.recorders) == 1:  # it holds the loop up
             self._find_hidden_memory(recorder)

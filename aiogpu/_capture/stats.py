@@ -27,6 +27,8 @@ class CapturedStats:
     """The path of what was last changed or written."""
     repeats: int
     """How many calls were made again, since their answers could have mixed two states."""
+    copies: int
+    """How many replays may overlap now."""
     graphs: int
     device_bytes: int
     pinned_bytes: int

@@ -81,6 +81,8 @@ class Arrays(Protocol):
     """As PyTorch names the kind."""
     replays_may_raise: bool
     """Halfway, as they do where a replay calls the function."""
+    useful_replicas: int
+    """The most that a function gets, unless the user asks for a number."""
 
     def at(self, address: int, shape: Shape, dtype: np.dtype[Any], owner: object) -> Any: ...
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Any: ...

@@ -409,6 +409,10 @@ class Bucket:
         fault_counter: int,
         /,
     ) -> None: ...
+    def allow_replica(self, may: bool, /) -> None:
+        """While it may get another, the binder declines its calls whenever it wants one."""
+    def take_crowding(self) -> bool:
+        """Whether it wants another replica. If so, the count starts again."""
     def take_overflows(self) -> int: ...
     @property
     def max_rows(self) -> int: ...

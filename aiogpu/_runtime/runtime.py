@@ -218,7 +218,7 @@ class Runtime(Operations, ModuleMethods):
         max_batch: int | None = None,
         lengths: Sequence[int] | None = None,
         axes: Mapping[Any, Mapping[int, Axis] | Any] | None = None,
-        copies: int = 1,
+        copies: int | None = None,
         reads: Sequence[Any] = (),
         writes: Sequence[Any] = (),
         check: bool = True,
@@ -231,8 +231,9 @@ class Runtime(Operations, ModuleMethods):
         The examples, and the keyword examples in `kwargs`, fix the arguments' dtypes and ranks, and
         whether `fn` gets tensors. With `max_batch`, axis 0 is independent rows, and concurrent
         calls are joined. `axes` names axes that are padded with zeros, and `lengths` is short for
-        axis 1 of every argument. Up to `copies` replays may overlap. `reads` and `writes` are
-        device arrays that `fn` reaches by itself. `progress` gets (graphs done, graphs in all).
+        axis 1 of every argument. Up to `copies` replays may overlap, and by default copies are
+        added as the load needs them. `reads` and `writes` are device arrays that `fn` reaches by
+        itself. `progress` gets (graphs done, graphs in all).
 
         Raises `CaptureError` if `fn` cannot be captured or, with `check`, if replays, batches or
         padding would change its results. `eager` joins calls in the same way, but calls `fn`.

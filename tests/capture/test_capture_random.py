@@ -87,7 +87,7 @@ def draw_signature(choose):
     options = {
         "max_batch": choose.choice([None, 1, 3, 6, 6, 17]),
         "lengths": choose.choice(all_lengths) if max(ranks) > 1 else None,
-        "copies": choose.choice([1, 1, 2, 3]),
+        "copies": choose.choice([None, 1, 2, 3]),
         "eager": choose.random() < 0.3,
     }
     variants = [

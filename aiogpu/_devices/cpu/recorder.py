@@ -50,6 +50,7 @@ _Unreadable = type("ndarray", (np.ndarray,), {name: _refusing(name) for name in 
 
 class CpuArrays:
     tensor_device, replays_may_raise = "cpu", True
+    useful_replicas = 1  # since more would call the function on several threads at once
 
     def __init__(self, allocate: Callable[[Shape, np.dtype[Any]], Any]) -> None:
         self.allocate = allocate

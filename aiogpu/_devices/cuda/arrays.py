@@ -36,6 +36,7 @@ class _FftPlans:
 
 class CudaArrays:
     tensor_device, replays_may_raise = "cuda", False
+    useful_replicas = 4  # with which a small model keeps the device as busy as hand-made graphs do
 
     def __init__(self, ordinal: int, streams: CaptureStreams) -> None:
         self._ordinal, self._streams = ordinal, streams

@@ -53,11 +53,12 @@ void set_graphs(BucketHandle& self, const Layouts& inputs, const Layouts& output
   self.bucket->inputs = row_layouts(inputs);
   self.bucket->outputs = row_layouts(outputs);
   self.bucket->fallback = fallback.bucket;
+  self.bucket->replicas.resize(self.bucket->queue->batches.size() / kBatchesPerReplica);
 }
 
 void add_replica(BucketHandle& self, const std::vector<GraphFields>& graphs,
                  const Addresses& pinned, const Addresses& staging, Address fault_counter) {
-  Replica& replica = self.bucket->replicas.emplace_back();
+  Replica& replica = self.bucket->replicas.at(self.bucket->replica_count);
   for (const auto& [rows, handle, inputs, outputs] : graphs) {
     BatchGraph& graph = replica.graphs.emplace_back();
     graph.handle = reinterpret_cast<void*>(handle);
@@ -70,6 +71,12 @@ void add_replica(BucketHandle& self, const std::vector<GraphFields>& graphs,
     replica.staging[i] = staging.at(i);
   }
   replica.fault_counter = reinterpret_cast<const std::uint32_t*>(fault_counter);
+  self.bucket->crowding = 0;
+  ++self.bucket->replica_count;
+}
+
+bool take_crowding(BucketHandle& self) {
+  return self.bucket->wants_replica() && self.bucket->crowding.exchange(0);
 }
 
 void set_request(Work& work, const BucketHandle& bucket, std::size_t rows, std::size_t cells,
@@ -216,6 +223,9 @@ void define_batching(nb::module_& module, nb::class_<Work> work) {
       .def("__init__", create_bucket)
       .def("set_graphs", set_graphs)
       .def("add_replica", add_replica)
+      .def("allow_replica",
+           [](BucketHandle& self, bool may) { self.bucket->may_add_replica = may; })
+      .def("take_crowding", take_crowding)
       .def("take_overflows", [](BucketHandle& self) { return self.bucket->overflows.exchange(0); })
       .def_prop_ro("max_rows", [](BucketHandle& self) { return self.bucket->max_rows; })
       .def_prop_ro("last_used", [](BucketHandle& self) { return self.bucket->last_used.load(); });

@@ -248,9 +248,9 @@ std::shared_ptr<const RequestBinder::Route> RequestBinder::find_route(Call& call
     if (!std::equal(call.constants.begin(), call.constants.end(), route.constants.begin(),
                     are_same))
       continue;
-    const bool is_outgrown =
-        route.may_grow && route.work.request.bucket->overflows >= Bucket::kOverflowsToGrow;
-    return is_outgrown ? nullptr : it->second;
+    const Bucket& bucket = *route.work.request.bucket;
+    const bool wants_rows = route.may_grow && bucket.overflows >= Bucket::kOverflowsToGrow;
+    return wants_rows || bucket.wants_replica() ? nullptr : it->second;
   }
   return nullptr;
 }

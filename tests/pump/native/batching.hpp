@@ -93,6 +93,7 @@ class BatchingClient {
     bucket->fallback->queue = eager_;
     for (std::size_t index = 0; index < Doubler::kReplicas; ++index) {
       Replica& replica = bucket->replicas.emplace_back();
+      bucket->replica_count += index == 0 || length == longest_;  // buckets need not have as many
       replica.fault_counter = &Doubler::faults[index];
       for (std::size_t rows : {std::size_t{1}, Doubler::kMaxRows}) {
         BatchGraph& graph = replica.graphs.emplace_back();

@@ -54,12 +54,16 @@ struct BatchQueue;
 struct Bucket {
   // By now the client records graphs for more rows, if it has left some out.
   static constexpr std::size_t kOverflowsToGrow = 4;
+  // By now it records another replica, if it may. One burst is no reason to take the memory.
+  static constexpr int kCrowdingToGrow = 32;
 
   std::shared_ptr<BatchQueue> queue;
   std::size_t max_rows = 0;  // 0 if each request is a batch by itself
   std::size_t cells = 1;     // of a row: the product of its padded sizes
   std::vector<RowLayout> inputs, outputs;
+  // The client fills the next one in while batches run, and then counts it.
   std::deque<Replica> replicas;
+  std::atomic<std::size_t> replica_count{0};
   // Takes a request whose replay went wrong, or whose graphs are of an earlier generation.
   std::shared_ptr<Bucket> fallback;
   std::uint64_t generation = 0;
@@ -70,6 +74,10 @@ struct Bucket {
   // For any thread.
   std::atomic<Nanoseconds> last_used{0};
   std::atomic<std::size_t> overflows{0};  // full batches that left rows waiting
+  std::atomic<int> crowding{0};           // batches that found no idle replica, less the others
+  std::atomic<bool> may_add_replica{false};
+
+  bool wants_replica() const { return crowding >= kCrowdingToGrow && may_add_replica; }
 
   Nanoseconds least_duration() const {
     return replicas.front().graphs.front().durations.expected();
@@ -139,6 +147,7 @@ struct BatchQueue {
   std::vector<Batch> batches;
   ReadyQueue requests;  // of all its buckets. Whose turn it is decides the next batch's bucket
   Nanoseconds last_arrival = 0;
+  bool is_crowded = false;  // since the last batch, a request has found every replica busy
   // Callers with slots come back for their next steps. The next batch waits for them, until none
   // has come for `patience`, so that they do not settle into two groups that take turns.
   std::size_t returning = 0;

@@ -29,10 +29,15 @@ bool fills_a_batch(const Operation& first) {
   return rows_left(first) + others * first.work.request.rows >= bucket.max_rows;
 }
 
+std::size_t replicas_for(const Operation& request) {
+  return std::max<std::size_t>(request.work.request.bucket->replica_count, 1);
+}
+
 // An unused batch of the replica that has the least on the device, and how many it has there.
-std::pair<Batch*, int> least_busy(BatchQueue& queue) {
+std::pair<Batch*, int> least_busy(BatchQueue& queue, std::size_t replicas) {
   std::pair<Batch*, int> best{nullptr, kBatchesPerReplica};
-  for (auto it = queue.batches.begin(); it != queue.batches.end(); it += kBatchesPerReplica) {
+  for (std::size_t replica = 0; replica < replicas; ++replica) {
+    const auto it = queue.batches.begin() + replica * kBatchesPerReplica;
     const auto end = it + kBatchesPerReplica;
     const auto unused = std::find_if(it, end, [](auto& b) { return b.stage == Stage::kUnused; });
     const int running = std::count_if(it, end, is_running);
@@ -136,7 +141,8 @@ void BatchFormer::open_batch(const std::shared_ptr<BatchQueue>& queue) {
     batch.stage = Stage::kUnused;
     dependencies_.settle(waiting, State::kDropped);
   }
-  const auto [batch, running] = least_busy(*queue);
+  const auto [batch, running] = least_busy(*queue, replicas_for(first));
+  queue->is_crowded |= running > 0;
   const bool awaits_callers = queue->returning > 0;
   const bool burst_goes_on =
       (!queue->makes_calls || awaits_callers) && known_until_ < end_of_burst(*queue);
@@ -174,11 +180,15 @@ void BatchFormer::fill(Operation& operation) {
   batch->replay_status = kOk;
   batch->is_suspect = batch->has_slow_downloads = false;
   batch->staged_uploads.clear();
-  Operation* first = queue->requests.take().operation;
+  Operation* first = queue->requests.next().operation;
   if (!first) return;
   watch(queue);
+  if (batch->replica >= replicas_for(*first)) return;  // it was opened for another bucket
+  queue->requests.take();
 
   Bucket& bucket = *(batch->bucket = first->work.request.bucket.get());
+  const int crowding = bucket.crowding + (std::exchange(queue->is_crowded, false) ? 1 : -1);
+  bucket.crowding = std::clamp(crowding, 0, 2 * Bucket::kCrowdingToGrow);
   runs_alone(*first) ? take_rows(operation, *first, rows_left(*first))
                      : take_from_bucket(operation);
   if (rows_left(*first) > 0) queue->requests.push(*first);
