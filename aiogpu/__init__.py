@@ -3,6 +3,7 @@
 from aiogpu._batcher import Batcher
 from aiogpu._capture.axes import Axis
 from aiogpu._capture.captured import Captured
+from aiogpu._capture.packing import Packing
 from aiogpu._capture.slots import Slot, Slots, SlotsStats
 from aiogpu._devices.loader import DeviceProperties
 from aiogpu._errors import (
@@ -53,6 +54,7 @@ __all__ = [
     "LaunchFuture",
     "Module",
     "Overloaded",
+    "Packing",
     "Pointer",
     "Pool",
     "Runtime",

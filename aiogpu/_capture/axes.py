@@ -15,17 +15,25 @@ class Axis:
     """A free axis of a captured function's arguments, padded with zeros to the next of `sizes`.
 
     Axes that are given the same `Axis` have the same size in a call.
+
+    If it is `packed`, rows of up to `longest` positions are laid end to end instead, and `sizes`
+    are the totals of a batch. The function then gets a `Packing` too.
     """
 
-    __slots__ = ("sizes",)
+    __slots__ = ("longest", "packed", "sizes")
 
-    def __init__(self, *sizes: int) -> None:
+    def __init__(self, *sizes: int, packed: bool = False, longest: int | None = None) -> None:
         if not sizes:
             raise ArgumentError("Axis: pass some sizes, as in Axis(32, 128).")
-        self.sizes = tuple(sorted({check_count("Axis: a size", n, most=2**31) for n in sizes}))
+        if longest is not None and not packed:
+            raise ArgumentError("Axis: longest is for packed=True. Pass that too, or leave it out.")
+        self.sizes = tuple(sorted({check_count("Axis: a size", n, most=2**31 - 1) for n in sizes}))
+        self.packed, most = bool(packed), self.sizes[-1]
+        self.longest = most if longest is None else check_count("Axis: longest", longest, most=most)
 
     def __repr__(self) -> str:
-        return f"aiogpu.Axis({', '.join(map(str, self.sizes))})"
+        packing = f", packed=True, longest={self.longest}" if self.packed else ""
+        return f"aiogpu.Axis({', '.join(map(str, self.sizes))}{packing})"
 
 
 def padded(axis: Axis, size: int) -> int:

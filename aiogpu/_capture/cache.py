@@ -16,6 +16,7 @@ from typing import Any
 
 from aiogpu._capture.axes import padded
 from aiogpu._capture.check.checker import Checker
+from aiogpu._capture.check.packed import PackedSamples
 from aiogpu._capture.check.samples import Samples
 from aiogpu._capture.eager import EagerCalls
 from aiogpu._capture.elements import Host
@@ -28,6 +29,7 @@ from aiogpu._capture.routes import Route
 from aiogpu._capture.signature import ROWS, Family, Request, Sizes, cells
 from aiogpu._engine.admission import Admission
 from aiogpu._engine.engine import Engine, State
+from aiogpu._errors import CaptureError
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._loops.loop import listen
 from aiogpu._pump import OVERFLOWS_TO_GROW, BatchQueue, Bucket, Mode, Ticket, Work
@@ -104,6 +106,11 @@ class Cache:
         try:
             await self._record_examples(request.family, examples, progress)
         except KeepsState:  # padding would reach it
+            if function.signature.packer is not None:
+                raise CaptureError(
+                    f"{function.label}: it keeps state from call to call, so its rows cannot be "
+                    "packed. Leave out packed=True."
+                ) from None
             function.signature = function.signature.exact()
             self._settings = dataclasses.replace(self._settings, replicas=1, most_replicas=1)
             family = dataclasses.replace(request.family, shapes=tuple(a.shape for a in examples))
@@ -171,8 +178,9 @@ class Cache:
         if not self._settings.eager and self._recurs((request.family, request.bucket)):
             self._record_bucket(checked, request, request.sizes[ROWS])
         if request.bucket not in checked.calls:
+            signature = self._function.signature
             bucket = Bucket(
-                self.calls.queue, self._function.signature.max_rows, cells(request.bucket)
+                self.calls.queue, signature.max_rows, cells(request.bucket), signature.totals
             )
             results = checked.checker.results
             checked.calls[request.bucket] = Route(request.family, bucket, request.bucket, results)
@@ -225,9 +233,9 @@ class Cache:
         return is_open and self._job is None and is_due
 
     def _samples(self, family: Family, examples: list[Host]) -> Samples:
-        return Samples(
-            self._function.signature, family, examples, are_fixed=not self._settings.check
-        )
+        signature = self._function.signature
+        kind = PackedSamples if signature.packer else Samples
+        return kind(signature, family, examples, are_fixed=not self._settings.check)
 
     def _publish(self) -> None:
         self._function.footprint.publish(self._engine.frontend, [self.replays, self.calls.queue])
@@ -284,6 +292,7 @@ class Cache:
         self, samples: Samples, checker: Checker | None, buckets: list[Sizes], rows: int
     ) -> RecordingJob:
         function, settings, signature = self._function, self._settings, self._function.signature
+        rows = signature.max_rows if signature.packer else rows  # its graphs go by their totals
         most_rows = padded(signature.axes[ROWS], max(min(rows, signature.max_rows), 1))
         buckets = [] if settings.eager else buckets
         return RecordingJob(

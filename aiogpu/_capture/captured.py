@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from aiogpu._capture import native_binder
+from aiogpu._capture.axes import Axis
 from aiogpu._capture.cache import Cache
 from aiogpu._capture.function import Function
 from aiogpu._capture.guard.state import Reached
@@ -238,7 +239,7 @@ async def capture(
     kwargs: Mapping[str, Any] | None,
     *,
     max_batch: int | None,
-    lengths: Sequence[int] | None,
+    lengths: Sequence[int] | Axis | None,
     axes: Mapping[Any, Any] | None,
     copies: int | None,
     reads: Sequence[Any],

@@ -4,6 +4,7 @@ The pump forms the batch and packs its rows as it would for a replay.
 """
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,9 +13,10 @@ import numpy as np
 from aiogpu._capture.axes import padded
 from aiogpu._capture.elements import Element
 from aiogpu._capture.function import Function
+from aiogpu._capture.packing import PACKED, Packer
 from aiogpu._capture.results import Form
 from aiogpu._capture.routes import Route, layouts, side_by_side
-from aiogpu._capture.signature import ROWS, Sizes
+from aiogpu._capture.signature import ROWS, Sizes, cells
 from aiogpu._devices.device import Shape
 from aiogpu._engine.engine import Engine
 from aiogpu._engine.held import carriable
@@ -41,7 +43,7 @@ class EagerCalls:
         self._engine, self._function = engine, function
         self._unrecorded = [] if is_eager else engine.unrecorded_calls
         self.queue = BatchQueue(function.label, 0, function.guard.sentry)
-        self.alone = Bucket(self.queue, 0, 1)
+        self.alone = Bucket(self.queue, 0, 1, ())
         """For requests that share no batch."""
         self._host = np.empty(0, _BYTE)  # kept, since packing into new pages takes far longer
 
@@ -97,15 +99,19 @@ class EagerCalls:
         signature, arrays = function.signature, function.arrays
         # A request of a route with graphs is here to show its own error, or they are outdated.
         is_padded = route.padded is not None and route.recording is None
-        shapes = members[0].shapes
+        shapes, packer = members[0].shapes, signature.packer
         if route.padded is not None and is_padded:
-            shapes = list(map(signature.row_shape, signature.shapes(route.family, route.padded)))
+            sizes = max(map(self._sizes, members), key=cells) if packer else route.padded
+            shapes = list(map(signature.row_shape, signature.shapes(route.family, sizes)))
         rows = sum(each.rows for each in members)
         inputs = self._upload(batch, members, self._rows_to_run(rows), shapes)
         examples = None if route.examples is None else list(map(arrays.download, inputs))
         slots = signature.slots
         with slots.undoing_failures(inputs[slots.leaf]) if slots else contextlib.nullcontext():
-            form, outputs = self._call_in_parts(route, inputs)
+            if packer is None:
+                form, outputs = self._call_in_parts(route, inputs)
+            else:
+                form, outputs = self._call_packed(packer, members, inputs)
 
         on_host = [] if all(m.on_device for m in members) else list(map(arrays.download, outputs))
         results, start = [], 0
@@ -129,7 +135,8 @@ class EagerCalls:
     def _rows_to_run(self, rows: int) -> int:
         """`jit` compiles for each shape, so JAX gets few of them."""
         signature = self._function.signature
-        if not rows or not any(each.library is JAX for each in self._function.elements):
+        is_jax = any(each.library is JAX for each in self._function.elements)
+        if not rows or not is_jax or signature.packer:
             return rows
         rest = (rows - 1) % signature.max_rows + 1
         return rows - rest + padded(signature.axes[ROWS], rest)
@@ -154,20 +161,27 @@ class EagerCalls:
             for address, shape, element in zip(addresses, shapes, function.elements, strict=True)
         ]
 
+    def _call(self, route: Route, inputs: Sequence[Any]) -> tuple[Form, list[Any]]:
+        function = self._function
+        given = list(map(Element.wrap, function.batch_elements, inputs))
+        outputs = function.call(given, route.family.constants)
+        return outputs.form, function.views(outputs)
+
+    def _call_packed(
+        self, packer: Packer, members: list[_Member], inputs: list[Any]
+    ) -> tuple[Form, list[Any]]:
+        lengths = [n for each in members for n in [self._sizes(each)[PACKED]] * each.rows]
+        call = functools.partial(self._call, members[0].route)
+        return packer.call(self._function.arrays, call, inputs, lengths)
+
     def _call_in_parts(self, route: Route, inputs: list[Any]) -> tuple[Form, list[Any]]:
         function, most = self._function, self._function.signature.max_rows
-
-        def call(inputs: Sequence[Any]) -> tuple[Form, list[Any]]:
-            given = list(map(Element.wrap, function.elements, inputs))
-            outputs = function.call(given, route.family.constants)
-            return outputs.form, function.views(outputs)
-
         rows = len(inputs[0]) if function.signature.joins and inputs else 1
         if rows <= most or (route.results is not None and route.results.extents is None):
-            return call(inputs)
+            return self._call(route, inputs)
         wholes: list[Any] = []
         for start in range(0, rows, most):
-            form, parts = call([each[start : start + most] for each in inputs])
+            form, parts = self._call(route, [each[start : start + most] for each in inputs])
             if any(each.shape[:1] != (min(most, rows - start),) for each in parts):
                 raise CaptureError(f"{function.label}: axis 0 of every result must be the rows.")
             wholes = wholes or [function.arrays.empty((rows, *a.shape[1:]), a.dtype) for a in parts]

@@ -80,5 +80,7 @@ def explaining(signature: Signature, arguments: Sequence[Any]) -> Iterator[None]
 
 
 def _padding(signature: Signature) -> str:
+    if signature.packer is not None:
+        return f"Its packed rows may have {signature.packer.longest} positions, which is longest=. "
     padded = "; ".join(map(signature.describe_axis, signature.padded_axes))
     return padded and f"These are padded: {padded}. To pad fewer, name them in axes=. "

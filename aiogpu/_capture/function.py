@@ -49,6 +49,7 @@ class Function:
         self.signature = self.declared_signature = signature
         self.label, self.arrays = signature.label, device.arrays
         self.elements = [each.element for each in signature.leaves]
+        self.batch_elements = signature.batch_elements
         gets_tensors = any(each.library is TORCH for each in self.elements)
         self.guard = Guard(
             fn, Arrays(device.target.array_type, device.arrays.tensor_device, gets_tensors)
@@ -107,7 +108,7 @@ class Function:
         """With `goes_on`, its slots are as the call before has left them."""
         if (slots := self.signature.slots) is not None:
             arguments = slots.for_a_check(arguments, goes_on=goes_on)
-        given = list(map(Element.wrap, self.elements, map(self.arrays.upload, arguments)))
+        given = list(map(Element.wrap, self.batch_elements, map(self.arrays.upload, arguments)))
         return self.warm_up(given, constants)
 
     def warm_up(

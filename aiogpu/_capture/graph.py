@@ -34,12 +34,14 @@ class Graph:
     ) -> None:
         self._function, self._checker, self._recorder = function, checker, recorder
         self._sizes, self._addresses, self._samples = sizes, addresses, checker.samples
-        shapes = function.signature.shapes(checker.samples.family, sizes)
+        shapes = function.signature.batch_shapes(checker.samples.family, sizes)
         self._inputs = [
             function.arrays.at(address, shape, element.dtype, None)
-            for address, shape, element in zip(addresses, shapes, function.elements, strict=True)
+            for address, shape, element in zip(
+                addresses, shapes, function.batch_elements, strict=True
+            )
         ]
-        self._given = list(map(Element.wrap, function.elements, self._inputs))
+        self._given = list(map(Element.wrap, function.batch_elements, self._inputs))
         self._warm_ups: list[Transfers] = []
         self._may_fault = function.arrays.replays_may_raise
         self._is_called = function.arrays.tensor_device == "cpu"  # so no transfer needs recording

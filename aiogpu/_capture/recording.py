@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from aiogpu._capture.check.checker import Checker
-from aiogpu._capture.check.samples import Samples, resized
+from aiogpu._capture.check.packed import PackedChecker
+from aiogpu._capture.check.samples import Samples
 from aiogpu._capture.elements import Element
 from aiogpu._capture.failures import explaining
 from aiogpu._capture.function import Function
@@ -21,7 +22,7 @@ from aiogpu._capture.memory.learning import Learner, refuse_write
 from aiogpu._capture.memory.regions import owners_of
 from aiogpu._capture.memory.snapshot import written_by
 from aiogpu._capture.routes import Route, layouts, side_by_side
-from aiogpu._capture.signature import ROWS, Sizes, cells
+from aiogpu._capture.signature import Sizes, cells
 from aiogpu._devices.graphs import Recorder
 from aiogpu._devices.unloader import unload_when_dropped
 from aiogpu._errors import CaptureError
@@ -98,11 +99,10 @@ class RecordingJob:
     def __post_init__(self) -> None:
         self.recording = Recording()
         self._hand_overs: list[Callable[[], None]] = []
-        counts = self.function.signature.axes[ROWS].sizes
-        # The largest first, so that the rest fit in the memory that it leaves.
-        self._row_counts = [each for each in reversed(counts) if each <= self.most_rows]
         self.buckets.sort(key=cells, reverse=True)
-        self.graph_total = len(self.buckets) * len(self._row_counts) * self.settings.replicas
+        graph_sizes = self.function.signature.graph_sizes
+        self._sizes = [graph_sizes(each, self.most_rows) for each in self.buckets]
+        self.graph_total = sum(map(len, self._sizes)) * self.settings.replicas
         self._steps = self._take_steps()
 
     def step(self) -> bool:
@@ -147,7 +147,8 @@ class RecordingJob:
             # An eager function that nothing is joined or cut for may return any shapes.
             if settings.eager and not function.signature.shares_rows:
                 return
-            checker = Checker(function, self.samples, eager=settings.eager)
+            kind = PackedChecker if function.signature.packer else Checker
+            checker = kind(function, self.samples, eager=settings.eager)
             if settings.check:
                 checker.check_function()
             self.checker = checker
@@ -172,10 +173,12 @@ class RecordingJob:
         signature = function.signature
         inputs = list(map(signature.row_shape, signature.shapes(family, padded)))
         outputs = list(map(signature.row_shape, results.shapes(padded)))
-        bucket = Bucket(self.queue, self.most_rows, cells(padded))
+        bucket = Bucket(self.queue, self.most_rows, cells(padded), signature.totals)
         bucket.set_graphs(
-            layouts(inputs, function.elements),
-            layouts(outputs, results.form.elements),
+            layouts(
+                inputs, function.elements, signature.packer.is_packed if signature.packer else ()
+            ),
+            layouts(outputs, results.form.elements, results.is_packed),
             self.fallback,
             signature.slots is not None
             and not function.footprint.state
@@ -190,10 +193,10 @@ class RecordingJob:
 
     def _add_replica(self, checker: Checker, recorder: Recorder) -> Iterator[bool]:
         function, results, recording = self.function, checker.results, self.recording
-        largest = [resized(each, ROWS, self.most_rows) for each in self.buckets]
+        largest = [each[0] for each in self._sizes]
         input_bytes = max(self._input_offsets(each)[-1] for each in largest)
         output_bytes = max(
-            sum(map(Element.nbytes, results.form.elements, results.shapes(each)))
+            sum(map(Element.nbytes, results.form.elements, results.batch_shapes(each)))
             for each in largest
         )
         memory = recorder.allocate(input_bytes)
@@ -204,15 +207,13 @@ class RecordingJob:
         recorder.keep(pinned)
         staging = [recorder.allocate(input_bytes) for _ in pinned]
         fullest: list[Graph] = []
-        for route in self.routes:
-            graphs, padded = [], route.padded
-            assert padded is not None
-            for rows in self._row_counts:
-                sizes = resized(padded, ROWS, rows)
+        for route, graph_sizes in zip(self.routes, self._sizes, strict=True):
+            graphs = []
+            for sizes in graph_sizes:
                 addresses = [memory + offset for offset in self._input_offsets(sizes)[:-1]]
                 graph = Graph(function, checker, recorder, sizes, addresses)
                 # Work on another stream races with the check, and could pass one trial by luck.
-                is_thorough = route is self.routes[-1] and rows == self._row_counts[-1]
+                is_thorough = sizes is self._sizes[-1][-1]
                 graph.record(trials=self.settings.check * (3 if is_thorough else 1))
                 graphs.append(graph)
                 recording.graph_count += 1
@@ -242,7 +243,7 @@ class RecordingJob:
             for region in written_by(function.device, untouched, graph.replay_anew):
                 refuse_write(function, region)
             # A later size's warm-up may have refilled an array that an earlier graph reads.
-            if len(fullest) * len(self._row_counts) > 1:
+            if sum(map(len, self._sizes)) > 1:
                 graph.check_again()
         recording.device_bytes += recorder.nbytes
         recording.pinned_bytes += sum(each.nbytes for each in pinned)
@@ -256,5 +257,5 @@ class RecordingJob:
             footprint.include(self.function.guard.arrays)
 
     def _input_offsets(self, sizes: Sizes) -> list[int]:
-        shapes = self.function.signature.shapes(self.samples.family, sizes)
-        return side_by_side(shapes, self.function.elements)
+        shapes = self.function.signature.batch_shapes(self.samples.family, sizes)
+        return side_by_side(shapes, self.function.batch_elements)

@@ -62,6 +62,13 @@ class Results:
     form: Form
     extents: tuple[tuple[Extent, ...], ...] | None
     """None for a list with an item of any shape for each row."""
+    is_packed: tuple[bool, ...] = ()
+    """With a packed axis, whether each is by position."""
+
+    def batch_shapes(self, sizes: Sizes) -> list[Shape]:
+        """As the function returns them. For a packed axis, `sizes` has the total."""
+        pairs = itertools.zip_longest(self.shapes(sizes), self.is_packed)
+        return [shape[merged:] for shape, merged in pairs]
 
     def shapes(self, sizes: Sizes) -> list[Shape]:
         return [tuple(each.size(sizes) for each in extents) for extents in self.extents or ()]

@@ -34,9 +34,12 @@ class Route:
     """If it is a list, a request that ends well leaves a copy of its arrays there."""
 
 
-def layouts(shapes: Sequence[Shape], elements: Sequence[Element]) -> list[tuple[Any, int]]:
+def layouts(
+    shapes: Sequence[Shape], elements: Sequence[Element], is_packed: Sequence[bool] = ()
+) -> list[tuple[Any, int, bool]]:
     """The rows of some arrays, as the pump wants them."""
-    return [(shape, each.dtype.itemsize) for shape, each in zip(shapes, elements, strict=True)]
+    sizes = (each.dtype.itemsize for each in elements)
+    return list(zip(shapes, sizes, is_packed or [False] * len(shapes), strict=True))
 
 
 def side_by_side(shapes: Sequence[Shape], elements: Sequence[Element]) -> list[int]:

@@ -17,6 +17,7 @@ import numpy as np
 
 from aiogpu._capture.axes import Axis, axes_by_path, padded, rows_axis
 from aiogpu._capture.elements import Element
+from aiogpu._capture.packing import PACKED, Packer, Packing
 from aiogpu._capture.table import SlotRows, Table
 from aiogpu._capture.tree import Path, Tree, flatten, leaves_like, unflatten
 from aiogpu._checks import check_count
@@ -80,6 +81,8 @@ class Signature:
     declared: "Signature | None" = None
     """For an `exact` one, what calls are still checked against."""
     slots: SlotRows | None = None
+    packer: Packer | None = None
+    """For a packed axis, which to a request is like one that is padded to its longest."""
 
     @classmethod
     def of_examples(
@@ -139,6 +142,11 @@ class Signature:
             raise ArgumentError(f"{label}: axes names {_name(path)}, which has no array.")
         if length is not None and length not in free:
             raise ArgumentError(f"{label}: no argument has an axis 1 to pad. Leave out lengths.")
+        packer = None
+        if any(each.packed for each in free):
+            _check_packable(label, free, leaves, examples[1], joins=joins and not slots)
+            packer = Packer.of(label, free[PACKED], most, [PACKED in each.axes for each in leaves])
+            free[PACKED], lengths_seen = Axis(packer.longest), set()
         return cls(
             label,
             tree,
@@ -148,6 +156,7 @@ class Signature:
             joins,
             frozenset({len(free) - 1} if len(lengths_seen) > 1 else ()),
             slots=slots,
+            packer=packer,
         )
 
     @property
@@ -162,6 +171,33 @@ class Signature:
     def shares_rows(self) -> bool:
         """Whether the function gets anything but one request's own arrays."""
         return self.joins or bool(self.padded_axes)
+
+    @property
+    def totals(self) -> tuple[int, ...]:
+        return self.packer.totals.sizes if self.packer else ()
+
+    @property
+    def batch_elements(self) -> list[Element]:
+        """Those of the arrays that the function gets."""
+        own = [each.element for each in self.leaves]
+        if self.packer is None:
+            return own
+        return own + self.packer.elements(own[self.packer.is_packed.index(True)].library)
+
+    def batch_shapes(self, family: Family, sizes: Sizes) -> list[Shape]:
+        """Likewise. For a packed axis, `sizes` has the total."""
+        shapes, packer = self.shapes(family, sizes), self.packer
+        if packer is None:
+            return shapes
+        own = [each[merged:] for each, merged in zip(shapes, packer.is_packed, strict=True)]
+        return own + packer.shapes(sizes[PACKED])
+
+    def graph_sizes(self, bucket: Sizes, most_rows: int) -> list[Sizes]:
+        """The largest first, so that the rest fit in the memory that it leaves."""
+        if self.packer is not None:
+            return [(self.packer.rows, total) for total in reversed(self.totals)]
+        counts = reversed(self.axes[ROWS].sizes)
+        return [(rows, *bucket[ROWS + 1 :]) for rows in counts if rows <= most_rows]
 
     def exact(self) -> "Signature":
         """One that neither joins nor pads, so that each shape is a family."""
@@ -202,7 +238,10 @@ class Signature:
     def arguments(self, arrays: Sequence[Any], constants: Sequence[Any]) -> Any:
         """(args, kwargs) for the function."""
         sources = iter(arrays), iter(constants)
-        return unflatten(self.tree, (next(sources[each]) for each in self.is_constant))
+        args, kwargs = unflatten(self.tree, (next(sources[each]) for each in self.is_constant))
+        if self.packer is not None:
+            kwargs["packing"] = Packing._make([*sources[0], self.packer.longest])
+        return args, kwargs
 
     def bind(
         self,
@@ -336,9 +375,27 @@ def _length_axis(lengths: Any, axes: Any) -> Axis | None:
         return None
     if axes is not None:
         raise ArgumentError("capture: lengths is short for axes. Pass only one of them.")
+    if isinstance(lengths, Axis):
+        return lengths
     if not isinstance(lengths, Sequence | np.ndarray) or not len(lengths):
         raise ArgumentError(f"capture: lengths is {lengths!r}. Pass some, as in (32, 128).")
     return Axis(*(check_count("capture: a length", each, most=2**31) for each in lengths))
+
+
+def _check_packable(
+    label: str, free: list[Axis], leaves: list[Leaf], keywords: Mapping[str, Any], *, joins: bool
+) -> None:
+    if not joins:
+        problem = "needs max_batch, and a function that takes no slot"
+    elif len(free) > PACKED + 1:
+        problem = "must be the only Axis. Pad the other axes yourself"
+    elif any(PACKED in each.axes[PACKED + 1 :] for each in leaves):
+        problem = "must be axis 1 of its arguments, after the rows. Transpose them"
+    elif "packing" in keywords:
+        problem = "gives the function packing=, which is an example too. Rename that one"
+    else:
+        return
+    raise ArgumentError(f"{label}: a packed Axis {problem}.")
 
 
 def _in_one_library(

@@ -343,7 +343,7 @@ class Frontend:
     @property
     def reports(self) -> Reports: ...
 
-_Layouts = Sequence[tuple[Sequence[int], int]]
+_Layouts = Sequence[tuple[Sequence[int], int, bool]]
 
 class BatchQueue:
     def __init__(self, label: str, replicas: int, sentry: Sentry, /) -> None:
@@ -397,7 +397,10 @@ class Sentry:
 def call_profiled(call: Callable[[], object], ran: dict[int, Any], is_first: bool, /) -> object: ...
 
 class Bucket:
-    def __init__(self, queue: BatchQueue, max_rows: int, cells: int, /) -> None: ...
+    def __init__(
+        self, queue: BatchQueue, max_rows: int, cells: int, totals: tuple[int, ...], /
+    ) -> None:
+        """With `totals` it is packed, and each replica has a graph for each of them."""
     def set_graphs(
         self, inputs: _Layouts, outputs: _Layouts, fallback: Bucket, runs_ahead: bool, /
     ) -> None: ...

@@ -216,7 +216,7 @@ class Runtime(Operations, ModuleMethods):
         *examples: Any,
         kwargs: Mapping[str, Any] | None = None,
         max_batch: int | None = None,
-        lengths: Sequence[int] | None = None,
+        lengths: Sequence[int] | Axis | None = None,
         axes: Mapping[Any, Mapping[int, Axis] | Any] | None = None,
         copies: int | None = None,
         reads: Sequence[Any] = (),

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from cupy.cuda import runtime
 
+from aiogpu import Packing
 from benchmarks import harness
 from benchmarks.models.workloads import MAX_BATCH, plain_call
 
@@ -25,6 +26,12 @@ def record(step, stream, pool=None):
         step()
         graph.capture_end()
     return graph
+
+
+async def replay(handle, stream):
+    runtime.graphLaunch(handle, stream)  # the raw calls cost a fraction of PyTorch's own
+    while runtime.streamQuery(stream):
+        await asyncio.sleep(0)
 
 
 class Graphs:
@@ -50,10 +57,45 @@ class Graphs:
         count = len(rows)
         for buffer, column in zip(self._inputs, zip(*rows, strict=True), strict=True):
             np.concatenate(column, out=buffer[:count])
-        # The raw calls cost a fraction of PyTorch's own.
-        runtime.graphLaunch(self._handles[bisect.bisect_left(self._sizes, count)], self._stream)
-        while runtime.streamQuery(self._stream):
-            await asyncio.sleep(0)
+        await replay(self._handles[bisect.bisect_left(self._sizes, count)], self._stream)
+        return self._output[:count].copy()
+
+
+class PackedGraphs:
+    """Like `Graphs`, with one for each total of tokens. The device works out the positions."""
+
+    def __init__(self, fn, totals, longest, width):
+        rows = MAX_BATCH + -(-np.diff(totals, prepend=0).max() // longest)  # some for the padding
+        ids = torch.zeros(totals[-1], dtype=torch.int64).pin_memory()
+        offsets = torch.zeros(rows + 1, dtype=torch.int32).pin_memory()
+        output = torch.zeros(MAX_BATCH, width).pin_memory()
+        self._ids, self._offsets, self._output = ids.numpy(), offsets.numpy(), output.numpy()
+        self._totals, self._steps = totals, longest * np.arange(1, rows + 1)
+
+        def step(total):
+            own_ids, bounds = (
+                each.to("cuda", non_blocking=True) for each in (ids[:total], offsets)
+            )
+            places = torch.arange(total, device="cuda", dtype=torch.int32)
+            row_ids = torch.searchsorted(bounds[1:], places, right=True)
+            positions = (places - bounds[row_ids]).long()
+            result = fn(own_ids, Packing(bounds, row_ids, positions, longest))
+            output.copy_(result[:MAX_BATCH], non_blocking=True)
+
+        stream, pool, self._graphs = torch.cuda.Stream(), torch.cuda.graph_pool_handle(), {}
+        for total in reversed(totals):
+            self._offsets[1:] = self._steps.clip(max=total)
+            self._graphs[total] = record(lambda total=total: step(total), stream, pool)
+        self._handles = {total: each.raw_cuda_graph_exec() for total, each in self._graphs.items()}
+        self._stream = stream.cuda_stream
+
+    async def run(self, rows):
+        count, texts = len(rows), [ids[0] for ids, _ in rows]
+        used = np.cumsum(list(map(len, texts)), out=self._offsets[1 : count + 1])[-1]
+        total = self._totals[bisect.bisect_left(self._totals, used)]
+        self._offsets[count + 1 :] = np.minimum(used + self._steps[:-count], total)
+        np.concatenate(texts, out=self._ids[:used])
+        await replay(self._handles[total], self._stream)
         return self._output[:count].copy()
 
 
@@ -77,8 +119,10 @@ class GraphBatches:
 
     def __init__(self, fn, example, count):
         sizes = [1 << shift for shift in range(MAX_BATCH.bit_length())]
-        self._idle = [Graphs(fn, example, sizes) for _ in range(count)]
-        self._waiting, self._tasks = collections.deque(), {}
+        self._start([Graphs(fn, example, sizes) for _ in range(count)])
+
+    def _start(self, sets):
+        self._idle, self._waiting, self._tasks = sets, collections.deque(), {}
         self._loop = asyncio.get_running_loop()
 
     def __call__(self, *arrays):
@@ -89,13 +133,30 @@ class GraphBatches:
             self._tasks[graphs] = self._loop.create_task(self._serve(graphs))
         return future
 
+    def _take(self, waiting):
+        return [waiting.popleft() for _ in range(min(len(waiting), MAX_BATCH))]
+
     async def _serve(self, graphs):
-        while waiting := self._waiting:
-            batch = [waiting.popleft() for _ in range(min(len(waiting), MAX_BATCH))]
+        while self._waiting:
+            batch = self._take(self._waiting)
             results = await graphs.run([arrays for arrays, _ in batch])
             for (_, future), result in zip(batch, results, strict=True):
                 future.set_result(result)
         self._idle.append(graphs)
+
+
+class PackedBatches(GraphBatches):
+    """Sets of graphs for packed texts. An idle set takes as many as fit."""
+
+    def __init__(self, fn, totals, longest, width, count):
+        self._most_tokens = totals[-1]
+        self._start([PackedGraphs(fn, totals, longest, width) for _ in range(count)])
+
+    def _take(self, waiting):
+        batch, room = [], self._most_tokens
+        while waiting and len(batch) < MAX_BATCH and (room := room - waiting[0][0][0].size) >= 0:
+            batch.append(waiting.popleft())
+        return batch
 
 
 class BareReplays:

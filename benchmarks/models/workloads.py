@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from benchmarks.models.answers import Requests
+from examples.models import packed_bert
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPE = torch.float16 if DEVICE == "cuda" else torch.float32
@@ -13,8 +14,8 @@ TOKENS = 32
 VOCABULARY = 30522
 
 
-def minilm():
-    """all-MiniLM-L6-v2, with its pooling. Every process gets the same weights."""
+def _minilm_model():
+    """Every call and every process gets the same weights."""
     torch.manual_seed(0)
     config = transformers.BertConfig(
         vocab_size=VOCABULARY,
@@ -23,12 +24,30 @@ def minilm():
         num_attention_heads=12,
         intermediate_size=1536,
     )
-    model = transformers.BertModel(config, add_pooling_layer=False).to(DEVICE, DTYPE).eval()
+    return transformers.BertModel(config, add_pooling_layer=False).to(DEVICE, DTYPE).eval()
+
+
+def minilm(wrap=lambda model: model):
+    """all-MiniLM-L6-v2, with its pooling."""
+    model = wrap(_minilm_model())
 
     @torch.inference_mode()
     def embed(ids, mask):
         hidden = model(input_ids=ids, attention_mask=mask).last_hidden_state
         return torch.nn.functional.normalize((hidden * mask[..., None]).sum(1, dtype=torch.float32))
+
+    return embed
+
+
+def packed_minilm():
+    """The same, for texts that lie end to end."""
+    model = _minilm_model()
+    model.set_attn_implementation(packed_bert.ATTENTION)
+
+    @torch.inference_mode()
+    def embed(ids, packing):
+        hidden = packed_bert.hidden_states(model, ids, packing)
+        return torch.nn.functional.normalize(packed_bert.mean_of_each_row(hidden, packing))
 
     return embed
 
@@ -79,9 +98,11 @@ def _with_answers(fn, rows):
     return Requests(rows, np.concatenate([plain_call(fn, batch) for batch in batches]))
 
 
-def texts(embed, shortest=TOKENS, longest=TOKENS, count=1024):
+def texts(embed, shortest=TOKENS, longest=TOKENS, count=1024, *, log_uniform=False):
     random = np.random.default_rng(0)
     lengths = random.integers(shortest, longest, count, endpoint=True)
+    if log_uniform:
+        lengths = np.rint(shortest * (longest / shortest) ** random.random(count)).astype(int)
     ids = [random.integers(1, VOCABULARY, (1, length)) for length in lengths]
     return _with_answers(embed, [(each, np.ones_like(each)) for each in ids])
 

@@ -11,11 +11,10 @@ from sentence_transformers import SentenceTransformer
 
 import aiogpu
 
+from . import encoders
 from .command_line import progress_bar
 from .openai_format import Refusal
 
-MAX_BATCH = 64
-LENGTHS = (16, 32, 64, 128, 256, 512)
 # Tokenizing this much takes about as long as a visit to a thread.
 MOST_CHARACTERS_ON_THE_LOOP = 1000
 # A request with more than either is a bulk request.
@@ -41,24 +40,14 @@ class Embedder:
 
     async def start(self, gpu: aiogpu.Runtime) -> None:
         model, on_cpu = self._model.to(gpu.device), gpu.device == "cpu"
-
-        @torch.inference_mode()
-        def embed(ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-            return model({"input_ids": ids, "attention_mask": mask})["sentence_embedding"].float()
-
-        (row,) = self._tokenize(["An example, which fixes the types of the arguments."])
-        ids = torch.tensor(row, device=gpu.device)
-        examples = ids, torch.ones_like(ids)
-        self.dimensions = self._finite(embed(*examples).cpu().numpy()).shape[1]
+        (example,) = self._tokenize(["An example, which fixes the types of the arguments."])
+        ids = torch.tensor(example, device=gpu.device)
+        vector = encoders.embed_padded(model, ids, torch.ones_like(ids))
+        self.dimensions = self._finite(vector.cpu().numpy()).shape[1]
         with progress_bar() as progress:
-            self.captured = await gpu.capture(
-                embed,
-                *examples,
-                max_batch=MAX_BATCH,
-                lengths=[*(each for each in LENGTHS if each < self._longest), self._longest],
-                eager=on_cpu,  # where graphs save nothing
-                progress=progress,
-            )
+            packed = await encoders.capture_packed(gpu, model, example, progress)
+            self.captured = packed or await encoders.capture_padded(gpu, model, example, progress)
+        self.packs = packed is not None
         # All the bulk work that a short request can find ahead of it: some tens of milliseconds.
         self._bulk_turns = asyncio.Semaphore(1 if on_cpu else 2)
         self._tokens_per_turn = 256 if on_cpu else 16_384
@@ -73,8 +62,9 @@ class Embedder:
         return await self._embed(self._tokenize(texts))
 
     async def _embed(self, rows: list[np.ndarray]) -> tuple[np.ndarray, int]:
-        # A call for each text, so that each joins a batch of its own length.
-        results = await asyncio.gather(*(self.captured(ids, np.ones_like(ids)) for ids in rows))
+        # A call for each text, since the rows of one call have one length.
+        calls = ((ids,) if self.packs else (ids, np.ones_like(ids)) for ids in rows)
+        results = await asyncio.gather(*(self.captured(*each) for each in calls))
         return self._finite(np.concatenate(results)), sum(ids.size for ids in rows)
 
     async def _embed_in_turns(self, texts: list[str]) -> tuple[np.ndarray, int]:
@@ -96,7 +86,7 @@ class Embedder:
         start = 0
         while start < len(longest_first):
             tokens = min(len(longest_first[start]) // 3 + 2, self._longest)  # roughly
-            count = min(max(self._tokens_per_turn // tokens, 1), MAX_BATCH)
+            count = min(max(self._tokens_per_turn // tokens, 1), encoders.MAX_BATCH)
             yield longest_first[start : start + count]
             start += count
 

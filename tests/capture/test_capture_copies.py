@@ -79,13 +79,13 @@ async def test_a_given_number_stays_and_an_unchecked_function_has_one(gpu, optio
     await assert_gets_no_copy(captured)
 
 
-@pytest.mark.parametrize("options", [{}, {"max_batch": 1}], ids=["state", "scratch"])
+@pytest.mark.parametrize("options", [{}, {"max_batch": 2}], ids=["state", "scratch"])
 async def test_a_function_that_writes_an_array_of_its_own_has_one(gpu, options):
-    own = await gpu.zeros((1, 4))
+    own = await gpu.zeros((2, 4))
 
     def through_own(x):
         own[...] = x
-        return affine(own)
+        return affine(own[: len(x)])
 
     await assert_gets_no_copy(await gpu.capture(through_own, rows(), **options))
 

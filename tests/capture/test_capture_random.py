@@ -11,6 +11,7 @@ import anyio
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from support.capturing import row_sums
 from support.tasks import in_tasks
 
 import aiogpu
@@ -60,6 +61,39 @@ class Signature:
     """Shapes for the arguments, the examples' first. A call has its own rows and length."""
     results: object
     options: dict
+    totals: tuple = ()
+    """If its rows are packed."""
+
+    async def capture(self, gpu, examples):
+        if not self.totals:
+            return await gpu.capture(self.function, *examples, **self.options)
+        axis = aiogpu.Axis(*self.totals, packed=True, longest=self.options["lengths"][-1])
+        return await gpu.capture(
+            self.packed_function, *examples, **self.options | {"lengths": axis}
+        )
+
+    def packed_function(self, *arguments, packing):
+        """An argument of rank 1 is by row, and the others have lost their axis of rows."""
+        by_row = [len(shape) == 1 for shape in self.variants[0]]
+        sums = [
+            x if is_one else row_sums(x, packing)
+            for x, is_one in zip(arguments, by_row, strict=True)
+        ]
+
+        def compute(result):
+            x, own = arguments[result.argument], sums[result.argument]
+            if result.kind == "first":
+                return x[packing.offsets[:-1].clip(0, len(x) - 1)]
+            if result.kind == "plus a total":
+                return row_totals(sums[0])[packing.row_ids][(..., *[None] * (x.ndim - 1))] + x
+            is_by_position = result.kind in ("same", "affine", "every other")
+            return (
+                own
+                if result.kind == "sum"
+                else RESULTS[result.kind][1](x if is_by_position else own, sums)
+            )
+
+        return mapped(compute, self.results)
 
     def function(self, *arguments):
         def compute(result):
@@ -104,7 +138,10 @@ def draw_signature(choose):
         parts = [draw_results(depth - 1) for _ in range(choose.randint(1, 3))]
         return dict(zip("zyx", parts, strict=False)) if container is dict else container(parts)
 
-    return Signature(choose.choices(DTYPES, k=len(ranks)), variants, draw_results(2), options)
+    signature = Signature(choose.choices(DTYPES, k=len(ranks)), variants, draw_results(2), options)
+    if options["lengths"] and options["max_batch"] and choose.random() < 0.6:
+        signature.totals = choose.choice([(32,), (5, 40), (1, 16, 33, 200)])
+    return signature
 
 
 def mapped(function, tree):
@@ -132,9 +169,7 @@ async def check_random_calls(gpu, seed, torch=None):
     takes_tensors = torch is not None and choose.random() < 0.75
     in_its_library = torch.from_numpy if takes_tensors else np.asarray
     examples = signature.draw_arguments(choose, variant=0, rows=choose.randint(1, 3))
-    captured = await gpu.capture(
-        signature.function, *map(in_its_library, examples), **signature.options
-    )
+    captured = await signature.capture(gpu, list(map(in_its_library, examples)))
     host_forms = ["packed", "packed", "strided"]
     forms = [*host_forms, "device", *(["tensor", "host tensor"] if torch else [])]
     answered = []
@@ -181,11 +216,11 @@ async def check_random_calls(gpu, seed, torch=None):
     assert sum(each.failures for each in gpu.stats().kernels.values()) == 0
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(36))
 async def test_each_caller_gets_what_the_plain_function_gives(gpu, busy, seed):
     await check_random_calls(gpu, seed)
 
 
-@pytest.mark.parametrize("seed", range(100, 112))
+@pytest.mark.parametrize("seed", range(100, 118))
 async def test_so_it_is_with_tensors(gpu, busy, torch, seed):
     await check_random_calls(gpu, seed, torch)

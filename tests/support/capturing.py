@@ -32,6 +32,14 @@ def masked_mean(x, mask):
     return (x * mask).sum(1) / mask.sum(1).clip(1)
 
 
+def row_sums(x, packing):
+    """Of a packed array. It goes by all three arrays of the `Packing`."""
+    offsets = packing.offsets
+    places = offsets[packing.row_ids] + packing.positions
+    is_inside = (offsets[:-1, None] <= places) & (places < offsets[1:, None])
+    return (is_inside[(..., *[None] * (x.ndim - 1))] * x).sum(1)
+
+
 async def numbering(gpu):
     """A function that tells each row the number of its batch. It needs `check=False`.
 

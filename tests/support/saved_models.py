@@ -6,7 +6,7 @@ import string
 OFFLINE = os.environ.get("HF_HUB_OFFLINE") == "1"
 
 
-def save_minilm(folder, architecture="Bert"):
+def save_minilm(folder, architecture="Bert", layers=6):
     import torch
     import transformers
     from sentence_transformers import SentenceTransformer
@@ -20,7 +20,7 @@ def save_minilm(folder, architecture="Bert"):
     config = getattr(transformers, f"{architecture}Config")(
         vocab_size=len(words),
         hidden_size=384,
-        num_hidden_layers=6,
+        num_hidden_layers=layers,
         num_attention_heads=12,
         intermediate_size=1536,
     )

@@ -18,6 +18,7 @@ from aiogpu._capture.check.shapes import find_results
 from aiogpu._capture.elements import Host
 from aiogpu._capture.failures import explaining
 from aiogpu._capture.function import Function, Observation, Outputs
+from aiogpu._capture.results import Results
 from aiogpu._capture.signature import ROWS, Sizes
 from aiogpu._capture.table import CHECK_ROWS
 from aiogpu._devices.device import Shape
@@ -41,7 +42,10 @@ class Checker:
         self._comparer = Comparer(function)
         # An eager function may choose its kernels by the data.
         self._same_shapes = Strictness.ROUNDING if eager else Strictness.EXACT
-        self.results = find_results(self._signature, samples.sizes, self._shaped, eager=eager)
+        self.results = self._find_results(eager=eager)
+
+    def _find_results(self, *, eager: bool) -> Results:
+        return find_results(self._signature, self.samples.sizes, self._shaped, eager=eager)
 
     def check_function(self) -> None:
         """Whether it may be batched and padded, and repeats its results."""
@@ -55,7 +59,7 @@ class Checker:
             self._check_padding(axis)
 
     def check_shapes(self, found: Sequence[Shape], sizes: Sizes) -> None:
-        wanted = self.results.shapes(sizes)
+        wanted = self.results.batch_shapes(sizes)
         if self.results.extents is not None and list(found) != wanted:
             self._refuse(
                 f"its results have the shapes {list(found)}, where {wanted} was expected. An axis "
@@ -119,12 +123,7 @@ class Checker:
             for batch in batches:
                 for array, mine in zip(batch, own, strict=True):
                     array[row] = mine[0]
-            one, other = (self._row_of(self._observe(each), row) for each in batches)
-            difference = self._difference(one, other, self._same_shapes)
-            if difference and self._difference(
-                self._row_of(self._observe(batches[0]), row), one, self._same_shapes
-            ):  # it does not repeat itself exactly either
-                difference = self._difference(one, other, Strictness.ROUNDING)
+            one, difference = self._compare_batches(batches, lambda each: self._row_of(each, row))
             if self._signature.slots and not difference:  # now the other slots hold other values
                 pair = [self._row_of(self._observe(each, then=batches[0]), row) for each in batches]
                 difference = self._difference(pair[0], pair[1], Strictness.ROUNDING)
@@ -138,6 +137,17 @@ class Checker:
                     "Reduce along other axes than 0, call model.eval(), pass batch_first=True, or "
                     "leave out max_batch."
                 )
+
+    def _compare_batches(
+        self, batches: Sequence[list[Host]], own: Callable[[Observation], Observation]
+    ) -> tuple[Observation, str]:
+        """Of two with the same shapes: the `own` part of the first, and how the other's differs."""
+        one, other = (own(self._observe(each)) for each in batches)
+        difference = self._difference(one, other, self._same_shapes)
+        if difference and self._difference(own(self._observe(batches[0])), one, self._same_shapes):
+            # It does not repeat itself exactly either.
+            difference = self._difference(one, other, Strictness.ROUNDING)
+        return one, difference
 
     def _row_of(self, observed: Observation, row: int) -> Observation:
         if self.results.extents is None:

@@ -27,23 +27,25 @@ struct BucketHandle {
   std::shared_ptr<Bucket> bucket;
 };
 
-using Layouts = std::vector<std::pair<std::vector<std::size_t>, std::size_t>>;
+using Layouts = std::vector<std::tuple<std::vector<std::size_t>, std::size_t, bool>>;
 using Ranges = std::vector<std::pair<Address, std::size_t>>;
 using Addresses = std::vector<Address>;
 using GraphFields = std::tuple<std::size_t, Address, Addresses, Addresses>;
 
 std::vector<RowLayout> row_layouts(const Layouts& layouts) {
   std::vector<RowLayout> rows;
-  for (const auto& [shape, item_size] : layouts) rows.push_back({shape, item_size});
+  for (const auto& [shape, item_size, is_packed] : layouts)
+    rows.push_back({shape, item_size, is_packed});
   return rows;
 }
 
 void create_bucket(BucketHandle* self, const QueueHandle& queue, std::size_t max_rows,
-                   std::size_t cells) {
+                   std::size_t cells, std::vector<std::size_t> totals) {
   Bucket& bucket = *(new (self) BucketHandle{std::make_shared<Bucket>()})->bucket;
   bucket.queue = queue.queue;
   bucket.max_rows = max_rows;
   bucket.cells = cells;
+  bucket.totals = std::move(totals);
   bucket.generation = queue.queue->generation;
 }
 
@@ -65,6 +67,10 @@ void add_replica(BucketHandle& self, const std::vector<GraphFields>& graphs,
     graph.rows = rows;
     graph.inputs = inputs;
     graph.outputs = outputs;
+    if (const auto& totals = self.bucket->totals; !totals.empty()) {
+      graph.total = totals.at(replica.graphs.size() - 1);
+      graph.longest = self.bucket->cells;
+    }
   }
   for (int i = 0; i < kBatchesPerReplica; ++i) {
     replica.pinned[i] = reinterpret_cast<std::byte*>(pinned.at(i));

@@ -3,6 +3,9 @@
 // A batch packs its requests' rows, replays a graph and unpacks the results. If its bucket has no
 // graphs, it is a call instead, in which the client runs the function itself.
 //
+// In a *packed* bucket, rows of any lengths lie end to end, and each graph is for a *total* of
+// positions. A request's `cells` are then the length of its rows.
+//
 // Python makes the graphs and owns their memory. The pump's lock guards the rest.
 #pragma once
 
@@ -19,10 +22,12 @@ namespace aiogpu {
 struct RowLayout {
   std::vector<std::size_t> shape;
   std::size_t item_size;
+  bool is_packed = false;  // along the first axis of `shape`
 
-  std::size_t bytes() const {
-    std::size_t all = item_size;
-    for (std::size_t size : shape) all *= size;
+  // Of so many rows, which have so many positions in all.
+  std::size_t bytes(std::size_t rows, std::size_t positions) const {
+    std::size_t all = item_size * (is_packed ? positions : rows);
+    for (std::size_t axis = is_packed; axis < shape.size(); ++axis) all *= shape[axis];
     return all;
   }
 };
@@ -30,7 +35,8 @@ struct RowLayout {
 // A graph for a fixed number of rows. Its inputs lie side by side, so one copy fills them all.
 struct BatchGraph : Executable {
   std::size_t rows = 0;
-  std::vector<Address> inputs, outputs;
+  std::size_t total = 0, longest = 0;    // of all its rows and of one, if they are packed
+  std::vector<Address> inputs, outputs;  // if so, the last inputs are the arrays of a `Packing`
 };
 
 // One batch runs while the next is packed.
@@ -38,7 +44,7 @@ inline constexpr int kBatchesPerReplica = 2;
 
 // Graphs that share their memory, and so run one at a time.
 struct Replica {
-  std::deque<BatchGraph> graphs;  // fewest rows first
+  std::deque<BatchGraph> graphs;  // smallest first
   std::byte* pinned[kBatchesPerReplica];
   Address staging[kBatchesPerReplica];  // for large inputs, while the graph's are still in use
   // In pinned memory. The graphs change it when they meet a value that they had to replace.
@@ -58,8 +64,9 @@ struct Bucket {
   static constexpr int kCrowdingToGrow = 32;
 
   std::shared_ptr<BatchQueue> queue;
-  std::size_t max_rows = 0;  // 0 if each request is a batch by itself
-  std::size_t cells = 1;     // of a row: the product of its padded sizes
+  std::size_t max_rows = 0;         // 0 if each request is a batch by itself
+  std::size_t cells = 1;            // of a row: the product of its padded sizes
+  std::vector<std::size_t> totals;  // ascending, and empty unless it is packed
   std::vector<RowLayout> inputs, outputs;
   // The client fills the next one in while batches run, and then counts it.
   std::deque<Replica> replicas;
@@ -71,11 +78,19 @@ struct Bucket {
   bool runs_ahead = false;
 
   ReadyQueue requests;
+  double usual_cells = 0;  // of its recent requests' rows
   // For any thread.
   std::atomic<Nanoseconds> last_used{0};
   std::atomic<std::size_t> overflows{0};  // full batches that left rows waiting
   std::atomic<int> crowding{0};           // batches that found no idle replica, less the others
   std::atomic<bool> may_add_replica{false};
+
+  // How many rows of that length a batch has room for, beside those that it has.
+  std::size_t room(std::size_t length, std::size_t rows = 0, std::size_t positions = 0) const {
+    const std::size_t free_rows = max_rows - std::min(rows, max_rows);
+    if (totals.empty() || length == 0) return free_rows;
+    return std::min(free_rows, (totals.back() - std::min(positions, totals.back())) / length);
+  }
 
   bool wants_replica() const { return crowding >= kCrowdingToGrow && may_add_replica; }
 
@@ -99,6 +114,7 @@ struct BatchRows {
   const std::vector<RowLayout>*inputs = nullptr, *outputs = nullptr;
   BatchGraph* graph = nullptr;
   std::byte* pinned = nullptr;
+  std::size_t positions = 0;  // of all its rows, if they are packed
 };
 
 struct Batch final : BatchRows, HostSteps {

@@ -9,6 +9,7 @@ using Stage = Batch::Stage;
 
 // A burst of requests has ended once none has come for this long. The loop takes under 10 us each.
 constexpr Nanoseconds kRequestGap = 25 * kMicrosecond;
+constexpr double kRecentRequests = 64;
 constexpr Nanoseconds kPatiencePerBatch = 10, kMostPatience = 2000 * kMicrosecond;
 
 bool is_running(const Batch& batch) { return batch.stage == Stage::kRunning; }
@@ -26,7 +27,16 @@ bool fills_a_batch(const Operation& first) {
   Bucket& bucket = *first.work.request.bucket;
   if (runs_alone(first) || !bucket.requests.next().operation) return true;
   const std::size_t others = bucket.requests.size() - 1;
-  return rows_left(first) + others * first.work.request.rows >= bucket.max_rows;
+  return rows_left(first) + others * first.work.request.rows >= bucket.room(bucket.usual_cells);
+}
+
+// What a call of the function computes for a batch. It pads no rows, as a graph does.
+std::size_t cells_of_call(const Batch& batch) {
+  const Bucket& bucket = *batch.bucket;
+  if (bucket.max_rows == 0) return batch.rows * batch.parts.front().request->work.request.cells;
+  if (bucket.totals.empty()) return batch.rows * bucket.cells;
+  const auto total = std::lower_bound(bucket.totals.begin(), bucket.totals.end(), batch.positions);
+  return total == bucket.totals.end() ? batch.positions : *total;
 }
 
 std::size_t replicas_for(const Operation& request) {
@@ -96,6 +106,7 @@ void BatchFormer::add(Operation& request) {
     if (each) each->purge_beyond(dependencies_.unsettled()), each->push(request);
   }
   if (request.submitted_at > bucket.last_used) bucket.last_used = request.submitted_at;
+  bucket.usual_cells += (request.work.request.cells - bucket.usual_cells) / kRecentRequests;
   queue.last_arrival = std::max(queue.last_arrival, request.submitted_at);
   if (request.work.request.slot) request.work.request.slot->is_waiting = true;
   queue.returning -= queue.returning > 0;
@@ -176,7 +187,7 @@ void BatchFormer::open_batch(const std::shared_ptr<BatchQueue>& queue) {
 void BatchFormer::fill(Operation& operation) {
   const auto& [queue, batch] = operation.work.batch;
   batch->stage = Stage::kRunning;
-  batch->rows = queue->returning = 0;
+  batch->rows = batch->positions = queue->returning = 0;
   batch->replay_status = kOk;
   batch->is_suspect = batch->has_slow_downloads = false;
   batch->staged_uploads.clear();
@@ -198,13 +209,14 @@ void BatchFormer::fill(Operation& operation) {
   if (batch->rows >= most) queue->counters.batches_by_rows[most] += batch->rows / most;
   if (batch->rows % most) ++queue->counters.batches_by_rows[batch->rows % most];
   if (queue->makes_calls) {
-    const std::size_t cells = bucket.max_rows ? bucket.cells : first->work.request.cells;
-    queue->counters.computed += batch->rows * cells;
+    queue->counters.computed += cells_of_call(*batch);
     return;
   }
 
   Replica& replica = bucket.replicas[batch->replica];
-  const auto fits = [rows = batch->rows](const BatchGraph& graph) { return graph.rows >= rows; };
+  const auto fits = [rows = batch->rows, positions = batch->positions](const BatchGraph& graph) {
+    return graph.rows >= rows && graph.total >= positions;
+  };
   batch->graph = &*std::find_if(replica.graphs.begin(), replica.graphs.end(), fits);
   batch->inputs = &bucket.inputs;
   batch->outputs = &bucket.outputs;
@@ -212,14 +224,16 @@ void BatchFormer::fill(Operation& operation) {
   batch->staging = replica.staging[batch->index];
   batch->faults_before = replica.faults();
   describe_replay(*batch, operation.work);
-  queue->counters.computed += batch->graph->rows * bucket.cells;
+  const BatchGraph& graph = *batch->graph;
+  queue->counters.computed += graph.total ? graph.total : graph.rows * bucket.cells;
 }
 
 void BatchFormer::take_from_bucket(Operation& operation) {
   Batch& batch = *operation.work.batch.batch;
   Bucket& bucket = *batch.bucket;
   while (Operation* request = bucket.requests.next().operation) {
-    const std::size_t room = bucket.max_rows - std::min(batch.rows, bucket.max_rows);
+    const std::size_t length = request->work.request.cells, most = bucket.room(length);
+    const std::size_t room = bucket.room(length, batch.rows, batch.positions);
     const std::size_t rows = rows_left(*request);
     // A call takes whole requests, and the client splits a large one.
     const bool splits = !bucket.queue->makes_calls;
@@ -229,9 +243,9 @@ void BatchFormer::take_from_bucket(Operation& operation) {
     }
     // A rest that fills more than a batch goes to the back, so that it holds nobody up.
     const std::size_t rest = splits ? rows - std::min(rows, room) : 0;
-    if (rest == 0 || rest > bucket.max_rows) bucket.requests.take();
+    if (rest == 0 || rest > most) bucket.requests.take();
     take_rows(operation, *request, rows - rest);
-    if (rest > bucket.max_rows && rows_left(*request) > 0) bucket.requests.push(*request);
+    if (rest > most && rows_left(*request) > 0) bucket.requests.push(*request);
   }
 }
 
@@ -250,6 +264,7 @@ void BatchFormer::take_rows(Operation& operation, Operation& request, std::size_
   }
   batch->parts.push_back({&request, run.rows_taken, rows});
   batch->rows += rows;
+  if (!batch->bucket->totals.empty()) batch->positions += rows * request.work.request.cells;
   queue->counters.used += rows * request.work.request.cells;
   run.rows_taken += rows;
   ++run.batches;
@@ -316,7 +331,7 @@ void BatchFormer::end_request(Operation& request) {
     if (request.cancelled) {
       run.cut_short = true;
     } else {
-      if (run.alone || asked.rows > asked.bucket->max_rows) {
+      if (run.alone || asked.rows > asked.bucket->room(asked.cells)) {
         asked.bucket = std::shared_ptr(asked.bucket->fallback);
       }
       run = {};

@@ -19,10 +19,10 @@ class Span {
        const RowLayout& layout, std::size_t batch_offset)
       : array(array),
         batch_offset(batch_offset),
-        batch_bytes(part.rows * layout.bytes()),
+        batch_bytes(layout.bytes(part.rows, part.rows * part.request->work.request.cells)),
         width(layout.item_size),
         extents_(extents),
-        shape_(layout.shape.data()),
+        shape_(layout.is_packed ? extents : layout.shape.data()),
         outer_axes_(layout.shape.size()),
         pitch_(layout.item_size) {
     while (outer_axes_ > 0 && width == pitch_) {
@@ -142,12 +142,16 @@ bool any_on(bool host, const BatchRows& batch, Side side, std::size_t index) {
   });
 }
 
+std::size_t used_bytes(const BatchRows& batch, const RowLayout& layout) {
+  return layout.bytes(batch.rows, batch.positions);
+}
+
 std::size_t input_offset(const BatchRows& batch, std::size_t index) {
   return batch.graph->inputs[index] - batch.graph->inputs.front();
 }
 
 std::size_t output_offset(const BatchRows& batch, std::size_t index) {
-  const auto add = [&](std::size_t sum, auto& each) { return sum + batch.rows * each.bytes(); };
+  const auto add = [&](std::size_t sum, auto& each) { return sum + used_bytes(batch, each); };
   const auto& layouts = *batch.outputs;
   return std::accumulate(layouts.begin(), layouts.begin() + index, std::size_t{0}, add);
 }
@@ -158,7 +162,7 @@ Transfer pinned_transfer(std::byte* host, Address device, std::size_t bytes) {
 
 void describe_outputs(const BatchRows& batch, Work& work) {
   for (std::size_t i = 0; i < batch.outputs->size(); ++i) {
-    const std::size_t bytes = batch.rows * (*batch.outputs)[i].bytes();
+    const std::size_t bytes = used_bytes(batch, (*batch.outputs)[i]);
     const Address output = batch.graph->outputs[i];
     if (bytes > 0 && any_on(true, batch, kOutputs, i)) {
       work.downloads.push_back(
@@ -180,6 +184,39 @@ void pack(const Span& span, ByteRange range, std::byte* pinned) {
   });
 }
 
+// Writes the offsets, and each position's row and place in that row. No range splits a number.
+void write_packing(const BatchRows& batch, ByteRange range) {
+  const BatchGraph& graph = *batch.graph;
+  const std::size_t first = batch.inputs->size(), offsets = input_offset(batch, first);
+  const std::size_t row_ids = input_offset(batch, first + 1);
+  const std::size_t positions = input_offset(batch, first + 2);
+  const auto put = [range, pinned = batch.pinned](std::size_t array, std::size_t index,
+                                                  auto number) {
+    const std::size_t at = array + index * sizeof number;
+    if (range.begin <= at && at < range.end) std::memcpy(pinned + at, &number, sizeof number);
+  };
+  std::size_t row = 0, end = 0;
+  const auto add_row = [&](std::size_t length) {
+    for (std::size_t place = 0; place < length; ++place, ++end) {
+      put(row_ids, end, std::int64_t(row));
+      put(positions, end, std::int64_t(place));
+    }
+    put(offsets, ++row, std::int32_t(end));
+  };
+  put(offsets, 0, std::int32_t{0});
+  for (const BatchPart& part : batch.parts) {
+    for (std::size_t i = 0; i < part.rows; ++i) add_row(part.request->work.request.cells);
+  }
+  while (row < graph.rows) add_row(std::min(graph.longest, graph.total - end));
+}
+
+// One upload takes all that comes from the host, so this extends it.
+void upload_through(const BatchRows& batch, Address input, std::size_t bytes, Work& work) {
+  const std::size_t start = work.uploads.empty() ? input : work.uploads.front().device;
+  const std::size_t offset = start - batch.graph->inputs.front();
+  work.uploads.assign({pinned_transfer(batch.pinned + offset, start, input + bytes - start)});
+}
+
 bool is_slow_to_copy(const std::vector<Transfer>& transfers) {
   const auto add = [](std::size_t sum, const Transfer& each) { return sum + each.host.bytes; };
   return std::accumulate(transfers.begin(), transfers.end(), std::size_t{0}, add) >
@@ -190,15 +227,13 @@ bool is_slow_to_copy(const std::vector<Transfer>& transfers) {
 
 void describe_inputs(const BatchRows& batch, Work& work) {
   const BatchGraph& graph = *batch.graph;
-  for (std::size_t i = 0; i < graph.inputs.size(); ++i) {
-    const std::size_t row_bytes = (*batch.inputs)[i].bytes(), bytes = graph.rows * row_bytes;
+  for (std::size_t i = 0; i < batch.inputs->size(); ++i) {
+    const RowLayout& layout = (*batch.inputs)[i];
+    const std::size_t used = used_bytes(batch, layout),
+                      bytes = layout.bytes(graph.rows, graph.total);
     const Address input = graph.inputs[i];
     if (bytes == 0) continue;
-    if (any_on(true, batch, kInputs, i)) {
-      const std::size_t start = work.uploads.empty() ? input : work.uploads.front().device;
-      const std::size_t offset = start - graph.inputs.front();
-      work.uploads.assign({pinned_transfer(batch.pinned + offset, start, input + bytes - start)});
-    }
+    if (any_on(true, batch, kInputs, i)) upload_through(batch, input, bytes, work);
     if (!any_on(false, batch, kInputs, i)) continue;
 
     for_each_span(batch, kInputs, i, input, [&](Operation&, const Span& span) {
@@ -207,11 +242,20 @@ void describe_inputs(const BatchRows& batch, Work& work) {
         work.commands.push_back(Fill{span.batch_offset, 0, 1, span.batch_bytes});
       copy_on_device(span, kInputs, work);
     });
-    const Address last_row = input + (batch.rows - 1) * row_bytes;
+    if (layout.is_packed) {
+      if (used < bytes) work.commands.push_back(Fill{input + used, 0, 1, bytes - used});
+      continue;
+    }
+    const std::size_t row_bytes = used / batch.rows;
+    const Address last_row = input + used - row_bytes;
     for (std::size_t done = row_bytes, all = input + bytes - last_row; done < all; done *= 2) {
       work.commands.push_back(Copy{last_row + done, last_row, std::min(done, all - done)});
     }
   }
+  if (graph.total == 0) return;
+  const Address packing = graph.inputs[batch.inputs->size()];
+  const Address end = graph.inputs.back() + graph.total * sizeof(std::int64_t);
+  upload_through(batch, packing, end - packing, work);
 }
 
 void describe_replay(Batch& batch, Work& work) {
@@ -257,16 +301,25 @@ std::size_t output_bytes(const BatchRows& batch) {
 }
 
 void pack_inputs(const BatchRows& batch, ByteRange range) {
+  const BatchGraph& graph = *batch.graph;
   const BatchPart& last = batch.parts.back();
   const BatchPart last_row{last.request, last.first_row + last.rows - 1, 1};
   for (std::size_t i = 0; i < batch.inputs->size(); ++i) {
-    const std::size_t offset = input_offset(batch, i), row_bytes = (*batch.inputs)[i].bytes();
+    const RowLayout& layout = (*batch.inputs)[i];
+    const std::size_t offset = input_offset(batch, i), used = used_bytes(batch, layout);
     for_each_span(batch, kInputs, i, offset,
                   [&](Operation&, const Span& span) { pack(span, range, batch.pinned); });
-    for (std::size_t row = batch.rows; row < batch.graph->rows; ++row) {
-      pack(span_of(batch, last_row, kInputs, i, offset + row * row_bytes), range, batch.pinned);
+    if (layout.is_packed) {
+      const auto [begin, end] = overlap(range, offset + used, layout.bytes(0, graph.total) - used);
+      std::memset(batch.pinned + begin, 0, end - begin);
+      continue;
+    }
+    for (std::size_t row = batch.rows; row < graph.rows; ++row) {
+      pack(span_of(batch, last_row, kInputs, i, offset + layout.bytes(row, 0)), range,
+           batch.pinned);
     }
   }
+  if (graph.total) write_packing(batch, range);
 }
 
 void unpack_outputs(const BatchRows& batch, ByteRange range) {

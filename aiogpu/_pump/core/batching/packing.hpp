@@ -2,7 +2,8 @@
 //
 // Host rows pass through the batch's pinned memory, which is laid out as the graph's arrays are.
 // Padding within a row is zeros. Rows that no request fills repeat the batch's last row: it is
-// valid input, and no earlier caller's.
+// valid input, and no earlier caller's. Packed rows have no padding within them. The positions
+// after the last are zeros, and are dealt out to further rows, as in _capture/packing.py.
 #pragma once
 
 #include <limits>
