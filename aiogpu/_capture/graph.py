@@ -52,12 +52,12 @@ class Graph:
         return self._sizes[ROWS], self._handle, self._addresses, outputs
 
     def record(self, trials: int) -> None:
-        """Each trial is a warm-up, which a replay must agree with."""
-        function, guard, self._is_thorough = self._function, self._function.guard, trials > 1
+        """Each trial is a plain call that a replay must agree with. The first is the warm-up."""
+        function, guard = self._function, self._function.guard
         with self._at_work():
             # A plain call between the two could undo what the warm-up has cached.
             with function.lock:
-                known = [self._samples.trying(self._warm_up) for _ in range(trials or 1)]
+                known = [self._samples.trying(self._warm_up)]
                 self._fill(self._samples.examples(self._sizes))
                 # Work that escapes the capture runs at once, and may write the state.
                 with function.restoring_state():
@@ -94,7 +94,7 @@ class Graph:
         ):
             yield
 
-    def _warm_up(self) -> _Trial:
+    def _warm_up(self, *, waits_for_strays: bool = False) -> _Trial:
         function, values = self._function, self._samples.varied(self._sizes)
         self._fill(values)
         invocation = function.new_invocation()
@@ -102,7 +102,7 @@ class Graph:
 
         def call() -> Outputs:
             outputs = function.warm_up(self._given, self._samples.family.constants, invocation)
-            if self._is_thorough:
+            if waits_for_strays:
                 self._recorder.wait_for_strays()
             return outputs
 
@@ -112,7 +112,10 @@ class Graph:
         return values, observed
 
     def _compare(self, known: list[_Trial]) -> tuple[Observation, Observation] | None:
-        values, wanted = known.pop() if known else self._warm_up()
+        if not known:
+            with self._recorder.on_default_stream():
+                known.append(self._warm_up(waits_for_strays=True))
+        values, wanted = known.pop()
         self._fill(values)
         faults = int(self._recorder.faults[0])
         found = self._function.observe_call(self._replay)

@@ -44,6 +44,9 @@ class Recorder(Graph, Protocol):
     def on_its_stream(self, *, has_weights: bool) -> AbstractContextManager[object]:
         """For warm-ups and `capture`, since libraries keep workspaces for each stream."""
 
+    def on_default_stream(self) -> AbstractContextManager[object]:
+        """Within `on_its_stream`. There, work that ignores the current stream is still in order."""
+
     def allocate(self, nbytes: int) -> int:
         """The address of memory that no graph takes for its temporaries."""
 

@@ -181,7 +181,7 @@ def _generator(ordinal: int) -> Any:
 def _torch_stream(handle: int, ordinal: int) -> Any:
     cuda = sys.modules["torch"].cuda
     cuda.init()
-    return cuda.ExternalStream(handle, ordinal)
+    return cuda.ExternalStream(handle, ordinal) if handle else cuda.default_stream(ordinal)
 
 
 def _tensor_of(array: np.ndarray[Any, Any]) -> Any:

@@ -177,6 +177,7 @@ async def test_a_numba_kernel_is_captured_only_if_it_is_given_the_stream(gpu, cp
         x[0, cuda.threadIdx.x] += 1
 
     def function(x, given=True):
+        pause(2)  # so that a launch on another stream comes too early, in a warm-up too
         stream = cuda.external_stream(cp.cuda.get_current_stream().ptr) if given else 0
         increment[1, 4, stream](cuda.as_cuda_array(y := x.copy(), sync=False))
         return y

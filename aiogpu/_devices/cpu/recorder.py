@@ -123,6 +123,9 @@ class CpuRecorder:
     def on_its_stream(self, *, has_weights: bool) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
 
+    def on_default_stream(self) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
+
     def allocate(self, nbytes: int) -> int:
         self.keep(block := self._arrays.allocate((nbytes,), np.dtype(np.uint8)))
         self.nbytes += nbytes

@@ -92,6 +92,15 @@ class CudaRecorder:
             finally:
                 stream.raw.synchronize()
 
+    @contextlib.contextmanager
+    def on_default_stream(self) -> Iterator[None]:
+        self._stream.raw.synchronize()
+        with self._streams.using(0):
+            try:
+                yield
+            finally:
+                cupy.cuda.Stream.null.synchronize()
+
     def allocate(self, nbytes: int) -> int:
         with self._stream.raw:
             self._inputs.append(block := cupy.cuda.alloc(nbytes))
@@ -158,8 +167,7 @@ class CudaRecorder:
         driver.call("cuStreamSynchronize", stream)
 
     def wait_for_strays(self) -> None:
-        self._stream.raw.wait_event(cupy.cuda.Stream.null.record())
-        self._stream.raw.synchronize()
+        cupy.cuda.get_current_stream().synchronize()
         time.sleep(_STRAY_SECONDS)  # to synchronize the device would wait for everyone's work
 
     def foreign_addresses(self, known: Sequence[Range]) -> list[int]:
