@@ -66,6 +66,24 @@ class ByHand:
         return self._wait(self._streams[0])
 
 
+class Ceiling:
+    """No device: plain futures, which one callback resolves in bulk."""
+
+    def __init__(self):
+        self._loop, self._waiting = asyncio.get_running_loop(), []
+
+    def tiny(self, index, buffer):
+        if not self._waiting:
+            self._loop.call_soon(self._resolve)
+        self._waiting.append(future := self._loop.create_future())
+        return future
+
+    def _resolve(self):
+        waiting, self._waiting = self._waiting, []
+        for future in waiting:
+            future.set_result(None)
+
+
 class Workloads:
     """Each method gives its figures for one way, and counts the launches that it makes."""
 
@@ -97,14 +115,14 @@ class Workloads:
 
         start = clock()
         await asyncio.gather(*map(client, range(TASKS), self._buffers))
-        self._launches += TASKS * each
+        self._launches += 0 if isinstance(way, Ceiling) else TASKS * each
         return {"per_s": TASKS * each / (clock() - start)}
 
     async def gather(self, way, few):
         count = GATHERED // 10 if few else GATHERED
         start = clock()
         await asyncio.gather(*map(way.tiny, range(count), self._buffers))
-        self._launches += count
+        self._launches += 0 if isinstance(way, Ceiling) else count
         return {"per_s": count / (clock() - start)}
 
     async def chain(self, way, few):
@@ -144,12 +162,13 @@ async def compare(names, workload_names):
         ways = {name: ByHand(wait, streams) for name, wait in peers.all_waits().items()}
         ways["aiogpu"] = WithAiogpu(gpu)
         ways = {name: way for name, way in ways.items() if names is None or name in names}
+        ceiling = {"ceiling": Ceiling()}
+        extra = {"chain": {"aiogpu_batch": AsOneBatch(gpu)}, "tasks": ceiling, "gather": ceiling}
         harness.settle_collector()
         samples = collections.defaultdict(list)
         for workload in workload_names:
             for _ in range(3 if workload in ("long_kernel", "busy_loop") else ROUNDS):
-                extra = {"aiogpu_batch": AsOneBatch(gpu)} if workload == "chain" else {}
-                for name, way in (ways | extra).items():
+                for name, way in (ways | extra.get(workload, {})).items():
                     figures = await getattr(workloads, workload)(way, name in THREADED)
                     for figure, value in figures.items():
                         samples[f"{workload}.{name}.{figure}"].append(value)

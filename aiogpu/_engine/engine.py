@@ -69,8 +69,7 @@ class Engine:
             on_collected=self._on_collected,
             runs_callbacks=loop.lets_us_run_callbacks,
         )
-        # These return None, having done nothing, unless all is plainly right.
-        self.fast_launch, self.fast_replay = frontend.launch, frontend.replay
+        self.fast_replay = frontend.replay  # returns None unless all is plainly right
         self._pending, self._reports = frontend.pending, frontend.reports
         self.expect_launches, self.tickets = frontend.expect_launches, self._pending.tickets
         self.collect, self.reorder = frontend.collector.collect, frontend.reorder

@@ -56,6 +56,8 @@ class Function:
     """The threads per block and the dynamic shared memory, where the compiler chose them."""
     prints: bool = False
     """Whether it may call `printf`, whose output the driver keeps until it is asked to wait."""
+    is_loop_free: bool = False
+    """Whether no argument or value can make its threads take long."""
     uses_state: bool = False
     """Whether it may use a global that kernels change."""
     casts_addresses: bool = False

@@ -43,6 +43,7 @@ from aiogpu._pump._native import (
     end_call,
     fingerprint,
     is_cuda_fault,
+    launch_method,
     register_arg,
     register_bind,
 )
@@ -90,6 +91,7 @@ __all__ = [
     "end_call",
     "fingerprint",
     "is_cuda_fault",
+    "launch_method",
     "register_arg",
     "register_bind",
 ]

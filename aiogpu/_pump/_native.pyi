@@ -269,6 +269,8 @@ class Reports:
     @property
     def wakes(self) -> int: ...
 
+def launch_method(wrapped: Callable[..., Any], kernel_type: type, /) -> Callable[..., Any]: ...
+
 class Frontend:
     fast_path: bool
     def __init__(

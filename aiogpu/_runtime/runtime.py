@@ -1,6 +1,7 @@
 """`Runtime`: one device, served from one event loop."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import TracebackType
@@ -26,7 +27,7 @@ from aiogpu._loops import running_loop
 from aiogpu._loops.asyncio_loop import LaunchFuture
 from aiogpu._program.module import Arguments, BoundKernel, Dimensions, GridFunction, Kernel
 from aiogpu._providers.registry import as_kernel, translate
-from aiogpu._pump import Work
+from aiogpu._pump import Frontend, Work, launch_method
 from aiogpu._runtime import process, registry
 from aiogpu._runtime.module_methods import ModuleMethods
 from aiogpu._runtime.operations import Operations
@@ -93,7 +94,7 @@ class Runtime(Operations, ModuleMethods):
             wait=wait,
         )
         self._lifecycle: Lifecycle | None = None
-        self._fast_launch: Callable[..., LaunchFuture[None] | None] = lambda *_: None
+        self._frontend: Frontend | None = None
         if not TYPE_CHECKING:
             self._engine = self._launcher = _NotOpen()
 
@@ -103,7 +104,7 @@ class Runtime(Operations, ModuleMethods):
             raise AiogpuError("A runtime opens only once. Make a new Runtime.")
         engine = Engine(running_loop(), choose_device(self._device_name), self._options)
         self._engine, self._launcher = engine, Launcher(engine)
-        self._fast_launch = engine.fast_launch
+        self._frontend = engine.frontend
         self._lifecycle = Lifecycle(engine)
         self._entry = registry.add(self._lifecycle)
         return self._entry
@@ -162,19 +163,17 @@ class Runtime(Operations, ModuleMethods):
     ) -> LaunchFuture[None]:
         if cooperative is not False or cluster is not None:
             kernel = as_kernel(kernel)._with_attributes(cooperative, cluster)
-        if after is NOTHING and type(kernel) is Kernel:
-            future = self._fast_launch(kernel, args, size, grid, block, shared_mem, priority)
-            if future is not None:
-                return future
         given = tuple.__new__(BoundKernel, (kernel, args, size, grid, block, shared_mem))
         launch = translate(given, self._engine.device)
-        if after is NOTHING and launch is not given and isinstance(launch, BoundKernel):
-            future = self._fast_launch(*launch, priority)
+        if after is NOTHING and self._frontend and isinstance(launch, BoundKernel):
+            future: LaunchFuture[None] | None = self._frontend.launch(*launch, priority)
             if future is not None:
                 return future
         return self._launcher.launch(self._admit("launch", priority, after), launch)
 
     launch.__doc__ = Operations.launch.__doc__
+    if not TYPE_CHECKING:
+        launch = functools.update_wrapper(launch_method(launch, Kernel), launch)
 
     def stream(self, *, priority: Priority = "normal") -> Stream:
         """Lease one of the pool's streams: `async with gpu.stream() as stream`."""

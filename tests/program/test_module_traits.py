@@ -77,6 +77,21 @@ def test_a_grid_barrier_shows_in_every_kind_of_compiled_code(cupy, arch):
         assert read_traits(code).cooperative == {"barrier"}
 
 
+def test_only_a_kernel_that_cannot_take_long_is_loop_free(cupy):
+    ptx, cubin = compiled("""
+    __device__ __noinline__ int count(volatile int* x) { int n = 0; while (*x) ++n; return n; }
+    extern "C" __global__ void branches(int* x, int n) { if (threadIdx.x < n) x[threadIdx.x] /= n; }
+    extern "C" __global__ void unrolled(int* x) { for (int i = 0; i < 4; ++i) x[i] += i; }
+    extern "C" __global__ void strides(int* x, int n) { for (int i = 0; i < n; i += 3) x[i] = i; }
+    extern "C" __global__ void waits(volatile int* x) { while (*x) {} }
+    extern "C" __global__ void calls(int* x) { *x = count(x); }
+    extern "C" __global__ void sleeps(int n) { __nanosleep(n); }
+    extern "C" __global__ void assembly() { asm volatile("{ again: bra again; }"); }
+    """)
+    assert read_traits(ptx).loop_free == {"branches", "unrolled"}
+    assert not read_traits(cubin).loop_free
+
+
 def test_ptx_carries_its_signatures_unless_an_edit_contradicts_them(cupy):
     ptx = Module("""
     struct Span { float* data; int n; };

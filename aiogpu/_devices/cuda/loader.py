@@ -181,6 +181,7 @@ class CudaLoader:
                     function,
                     cooperative=entry.symbol in traits.cooperative,
                     prints=traits.printing is None or entry.symbol in traits.printing,
+                    is_loop_free=entry.symbol in traits.loop_free,
                     uses_state=traits.stateful is None or entry.symbol in traits.stateful,
                 )
         if any(each.prints for each in functions.values()):

@@ -1,4 +1,4 @@
-"""The file that `Module.save` writes. docs/modules.md describes the format."""
+"""The file that `Module.save` writes. docs/design.md describes the format."""
 
 import hashlib
 import json

@@ -14,6 +14,9 @@ _FUNCTION = re.compile(r"\.(entry|func)\s+(?:\([^()]*\)\s*)?([\w$%]+)")
 _READS_BARRIER = re.compile(r"%envreg[12]\b")
 _TRAPS = re.compile(r"\btrap;")
 _CALL = re.compile(r"\bcall(?:\.uni)?\s+(?:\([^()]*\)\s*,\s*)?([\w$%]+)")
+_MAY_TAKE_LONG = re.compile(r"\b(?:call|brx|nanosleep|mbarrier|griddepcontrol)[.\s]")
+_BRANCH = re.compile(r"\bbra(?:\.uni)?\s+([\w$%]+)")
+_LABEL = re.compile(r"(?<![\w$%.:])([\w$%]+)\s*:(?!:)")
 _WORD = re.compile(r"[\w$%]+")
 _VARIABLES = re.compile(r"(?<!\S)(?<!\.ptr\s)\.global\s([^;=]*)(?:=([^;]*))?;")
 _NAME = re.compile(r"(?<![\w.$])(?!\d)[\w$]+")
@@ -38,6 +41,8 @@ class Traits(NamedTuple):
     printing: Collection[str] | None = None
     stateful: Collection[str] | None = None
     """They use a global that some kernel may change."""
+    loop_free: Collection[str] = ()
+    """They only branch forward, and neither call nor sleep. Only PTX shows that."""
 
 
 def read_traits(code: bytes) -> Traits:
@@ -120,7 +125,16 @@ def _of_ptx(ptx: str) -> Traits:
         },
         {name for name, each in code.items() if "vprintf" in _CALL.findall(each)},
         {name for name, each in code.items() if mutable and mutable & {*_WORD.findall(each)}},
+        {name for name, each in code.items() if _is_loop_free(each)},
     )
+
+
+def _is_loop_free(code: str) -> bool:
+    if _MAY_TAKE_LONG.search(code):
+        return False
+    # Inline assembly may repeat a label, and then its first place counts.
+    places = {label[1]: label.start() for label in reversed(list(_LABEL.finditer(code)))}
+    return all(places.get(branch[1], 0) > branch.start() for branch in _BRANCH.finditer(code))
 
 
 def _mutable_variables(initializers: dict[str, str], bodies: Collection[str]) -> set[str]:

@@ -71,6 +71,7 @@ struct LaunchAttributes {
 // A kernel's entry point, how it is launched and how its parameters are packed.
 struct KernelCode {
   void* function = nullptr;
+  std::uint64_t id = 0;  // unlike the function's address, never reused
   LaunchAttributes attributes;
   std::vector<std::uint32_t> offsets;
   std::uint32_t parameter_bytes = 0;

@@ -81,6 +81,9 @@ struct Run {
   Stream stream = nullptr;
   Event event = nullptr;
   Event start_event = nullptr;
+  // In a bundle; see scheduling/bundles.hpp.
+  bool is_bundled = false;
+  Operation* next_in_bundle = nullptr;  // the last one owns the event that they share
   bool wants_flag = false;
   bool may_build_graph = false;
   const CompletionFlag* flag = nullptr;

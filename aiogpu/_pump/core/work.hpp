@@ -26,13 +26,13 @@ struct Label {
 inline constexpr Nanoseconds kLongWork = 2 * kMillisecond;
 
 struct Kernel : KernelCode {
-  std::uint64_t id = 0;  // unlike the function's address, never reused
   const Label* label = nullptr;
   std::vector<std::uint32_t> token_offsets;
   Address module = 0;  // stands for its module's globals; see Work::order_on
   Address state = 0;   // stands for the globals that kernels change, if it uses any of those
 
   bool prints = false;  // it may call printf
+  bool is_loop_free = false;
 
   DurationHistory durations;
   std::atomic<std::uint64_t> device_note{0};
@@ -234,6 +234,12 @@ struct Work {
     return kind == WorkKind::kBorrow || kind == WorkKind::kLease || is_call();
   }
   bool needs_grant() const { return borrows_stream() || (uses_scratch && !fits_staging()); }
+  // Null unless the work is one launch and nothing else.
+  const Launch* lone_launch() const {
+    const bool is_lone =
+        commands.size() == 1 && !needs_grant() && uploads.empty() && downloads.empty();
+    return is_lone ? std::get_if<Launch>(&commands.front()) : nullptr;
+  }
   bool needs_stream() const {
     if (issue_mode == IssueMode::kSpread) return false;
     return kind != WorkKind::kCommands || !commands.empty() || !uploads.empty() ||

@@ -29,6 +29,7 @@ class CallbackQueue {
   Call pop();
 
   std::deque<Call> calls_;
+  nb::object finished_;
 };
 
 // Null if there is no such list, and None if nobody waits for an asyncio future.

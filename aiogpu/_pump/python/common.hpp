@@ -50,6 +50,19 @@ inline nb::object call(nb::handle function) {
   return nb::steal(result);
 }
 
+// For a function that Python calls without nanobind.
+template <class Body>
+PyObject* raising_in_python(Body body) try {
+  return body();
+} catch (nb::python_error& error) {
+  error.restore();
+  return nullptr;
+} catch (const std::bad_alloc& error) {
+  return PyErr_Format(PyExc_MemoryError, "%s", error.what());
+} catch (const std::exception& error) {
+  return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+}
+
 inline const Label* label_for(const std::string& text) {
   constexpr std::size_t kMaxLabels = 16384;
   static auto& labels = *new std::unordered_map<std::string, Label>;
@@ -65,6 +78,7 @@ void define_plan(nb::module_& module);
 nb::class_<Work> define_work(nb::module_& module);
 void define_ticket(nb::module_& module);
 void define_frontend(nb::module_& module);
+void define_launch_method(nb::module_& module);
 void define_calls(nb::module_& module);
 
 }  // namespace aiogpu

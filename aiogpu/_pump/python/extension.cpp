@@ -158,4 +158,5 @@ NB_MODULE(_native, module) {
   aiogpu::define_reports(module);
   aiogpu::define_batching(module, work);
   aiogpu::define_frontend(module);
+  aiogpu::define_launch_method(module);
 }

@@ -117,6 +117,7 @@ void define_plan(nb::module_& module) {
         plan.kernel.state = nb::cast<bool>(function.attr("uses_state")) ? state_address : 0;
         plan.casts_addresses = nb::cast<bool>(function.attr("casts_addresses"));
         plan.kernel.prints = nb::cast<bool>(function.attr("prints"));
+        plan.kernel.is_loop_free = nb::cast<bool>(function.attr("is_loop_free"));
         const auto cluster = nb::cast<std::optional<Triple>>(function.attr("cluster"));
         plan.kernel.attributes = {nb::cast<bool>(function.attr("cooperative")),
                                   cluster.value_or(Triple{})};

@@ -88,7 +88,8 @@ void run_side_by_side(Work& work) {
   const bool all_short = std::all_of(work.commands.begin(), work.commands.end(), [](auto& command) {
     return expected_duration(command) < kShort;
   });
-  const bool repeats = recent.seen_before(shape_of(work, 0, work.commands.size()));
+  const auto kernel_of = [](const Command& command) { return std::get<Launch>(command).kernel; };
+  const bool repeats = recent.seen_before(shape_of(work.commands, work.issue_mode, kernel_of));
   const bool parallel = repeats && all_short && merge_if_independent(work);
   work.issue_mode = parallel ? IssueMode::kParallel : IssueMode::kSpread;
 }

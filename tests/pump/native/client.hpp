@@ -243,11 +243,20 @@ class Client {
   void make_progress() {
     if (load_.one_in(10)) cancel_running();
     if (!chores_.empty()) return do_chore();
+    if (load_.one_in(4)) count_bundles();
     if (pending_ == 0) return;
     pollfd watched{pump_->outbox.descriptor(), POLLIN, 0};
     CHECK(poll(&watched, 1, kDeadline / kMillisecond) == 1);
     pump_->outbox.clear_descriptor();
     collect();
+  }
+
+  void count_bundles() {
+    pump_->with_scheduler([&](Scheduler& scheduler) {
+      for (const Lane& lane : scheduler.lanes()) {
+        tally_["bundles"] += !lane.in_flight.empty() && lane.in_flight.front()->run.is_bundled;
+      }
+    });
   }
 
   void spin() {

@@ -88,6 +88,7 @@ class Kernels {
       all_[i].offsets = {0};
       all_[i].parameter_bytes = sizeof(Parameters);
     }
+    all_[0].is_loop_free = true;
     all_[kWithToken].token_offsets = {offsetof(Parameters, token)};
   }
 

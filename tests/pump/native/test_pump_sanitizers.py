@@ -23,7 +23,7 @@ EVENTS = {
     *("finished", "dropped", "incomplete", "abandoned", "overdue"),
     *("refused", "client", "dependency failed", "dependency dropped", "fault", "closed"),
     *("amended", "granted", "leased", "spread", "parallel", "graph launches", "chunked"),
-    *("helper threads", "copier threads", "stalls", "paused", "flags"),
+    *("helper threads", "copier threads", "stalls", "paused", "flags", "bundles"),
     *("calls", "rows", "large rows", "split calls", "full batches", "eager batches"),
 }
 

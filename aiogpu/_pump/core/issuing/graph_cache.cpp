@@ -11,20 +11,11 @@ constexpr int kMaxCopies = 8;  // of one shape, for batches that run side by sid
 
 }  // namespace
 
-std::uint64_t shape_of(const Work& work, std::size_t begin, std::size_t end) {
-  // Far apart, because ids are consecutive and the first is added to the seed.
-  std::uint64_t hash = work.issue_mode == IssueMode::kParallel ? std::uint64_t{1} << 63 : 0;
-  for (std::size_t i = begin; i < end; ++i) {
-    hash = (hash + std::get<Launch>(work.commands[i]).kernel->id) * 0x9e37'79b9'7f4a'7c15;
-    hash ^= hash >> 29;
-  }
-  return hash;
-}
-
-CachedGraph* GraphCache::acquire(Work& work, std::size_t begin, std::size_t end, Stream stream,
-                                 bool may_build) {
-  const std::uint64_t shape = shape_of(work, begin, end);
-  const bool worth_building = recent_.seen_before(shape) || work.issue_mode != IssueMode::kSliced;
+CachedGraph* GraphCache::acquire(const std::vector<KernelCall>& calls, IssueMode mode,
+                                 Stream stream, bool may_build) {
+  const std::uint64_t shape =
+      shape_of(calls, mode, [](const KernelCall& call) { return call.code; });
+  const bool worth_building = recent_.seen_before(shape) || mode != IssueMode::kSliced;
   Graph evicted = nullptr;
   CachedGraph* entry = reserve(shape, false, stream, evicted);
   if (!entry && worth_building && may_build) {
@@ -33,14 +24,7 @@ CachedGraph* GraphCache::acquire(Work& work, std::size_t begin, std::size_t end,
     if (evicted) device_.destroy_graph(evicted);
   }
   if (!entry) return nullptr;
-
-  std::vector<KernelCall> calls;
-  calls.reserve(end - begin);
-  for (std::size_t i = begin; i < end; ++i) {
-    const auto& launch = std::get<Launch>(work.commands[i]);
-    calls.push_back({launch.kernel, &launch.geometry, work.parameters.data() + launch.parameters});
-  }
-  if (prepare(*entry, calls, work.issue_mode == IssueMode::kParallel) == kOk) return entry;
+  if (prepare(*entry, calls, mode == IssueMode::kParallel) == kOk) return entry;
   // Launching one by one will tell which launch is at fault.
   release(*entry);
   return nullptr;

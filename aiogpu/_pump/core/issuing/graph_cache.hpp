@@ -31,15 +31,24 @@ class RecentShapes {
   std::atomic<std::uint64_t> shapes_[kSize] = {};
 };
 
-// Identifies the sequence of kernels in commands [begin, end), which are all launches.
-std::uint64_t shape_of(const Work& work, std::size_t begin, std::size_t end);
+// Identifies a sequence of kernels.
+template <class Launches, class KernelOf>
+std::uint64_t shape_of(const Launches& launches, IssueMode mode, KernelOf kernel_of) {
+  // Far apart, because ids are consecutive and the first is added to the seed.
+  std::uint64_t hash = mode == IssueMode::kParallel ? std::uint64_t{1} << 63 : 0;
+  for (const auto& launch : launches) {
+    hash = (hash + kernel_of(launch)->id) * 0x9e37'79b9'7f4a'7c15;
+    hash ^= hash >> 29;
+  }
+  return hash;
+}
 
 class GraphCache {
  public:
   explicit GraphCache(Device& device) : device_(device) {}
 
   // Returns a graph set up for these launches, or null if they are better launched one by one.
-  CachedGraph* acquire(Work& work, std::size_t begin, std::size_t end, Stream stream,
+  CachedGraph* acquire(const std::vector<KernelCall>& calls, IssueMode mode, Stream stream,
                        bool may_build);
   void release(CachedGraph& entry);
   // For any thread. Afterwards no graph refers to a kernel but those of unfinished work.

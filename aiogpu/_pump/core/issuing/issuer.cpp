@@ -16,9 +16,9 @@ constexpr std::size_t kMinGraph = 4;
 constexpr Nanoseconds kLongestWithFlag = 500 * kMicrosecond;
 constexpr std::uint64_t kMostBlocksWithFlag = 128;
 
-bool is_lone_launch(const Work& work) {
-  return work.commands.size() == 1 && std::holds_alternative<Launch>(work.commands.front()) &&
-         !work.needs_grant() && work.uploads.empty() && work.downloads.empty();
+KernelCall call_of(Work& work, const Launch& launch) {
+  std::byte* parameters = work.parameters.data() + launch.parameters;
+  return {launch.kernel, &launch.geometry, parameters, &launch.kernel->device_note};
 }
 
 bool suits_flag(const Operation& operation, const Launch& launch) {
@@ -80,6 +80,7 @@ void copy_back_from_call(Operation& call) {
 
 Issued Issuer::advance(Operation& operation, Status& fatal) {
   Run& run = operation.run;
+  if (run.is_bundled) return issue_bundle(operation, fatal);
   Issued outcome = Issued::kOnDevice;
   Status status =
       operation.fence ? place_fence(operation, outcome) : take_steps(operation, outcome);
@@ -100,6 +101,51 @@ Issued Issuer::advance(Operation& operation, Status& fatal) {
     run.drained = false;
   }
   return outcome;
+}
+
+// A launch that the device refuses fails alone.
+Issued Issuer::issue_bundle(Operation& first, Status& fatal) {
+  Event event = nullptr;
+  Status status = begin(first);
+  if (status == kOk) status = resources_.take_event(false, event);
+  const Stream stream = first.run.stream;
+  const auto refuse = [&](Operation& each, Status refusal) {
+    if (device_.is_fatal(refusal)) fatal = refusal;
+    each.run.failure = {Cause::kRefused, refusal};
+  };
+
+  thread_local std::vector<KernelCall> calls;
+  thread_local std::vector<Operation*> members;
+  calls.clear();
+  members.clear();
+  for (Operation* each = &first; each; each = each->run.next_in_bundle) {
+    members.push_back(each);
+    calls.push_back(call_of(each->work, *each->work.lone_launch()));
+    each->run.stream = stream;
+    each->run.event = event;
+    each->run.step = Step::kEnd;
+    each->run.cursor = 1;
+    if (status != kOk) refuse(*each, status);
+  }
+  if (status != kOk) return Issued::kDone;
+
+  // Graphs for every mixture of kernels would push all others out of the cache.
+  const auto is_alike = [&](const KernelCall& call) { return call.code == calls.front().code; };
+  const bool suits_graph = calls.size() >= kMinGraph && !(calls.size() & (calls.size() - 1)) &&
+                           std::all_of(calls.begin(), calls.end(), is_alike);
+  CachedGraph* entry =
+      suits_graph ? graphs_->acquire(calls, IssueMode::kSliced, stream, first.run.may_build_graph)
+                  : nullptr;
+  if (entry) first.graphs.push_back(entry);
+  const Status replayed = entry ? device_.launch_graph(stream, entry->graph) : kOk;
+  for (std::size_t i = 0; i < calls.size(); ++i) {
+    if (Status refusal = entry ? replayed : device_.launch(stream, calls[i]))
+      refuse(*members[i], refusal);
+  }
+  if ((status = device_.record(stream, event)) == kOk) return Issued::kOnDevice;
+  if (device_.is_fatal(status)) fatal = status;
+  for (Operation* each : members) each->run.lose_track(status);
+  return Issued::kDone;
 }
 
 Status Issuer::place_fence(Operation& operation, Issued& outcome) {
@@ -201,7 +247,7 @@ Status Issuer::begin(Operation& operation) {
   if (operation.work.is_call()) {
     if (Status status = device_.follow_default_stream(run.stream)) return status;
   }
-  if (!timed_ && is_lone_launch(operation.work)) return kOk;  // a flag may replace its event
+  if (!timed_ && operation.work.lone_launch()) return kOk;  // a flag may replace its event
   if (Status status = resources_.take_event(timed_, run.event)) return status;
   if (!timed_) return kOk;
   if (Status status = resources_.take_event(true, run.start_event)) return status;
@@ -303,15 +349,19 @@ Status Issuer::issue_launches(Operation& operation, std::size_t begin, std::size
   Run& run = operation.run;
   const Stream stream = run.stream;
   if (end - begin >= kMinGraph || work.issue_mode == IssueMode::kParallel) {
-    if (CachedGraph* entry = graphs_->acquire(work, begin, end, stream, run.may_build_graph)) {
+    std::vector<KernelCall> calls;
+    calls.reserve(end - begin);
+    for (std::size_t i = begin; i < end; ++i)
+      calls.push_back(call_of(work, std::get<Launch>(work.commands[i])));
+    if (CachedGraph* entry =
+            graphs_->acquire(calls, work.issue_mode, stream, run.may_build_graph)) {
       operation.graphs.push_back(entry);
       return device_.launch_graph(stream, entry->graph);
     }
   }
   for (std::size_t i = begin; i < end; ++i) {
     const auto& launch = std::get<Launch>(work.commands[i]);
-    std::byte* parameters = work.parameters.data() + launch.parameters;
-    const KernelCall call{launch.kernel, &launch.geometry, parameters, &launch.kernel->device_note};
+    const KernelCall call = call_of(work, launch);
     if (suits_flag(operation, launch)) {
       if ((run.flag = device_.launch_with_flag(stream, call))) continue;
     }
@@ -393,6 +443,7 @@ void Issuer::release(Operation& operation) {
   Run& run = operation.run;
   if (operation.work.is_call()) --resources_.running_calls;
   operation.token_flag.store(nullptr, std::memory_order_relaxed);
+  if (run.next_in_bundle) run.event = nullptr;
   if (run.event) resources_.give_event(timed_, std::exchange(run.event, nullptr));
   if (run.start_event) resources_.give_event(true, std::exchange(run.start_event, nullptr));
   if (run.staging.host) resources_.give_staging(std::exchange(run.staging, {}));

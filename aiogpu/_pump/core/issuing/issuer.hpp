@@ -27,6 +27,7 @@ class Issuer {
   void close() { graphs_->destroy_idle(); }
 
  private:
+  Issued issue_bundle(Operation& first, Status& fatal);
   Status place_fence(Operation& operation, Issued& outcome);
   Status take_steps(Operation& operation, Issued& outcome);
   Status begin(Operation& operation);

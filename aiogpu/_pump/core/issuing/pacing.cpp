@@ -44,7 +44,7 @@ Nanoseconds earliest_end(const Command& command) {
 
 void learn_duration(const Operation& operation, Measurement measured) {
   const Run& run = operation.run;
-  if (run.failure || operation.cancelled) return;
+  if (run.failure || operation.cancelled || run.is_bundled) return;
   const std::size_t count = run.cursor - run.slice_begin;
   const bool parallel = operation.work.issue_mode == IssueMode::kParallel;
   const double branches = parallel ? std::min(kGraphBranches, count) : 1;

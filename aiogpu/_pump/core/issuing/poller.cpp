@@ -1,5 +1,7 @@
 #include "poller.hpp"
 
+#include <utility>
+
 #include "pacing.hpp"
 
 namespace aiogpu {
@@ -19,10 +21,11 @@ std::size_t count_done(const Query* first, std::size_t count, Device& device, St
     status = first->flag_set ? kOk : young ? kNotReady : device.query_idle(run.stream);
     return status == kOk;
   }
+  Event asked = nullptr;
   const auto ask = [&](const Query& query) {
     const Operation& operation = *query.operation;
-    return status =
-               device.query(operation.run.event ? operation.run.event : operation.fence->handle);
+    const Event event = operation.run.event ? operation.run.event : operation.fence->handle;
+    return std::exchange(asked, event) == event ? status : status = device.query(event);
   };
   if (count > 1 && now() - first->since > kYoung && ask(*first) != kOk) return 0;
   while (count > 0 && ask(first[count - 1]) == kNotReady) --count;
@@ -61,7 +64,7 @@ Sweep sweep(std::vector<Query>& queries, Device& device, Issuer& issuer, Nanosec
     while (head->lane && end < queries.size() && queries[end].lane == head->lane) ++end;
 
     const Nanoseconds asked_at = now();
-    Status status;
+    Status status = kOk;
     std::size_t done = count_done(head, end - begin, device, status);
     if (status != kOk && status != kNotReady) {
       if (device.is_fatal(status)) {

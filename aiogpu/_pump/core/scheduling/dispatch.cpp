@@ -51,7 +51,8 @@ Operation* Scheduler::next() {
     if (operation->work.kind == WorkKind::kBatch && operation->run.step == Step::kStart) {
       former_.fill(*operation);
     }
-    operation->run.may_build_graph = operation->work.commands.size() > 1 && device_is_quiet();
+    const bool has_several = operation->work.commands.size() > 1 || operation->run.is_bundled;
+    operation->run.may_build_graph = has_several && device_is_quiet();
   }
   return operation;
 }
@@ -115,7 +116,24 @@ Operation* Scheduler::pick() {
   if (!operation) return nullptr;
   // On a low stream, work that has waited this long would go on starving on the device.
   const Priority priority = overdue ? kNormal : operation->priority;
-  return start_afresh(*operation, false, priority);
+  start_afresh(*operation, false, priority);
+  if (makes_bundles && keeping_up && !overdue) extend_to_bundle(*operation);
+  return operation;
+}
+
+// With the operations whose turn it is anyway, so priorities and tags are served as without.
+void Scheduler::extend_to_bundle(Operation& first) {
+  std::size_t most = kLargestBundle;
+  while (most > ready_.size() + 1) most /= 2;
+  if (most < kSmallestBundle || !may_be_bundled(first)) return;
+  for (Operation* last = &first; --most > 0; last = last->run.next_in_bundle) {
+    Operation* next = ready_.next().operation;
+    if (!next || next->priority != first.priority || !may_be_bundled(*next)) return;
+    ready_.take();
+    next->enqueued = false;
+    next->claimed = next->run.is_bundled = first.run.is_bundled = true;
+    last->run.next_in_bundle = start(*next, *first.lane);
+  }
 }
 
 Operation* Scheduler::pick_for_reserved_lane() {
@@ -195,8 +213,11 @@ void Scheduler::issued(Operation& operation, Issued outcome) {
   if (halted_) return;
   needs_polling |= outcome == Issued::kOnDevice;
   if (outcome == Issued::kDone) {
-    if (operation.lane) --operation.lane->holds;
-    conclude(operation, now());
+    for (Operation *each = &operation, *next; each; each = next) {
+      next = each->run.next_in_bundle;
+      if (each->lane) --each->lane->holds;
+      conclude(*each, now());
+    }
   } else if (outcome == Issued::kGranted) {
     operation.claimed = false;
     operation.held = true;
@@ -208,20 +229,23 @@ void Scheduler::issued(Operation& operation, Issued outcome) {
     operation.started_at = now();
     fences_.watch(operation);
   } else {
-    Lane& lane = *operation.lane;
-    if (lane.in_flight.empty()) lane.head_since = now();
-    lane.in_flight.push_back(&operation);
-    if (operation.run.step == Step::kEnd) {
-      --lane.holds;
-      const bool sound = !operation.run.failure && !operation.run.cut_short;
-      // Nothing but calls may be queued on their stream.
-      const bool host_has_part = operation.work.interruptible() ||
-                                 (operation.work.is_call() && operation.work.host_arguments);
-      if (sound && !host_has_part && !lane.for_calls) dependencies_.open(operation);
-      if (operation.open && operation.work.kind == WorkKind::kBatch) former_.issued(operation);
-    }
+    for (Operation* each = &operation; each; each = each->run.next_in_bundle) follow_on_lane(*each);
   }
   absorb();
+}
+
+void Scheduler::follow_on_lane(Operation& operation) {
+  Lane& lane = *operation.lane;
+  if (lane.in_flight.empty()) lane.head_since = now();
+  lane.in_flight.push_back(&operation);
+  if (operation.run.step != Step::kEnd) return;
+  --lane.holds;
+  const bool sound = !operation.run.failure && !operation.run.cut_short;
+  // Nothing but calls may be queued on their stream.
+  const bool host_has_part =
+      operation.work.interruptible() || (operation.work.is_call() && operation.work.host_arguments);
+  if (sound && !host_has_part && !lane.for_calls) dependencies_.open(operation);
+  if (operation.open && operation.work.kind == WorkKind::kBatch) former_.issued(operation);
 }
 
 void Scheduler::list_queries(std::vector<Query>& queries) {

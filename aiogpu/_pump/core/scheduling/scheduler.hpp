@@ -7,6 +7,7 @@
 #include <deque>
 #include <vector>
 
+#include "bundles.hpp"
 #include "core/batching/former.hpp"
 #include "core/ordering/dependencies.hpp"
 #include "fences.hpp"
@@ -112,7 +113,8 @@ class Scheduler {
 
   std::deque<Notification> notifications;
   bool needs_polling = false;  // there is something on the device that the last poll did not know
-  bool keeping_up = true;      // the last poll found that the device keeps nothing waiting
+  bool makes_bundles = true;
+  bool keeping_up = true;  // the last poll found that the device keeps nothing waiting
 
  private:
   void add_fences(Operation& operation, const std::vector<External>& external);
@@ -123,10 +125,12 @@ class Scheduler {
   bool pool_is_open() const { return pauses_ == 0 && lanes_.available(false); }
   Operation* pick();
   Operation* pick_for_reserved_lane();
+  void extend_to_bundle(Operation& first);
   bool may_queue_behind(const Lane& lane, const Operation& operation);
   bool device_is_quiet();
   Lane* lane_behind_predecessors(Operation& operation);
   Operation* start(Operation& operation, Lane& lane);
+  void follow_on_lane(Operation& operation);
   void conclude(Operation& operation, Nanoseconds time);
 
   // In calls.cpp.

@@ -36,7 +36,9 @@ class Pump : public std::enable_shared_from_this<Pump> {
   explicit Pump(const PumpOptions& options)
       : trace{options.trace_capacity, {}},
         options_(options),
-        scheduler_(options.max_streams, options.serial) {}
+        scheduler_(options.max_streams, options.serial) {
+    scheduler_.makes_bundles = !options.serial && !options.timed;
+  }
   void start(std::shared_ptr<StreamStock> streams);
 
   // To submit, fill in a draft, with a ClientRecord for its client, and post it.

@@ -191,7 +191,9 @@ void Pump::note_issued(const IssueResult& result) {
   const auto [operation, outcome, fatal] = result;
   if (fatal != kOk) halt({Cause::kFault, fatal});
   if (outcome == Issued::kGranted) lead_awake_until_ = now() + kGrantLinger;
-  if (outcome == Issued::kDone) issuer_->release(*operation);
+  for (auto* each = operation; each && outcome == Issued::kDone; each = each->run.next_in_bundle) {
+    issuer_->release(*each);
+  }
   if (outcome != Issued::kCopying) scheduler_.issued(*operation, outcome);
 }
 
