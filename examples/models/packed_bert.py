@@ -1,5 +1,6 @@
 """Runs a BERT of transformers on texts that lie end to end, so that none pays for padding."""
 
+import contextlib
 import itertools
 from typing import Any
 
@@ -7,6 +8,9 @@ import torch
 import transformers
 
 from aiogpu import Packing
+
+with contextlib.suppress(ImportError):  # before PyTorch 2.10, only float32 can be packed on a GPU
+    import torch.nn.attention.varlen
 
 ATTENTION = "packed"
 """For `model.set_attn_implementation`, after which the model takes only packed texts."""
@@ -52,9 +56,7 @@ def _attend_within_rows(
     bounds = packing.offsets, packing.offsets, packing.longest, packing.longest
     if query.dtype == torch.float32:  # which FlashAttention lacks; this has no public name
         return torch.ops.aten._efficient_attention_forward(*inputs, None, *bounds, 0.0, 0)[0], None
-    from torch.nn.attention.varlen import varlen_attn  # since PyTorch 2.10
-
-    return varlen_attn(*(each[0] for each in inputs), *bounds)[None], None
+    return torch.nn.attention.varlen.varlen_attn(*(each[0] for each in inputs), *bounds)[None], None
 
 
 transformers.AttentionInterface.register(ATTENTION, _attend_within_rows)

@@ -164,6 +164,7 @@ struct BatchQueue {
   ReadyQueue requests;  // of all its buckets. Whose turn it is decides the next batch's bucket
   Nanoseconds last_arrival = 0;
   bool is_crowded = false;  // since the last batch, a request has found every replica busy
+  std::size_t callers = 0;  // the most requests that it has lately had at once
   // Callers with slots come back for their next steps. The next batch waits for them, until none
   // has come for `patience`, so that they do not settle into two groups that take turns.
   std::size_t returning = 0;

@@ -64,6 +64,21 @@ Nanoseconds end_of_burst(const BatchQueue& queue) {
   return running > 0 ? queue.last_arrival + running * kRequestGap : 0;
 }
 
+// Callers that all share one batch leave the device idle while the loop answers them. In two
+// groups, one runs while the other is answered.
+bool has_half_the_callers(const Operation& first) {
+  const Bucket& bucket = *first.work.request.bucket;
+  const std::size_t waiting = bucket.requests.size();
+  return !first.work.request.slot && 2 * waiting >= bucket.queue->callers &&
+         4 * waiting >= bucket.max_rows;
+}
+
+void count_callers(BatchQueue& queue) {
+  std::size_t count = queue.requests.size();
+  for (const Batch& batch : queue.batches) count += batch.parts.size();
+  queue.callers = std::max(count, queue.callers * 15 / 16);
+}
+
 // Whether nearly all the callers in the running batches have queued their next steps.
 bool next_steps_are_queued(const BatchQueue& queue) {
   std::size_t running = 0, queued = 0;
@@ -155,8 +170,8 @@ void BatchFormer::open_batch(const std::shared_ptr<BatchQueue>& queue) {
   const auto [batch, running] = least_busy(*queue, replicas_for(first));
   queue->is_crowded |= running > 0;
   const bool awaits_callers = queue->returning > 0;
-  const bool burst_goes_on =
-      (!queue->makes_calls || awaits_callers) && known_until_ < end_of_burst(*queue);
+  const bool burst_goes_on = (!queue->makes_calls || awaits_callers) &&
+                             known_until_ < end_of_burst(*queue) && !has_half_the_callers(first);
   // A replay takes its rows as soon as it is queued behind another, so only a full one gains.
   const bool misses_callers =
       running > 0 && !(first.work.request.slot && next_steps_are_queued(*queue));
@@ -287,6 +302,7 @@ void BatchFormer::ended(Operation& operation) {
 
 void BatchFormer::unpacked(const BatchRef& ref) {
   Batch& batch = *ref.batch;
+  count_callers(*ref.queue);
   std::size_t returning = 0;
   bool has_suspects = false;
   for (const BatchPart& part : batch.parts) {

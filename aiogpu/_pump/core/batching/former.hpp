@@ -2,7 +2,8 @@
 //
 // While any request waits, an empty batch asks for a stream like other work, and takes its rows
 // only when it has one. So a lone request goes at once, and batches grow with the load. Beside a
-// running batch, one that is not full waits for a burst of requests to end.
+// running batch, one that is not full waits for a burst of requests to end, or for half the
+// callers.
 #pragma once
 
 #include "batch.hpp"
