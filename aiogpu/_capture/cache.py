@@ -354,10 +354,9 @@ class Cache:
         if job.extends is not None:
             job.hand_over()
             job.extends.adopt(job.recording)
+            may_add = len(job.extends.recorders) < self._settings.most_replicas
             for route in job.routes:
-                route.bucket.allow_replica(
-                    len(job.extends.recorders) < self._settings.most_replicas
-                )
+                route.bucket.allow_replica(may_add)
         elif job.samples is self._examples and self._lasting is None:
             self._replacements, self._function.footprint.unknown = {}, []
             self._lasting = self._install(job)

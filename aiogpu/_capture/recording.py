@@ -174,10 +174,9 @@ class RecordingJob:
         inputs = list(map(signature.row_shape, signature.shapes(family, padded)))
         outputs = list(map(signature.row_shape, results.shapes(padded)))
         bucket = Bucket(self.queue, self.most_rows, cells(padded), signature.totals)
+        is_packed = signature.packer.is_packed if signature.packer else ()
         bucket.set_graphs(
-            layouts(
-                inputs, function.elements, signature.packer.is_packed if signature.packer else ()
-            ),
+            layouts(inputs, function.elements, is_packed),
             layouts(outputs, results.form.elements, results.is_packed),
             self.fallback,
             signature.slots is not None

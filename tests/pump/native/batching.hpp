@@ -44,7 +44,8 @@ class BatchingClient {
     pump_ = std::make_shared<Pump>(options);
     pump_->start(std::make_shared<StreamStock>(std::make_shared<Resources>(device_), 0));
     for (std::size_t replica = 0; replica < Doubler::kReplicas; ++replica) {
-      Doubler::inputs[replica].assign(Doubler::kMaxRows * longest_, 0);
+      Doubler::inputs[replica].assign((is_packed() ? kPackedLengths : Doubler::kMaxRows) * longest_,
+                                      0);
       Doubler::outputs[replica] = Doubler::inputs[replica];
     }
     pinned_.assign(Doubler::kReplicas * kBatchesPerReplica, Doubler::inputs[0]);
@@ -81,13 +82,26 @@ class BatchingClient {
     bool cancelled = false, settled = false;
   };
 
+  // The size of a packed input, in longest rows: two for values, and the rest for a `Packing`.
+  static constexpr std::size_t kPackedLengths = 12;
+
   bool one_in(unsigned odds) { return random_() % odds == 0; }
+  bool is_packed() const { return seed_ % 4 == 2; }
+
+  void make_packed(BatchGraph& graph, std::size_t total, std::size_t length) {
+    graph.rows = Doubler::kMaxRows + 1;
+    graph.total = total;
+    graph.longest = length;
+    for (std::size_t words : {2 * longest_, longest_, 4 * longest_})
+      graph.inputs.push_back(graph.inputs.back() + words * sizeof(std::uint32_t));
+  }
 
   std::shared_ptr<Bucket> new_bucket(std::size_t length) {
     auto bucket = std::make_shared<Bucket>();
     bucket->queue = replays_;
     bucket->max_rows = Doubler::kMaxRows;
-    bucket->inputs = bucket->outputs = {{{length}, sizeof(std::uint32_t)}};
+    bucket->inputs = bucket->outputs = {{{length}, sizeof(std::uint32_t), is_packed()}};
+    if (is_packed()) bucket->totals = {length, 2 * length};
     bucket->cells = length;
     bucket->fallback = std::make_shared<Bucket>();
     bucket->fallback->queue = eager_;
@@ -101,6 +115,7 @@ class BatchingClient {
         graph.rows = rows;
         graph.inputs = {reinterpret_cast<Address>(Doubler::inputs[index].data())};
         graph.outputs = {reinterpret_cast<Address>(Doubler::outputs[index].data())};
+        if (is_packed()) make_packed(graph, bucket->totals[rows > 1], length);
       }
       for (int i = 0; i < kBatchesPerReplica; ++i) {
         const std::size_t block = index * kBatchesPerReplica + i;

@@ -10,9 +10,11 @@ namespace aiogpu::testing {
 // A function of three replicas and up to four rows. Its batches start, and never end.
 class Burst {
  public:
-  Burst() {
+  explicit Burst(std::size_t earlier_callers = 0) {
     bucket_->queue = std::make_shared<BatchQueue>(&label_, 3);
+    bucket_->queue->callers = earlier_callers;
     bucket_->max_rows = 4;
+    bucket_->replica_count = 3;
     for (int i = 0; i < 3; ++i) bucket_->replicas.emplace_back().graphs.emplace_back().rows = 4;
   }
 
@@ -62,6 +64,15 @@ inline void check_bursts() {
   lasting.call_at(105);
   lasting.call_at(106, kHigh);
   CHECK(lasting.rows_at(106) == 2);
+
+  context = "a burst of half the callers";
+  Burst half(6);
+  half.call_at(100);
+  CHECK(half.rows_at(100) == 1);
+  for (Nanoseconds time : {101, 102}) half.call_at(time);
+  CHECK(half.rows_at(102) == 0);
+  half.call_at(103);
+  CHECK(half.rows_at(103) == 3);
 }
 
 }  // namespace aiogpu::testing

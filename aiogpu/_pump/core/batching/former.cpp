@@ -68,9 +68,9 @@ Nanoseconds end_of_burst(const BatchQueue& queue) {
 // groups, one runs while the other is answered.
 bool has_half_the_callers(const Operation& first) {
   const Bucket& bucket = *first.work.request.bucket;
-  const std::size_t waiting = bucket.requests.size();
-  return !first.work.request.slot && 2 * waiting >= bucket.queue->callers &&
-         4 * waiting >= bucket.max_rows;
+  const std::size_t waiting = bucket.requests.size(), callers = bucket.queue->callers;
+  const bool is_worth_a_replica = 4 * waiting >= bucket.max_rows;
+  return !first.work.request.slot && callers > 1 && 2 * waiting >= callers && is_worth_a_replica;
 }
 
 void count_callers(BatchQueue& queue) {
