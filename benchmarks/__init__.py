@@ -1,1 +1,1 @@
-"""Benchmarks. Run all with `make bench`, or one with `python -m benchmarks.NAME`."""
+"""Benchmarks. Run all with `make bench`, or some with `python -m benchmarks NAME...`."""

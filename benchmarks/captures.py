@@ -2,7 +2,7 @@
 
 import asyncio
 import gc
-import time
+import threading
 
 import numpy as np
 import torch
@@ -30,7 +30,10 @@ async def start_up(gpu):
         embed, ids, mask, max_batch=64, lengths=(16, 32, 64, 128, 256, 512)
     )
     await captured(ids, mask)
-    return {"bert.seconds": harness.clock() - start, "bert.graphs.count": captured.stats().graphs}
+    return {
+        "bert.first_answer_s": harness.clock() - start,
+        "bert.graphs.count": captured.stats().graphs,
+    }
 
 
 async def new_shapes(gpu):
@@ -65,38 +68,46 @@ async def new_shapes(gpu):
     return figures | {"cycle.device.mib": captured.stats().device_bytes / 2**20}
 
 
+async def backlog_stall(gpu, count, eager):
+    """The calls wait for an array that the function reads, and so are submitted as usual."""
+    x, factor, opened = np.ones((1, 16), "f4"), await gpu.zeros(1), threading.Event()
+    await gpu.fill(factor, 3)
+    scale = await gpu.capture(lambda x: x * factor, x, max_batch=64, reads=[factor], eager=eager)
+    await asyncio.gather(*(scale(x) for _ in range(256)))
+
+    async def pile_up():
+        gpu.fill(factor, 2, after=gpu.run(opened.wait, 20))
+        futures = []
+        for index in range(count):
+            futures.append(scale(x))
+            if index % 100 == 0:
+                await asyncio.sleep(0)
+        assert not futures[0].done()
+        opened.set()
+        while futures:
+            assert (await futures.pop())[0, 0] == 2
+            if len(futures) % 100 == 0:
+                await asyncio.sleep(0)
+
+    return await harness.worst_stall(pile_up)
+
+
 async def backlogs(gpu):
-    figures, x = {}, np.ones((1, 16), "f4")
-    for name, count in BACKLOGS.items():
-        double = await gpu.capture(lambda x: x * 2, x, max_batch=64, eager=name == "eager")
-
-        async def pile_up(double=double, count=count):
-            futures, gate = [], gpu.run(time.sleep, count * 3e-5)
-            for index in range(count):
-                futures.append(double(x, after=gate))
-                if index % 100 == 0:
-                    await asyncio.sleep(0)
-            while futures:
-                assert (await futures.pop())[0, 0] == 2
-                if len(futures) % 100 == 0:
-                    await asyncio.sleep(0)
-
-        gc.disable()
-        figures[f"backlog.{name}.stall_ms"] = await harness.worst_stall(pile_up) * 1e3
-        gc.enable()
-    return figures
+    gc.disable()  # a full collection of this many futures takes longer than any other stall
+    return {
+        f"backlog.{name}.stall_ms": await backlog_stall(gpu, count, name == "eager") * 1e3
+        for name, count in BACKLOGS.items()
+    }
 
 
-async def run(scenes):
-    figures = {}
-    for scene in scenes:
-        async with aiogpu.Runtime(max_pending=2 * max(BACKLOGS.values())) as gpu:
-            figures |= await scene(gpu)
-    return figures
+async def run(scene):
+    async with aiogpu.Runtime(max_pending=2 * max(BACKLOGS.values())) as gpu:
+        return await scene(gpu)
 
 
 def measure():
-    return asyncio.run(run([start_up, new_shapes, backlogs]))
+    for scene in (start_up, new_shapes, backlogs):
+        yield asyncio.run(run(scene))
 
 
 if __name__ == "__main__":

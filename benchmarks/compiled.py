@@ -17,11 +17,10 @@ async def alone():
     examples = list(map(torch.from_numpy, texts.arguments[0]))
     compiled = workloads.minilm(functools.partial(torch.compile, dynamic=False))
     async with aiogpu.Runtime() as gpu:
-        start = harness.clock()
         contenders = {"compiled": await gpu.capture(compiled, *examples)}
-        startup = harness.clock() - start
         contenders["plain"] = await gpu.capture(embed, *examples)
-        return await compare(contenders, texts, 1) | {"compiled.startup_s": startup}
+        harness.wait_for_turn()
+        return await compare(contenders, texts, 1)
 
 
 def measure() -> dict[str, float]:
@@ -29,4 +28,4 @@ def measure() -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    harness.main(measure)
+    harness.main(measure, prepares=True)

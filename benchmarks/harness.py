@@ -2,39 +2,75 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import importlib.metadata
 import json
 import os
 import platform
+import signal
 import statistics
 import sys
 import time
+import traceback
 from pathlib import Path
 
 import aiogpu
 
 RESULTS = Path(os.environ.get("AIOGPU_BENCH_RESULTS", Path(__file__).parent / "results"))
-_PACKAGES = ("cupy-cuda12x", "cupy-cuda13x", "numpy", "torch", "uvloop")
+_PACKAGES = ("cupy-cuda12x", "cupy-cuda13x", "numpy", "torch", "transformers", "triton", "uvloop")
+TAKES_TURNS = "AIOGPU_BENCH_TAKES_TURNS"
 
 clock = time.perf_counter
 
 
-def main(measure):
-    name = Path(sys.argv[0]).parent.name if sys.argv[0].endswith("__main__.py") else None
-    name = name or Path(sys.argv[0]).stem
-    figures = measure()
+def main(measure, *, prepares=False, part=()):
+    """`measure` returns its figures, or yields them in lots, which outlast a later failure.
+
+    If it `prepares`, it calls `wait_for_turn` itself, before it measures anything.
+    """
+    path = Path(sys.argv[0])
+    name = ".".join([path.parent.name if path.stem == "__main__" else path.stem, *part])
+    status, figures = 0, {}
+    try:
+        if transformers := sys.modules.get("transformers"):
+            _ = transformers.BertModel  # most of its import is put off until a model is named
+        if not prepares:
+            wait_for_turn()
+        found = measure(*part)
+        for lot in [found] if isinstance(found, dict) else found:
+            figures |= lot
+            for key, value in lot.items():
+                print(f"  {f'{name}.{key}':<66} {value:>12,.{0 if abs(value) >= 1000 else 2}f}")
+            record(name, figures)
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    sys.stdout.flush()
+    # The runner ends what is left, so it need not wait for a peer's threads or PyTorch's exit.
+    (os._exit if TAKES_TURNS in os.environ else sys.exit)(status)
+
+
+def wait_for_turn():
+    """Under `python -m benchmarks`, stops this process until it has the machine to itself."""
+    if TAKES_TURNS in os.environ:
+        signal.raise_signal(signal.SIGSTOP)
+
+
+def record(name, figures):
     machine = describe_machine()
-    print(f"{name} on {machine['device']}")
-    for key, value in figures.items():
-        print(f"  {key:<58} {value:>14,.{0 if abs(value) >= 1000 else 2}f}")
     # Only a GPU's figures are worth publishing.
     if machine["cuda"]:
         RESULTS.mkdir(parents=True, exist_ok=True)
-        record = {"machine": machine, "figures": {k: round(v, 3) for k, v in figures.items()}}
-        (RESULTS / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
+        kept = {"machine": machine, "figures": {k: round(v, 3) for k, v in figures.items()}}
+        (RESULTS / f"{name}.json").write_text(json.dumps(kept, indent=1) + "\n")
 
 
+def named(prefix, figures):
+    return {f"{prefix}.{key}": float(value) for key, value in figures.items()}
+
+
+@functools.cache
 def describe_machine():
     async def ask():
         async with aiogpu.Runtime() as gpu:

@@ -10,17 +10,16 @@ import sys
 import time
 
 import cupy
-import cupyx
 import numpy as np
-from cuda.bindings import driver
 
 import aiogpu
 from benchmarks import harness, kernels, peers
 from benchmarks.awaiting import WIDTH, ByHand, WithAiogpu
-from benchmarks.harness import clock
-from benchmarks.tables.waiting import FIXED_LENGTHS, RANDOM_LENGTHS
+from benchmarks.harness import clock, named
 
-ARRIVALS_PER_S, ARRIVALS = 10_000, 4000
+# The shortest and the longest kernel of each case, in microseconds.
+LENGTHS = [(100, 100), (500, 500), (2000, 2000), (20_000, 20_000), (50, 20_000)]
+ARRIVALS_PER_S, ARRIVALS, ROUNDS = 10_000, 4000, 3
 
 # Another process sends the requests, so that pacing them costs this one nothing.
 SENDER = f"""
@@ -33,65 +32,6 @@ for _ in range({ARRIVALS}):
         pass
     os.write(1, b"x")
 """
-
-stamping = aiogpu.Module(
-    kernels.SOURCE
-    + r"""
-extern "C" __global__ void stamp(unsigned long long address, long long duration) {
-    const long long start = nanoseconds();
-    while (nanoseconds() - start < duration) {}
-    *(long long*)address = nanoseconds();
-}"""
-)
-
-# The limit is for the capture's check, which tries other values.
-spin_for = cupy.RawKernel(
-    kernels.SOURCE
-    + r"""
-extern "C" __global__ void spin_for(const long long* duration, long long* echo) {
-    const long long start = nanoseconds(), limit = min(*duration, 20000000LL);
-    while (nanoseconds() - start < limit) {}
-    *echo = *duration;
-}""",
-    "spin_for",
-)
-
-
-def spin_and_echo(duration):
-    echo = cupy.empty_like(duration)
-    spin_for((1,), (1,), (duration, echo))
-    return echo
-
-
-class WithCapture:
-    def __init__(self, captured):
-        self._captured, self._duration = captured, np.zeros(1, "i8")
-
-    async def spin(self, nanoseconds):
-        self._duration[0] = nanoseconds
-        assert (await self._captured(self._duration))[0] == nanoseconds
-
-
-class GraphByHand:
-    """The same function and its two copies as one graph, polled on the loop."""
-
-    def __init__(self):
-        self._stream, self._poll = peers.make_streams(1)[0], peers.polling(0)
-        self._host, self._device = cupyx.zeros_pinned(2, "i8"), cupy.zeros(2, "i8")
-        host, device = self._host.ctypes.data, self._device.data.ptr
-        cupy.cuda.Device().synchronize()
-        with self._stream as stream:
-            stream.begin_capture()
-            driver.cuMemcpyAsync(device, host, 8, stream.ptr)  # CuPy refuses to capture these
-            spin_for((1,), (1,), (self._device[:1], self._device[1:]))
-            driver.cuMemcpyAsync(host + 8, device + 8, 8, stream.ptr)
-            self._graph = stream.end_capture()
-
-    async def spin(self, nanoseconds):
-        self._host[0] = nanoseconds
-        self._graph.launch(self._stream)
-        await self._poll(self._stream)
-        assert self._host[1] == nanoseconds
 
 
 @contextlib.contextmanager
@@ -129,7 +69,7 @@ async def time_beyond(way, lengths, warm_ups):
 async def curve(polling, auto, spinning):
     """Lateness is beyond the median of polling."""
     figures = {}
-    for shortest, longest in FIXED_LENGTHS + RANDOM_LENGTHS:
+    for shortest, longest in LENGTHS:
         seconds = min(100 * longest / 1e6, 0.5)
         many, few = (draw_lengths(shortest, longest, each) for each in (seconds, seconds / 5))
         polled = (await time_beyond(polling, few, 1))["median_us"]
@@ -139,13 +79,6 @@ async def curve(polling, auto, spinning):
             found["median_us"] -= polled
             found["p99_us"] -= polled
             figures |= named(f"{shortest}_{longest}.{name}", found)
-    return figures
-
-
-async def one_second(way):
-    figures = {}
-    with cpu_percent(figures):
-        await way.spin(1_000_000_000)
     return figures
 
 
@@ -178,51 +111,19 @@ async def arrivals(way):
     return figures | {"median_us": statistics.median(times) * 1e6}
 
 
-async def beside_a_full_gpu(gpu, bursts=15, count=96):
-    """From a small kernel's end, by the GPU's clock, to its future's, when a kernel that fills the
-    GPU for 10 ms starts in the middle of a burst of them."""
-    await gpu.load(stamping)
-    ended, seen, late = await gpu.empty_pinned(count, "i8"), np.zeros(count, "i8"), []
-
-    def stamp(index, duration):
-        address = ended.ctypes.data + index * ended.itemsize
-        future = gpu.launch(stamping["stamp"], (address, duration), grid=1, block=1)
-        future.add_done_callback(lambda _: seen.__setitem__(index, time.perf_counter_ns()))
-        return future
-
-    for _ in range(bursts):
-        offsets = []  # between the two clocks
-        for _ in range(20):
-            await asyncio.gather(stamp(0, 0))
-            offsets.append(seen[0] - ended[0])
-        futures = [stamp(index, 100_000) for index in range(count // 2)]
-        blocks = 2 * gpu.properties.multiprocessors
-        futures.append(gpu.launch(kernels.spin, (10_000_000,), grid=blocks, block=1024))
-        futures += [stamp(index, 100_000) for index in range(count // 2, count)]
-        all_ended = asyncio.gather(*futures)
-        yielded = time.perf_counter_ns()  # no callback can run before this
-        await all_ended
-        late += list((seen - np.maximum(ended + min(offsets), yielded)) / 1000)
-    return {"median_us": statistics.median(late), "max_us": max(late)}
-
-
-def named(prefix, figures):
-    return {f"{prefix}.{key}": float(value) for key, value in figures.items()}
-
-
 async def compare():
     async with aiogpu.Runtime("cuda") as gpu, aiogpu.Runtime("cuda", wait="spin") as spinning:
         await gpu.load(kernels.module)
         auto, polling = WithAiogpu(gpu), ByHand(peers.polling(0), peers.make_streams())
-        example = np.zeros(1, "i8")
-        captured = [await each.capture(spin_and_echo, example) for each in (gpu, spinning)]
         harness.settle_collector()
         figures = named("kernel", await curve(polling, auto, WithAiogpu(spinning)))
-        figures |= named("captured", await curve(GraphByHand(), *map(WithCapture, captured)))
-        figures |= named("one_second.auto", await one_second(auto))
-        figures |= named("arrivals.auto", await arrivals(auto))
-        figures |= named("arrivals.poll_0", await arrivals(polling))
-        return figures | named("full_gpu.auto", await beside_a_full_gpu(gpu))
+        ways = {"auto": auto, "poll_0": polling}
+        rounds = [{name: await arrivals(way) for name, way in ways.items()} for _ in range(ROUNDS)]
+        return figures | {
+            f"arrivals.{name}.{key}": statistics.median(each[name][key] for each in rounds)
+            for name in ways
+            for key in rounds[0][name]
+        }
 
 
 def measure():

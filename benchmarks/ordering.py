@@ -13,7 +13,7 @@ from aiogpu.testing import Latch
 from benchmarks import harness, kernels
 from benchmarks.harness import clock
 
-COUNTS = (10_000, 100_000)
+STEPS = 100_000
 BACKLOG = 90_000
 LAUNCHES_PER_TURN = 100
 ONE_THREAD = {"grid": 1, "block": 1}
@@ -22,9 +22,6 @@ _random = random.Random(1)
 # What step i of n reads. It writes element i + 1.
 READS = {
     "previous": lambda i, n: slice(i, i + 1),
-    "prefix": lambda i, n: slice(0, i + 1),
-    "window": lambda i, n: slice(max(i - n // 4, 0), i + 1),
-    "nested": lambda i, n: slice(i // 2, n + 1 - i // 2),
     "random": lambda i, n: slice(*sorted(_random.sample(range(n + 2), 2))),
 }
 
@@ -113,9 +110,7 @@ async def stalls_beside_backlog():
 async def compare():
     figures = {}
     for shape in READS:
-        for count in COUNTS:
-            costs = await overlap_costs(shape, count)
-            figures |= {f"{shape}.{count}.{name}": each for name, each in costs.items()}
+        figures |= harness.named(shape, await overlap_costs(shape, STEPS))
     stalls = await stalls_beside_backlog()
     return figures | {f"backlog.{name}.stall_ms": each for name, each in stalls.items()}
 

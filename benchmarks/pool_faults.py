@@ -14,6 +14,7 @@ from benchmarks import harness
 from benchmarks.harness import clock
 
 IDS = np.arange(1, 33)[None]
+SECONDS_UP = 10  # a worker that ends sooner counts toward a crash loop, which the pool slows down
 
 faulty = aiogpu.Module('extern "C" __global__ void trap() { __trap(); }')
 
@@ -41,11 +42,10 @@ async def trap(gpu, state):
 
 async def two_faults():
     logging.getLogger("aiogpu").setLevel(logging.ERROR)
-    start = clock()
     async with aiogpu.Pool(workers=1, setup=setup) as pool:
-        opening = clock() - start
         expected, _ = await pool.call(answer)
-        await asyncio.sleep(opening)  # as in a service that has been up for a while
+        await asyncio.sleep(SECONDS_UP)
+        harness.wait_for_turn()
         start = clock()
         for _ in range(2):
             with contextlib.suppress(aiogpu.DeviceFault):
@@ -54,7 +54,7 @@ async def two_faults():
         stall = clock() - start
         np.testing.assert_allclose(vector, expected, atol=1e-3)
         assert pool.workers()[0].restarts == 2
-    return {"opening.s": opening, "stall.s": stall, "setup.s": setup_seconds}
+    return {"stall.s": stall, "setup.s": setup_seconds}
 
 
 def measure():
@@ -62,4 +62,4 @@ def measure():
 
 
 if __name__ == "__main__":
-    harness.main(measure)
+    harness.main(measure, prepares=True)

@@ -2,14 +2,11 @@
 
 import asyncio
 import contextlib
-import functools
 import gc
-import itertools
 import statistics
 import uuid
 from pathlib import Path
 
-import cupy
 import numpy as np
 
 import aiogpu
@@ -30,11 +27,6 @@ def pump_wake_ups():
     return total
 
 
-class OnlyDlpack:
-    def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
-
-
 class Scenes:
     def __init__(self, gpu, buffers):
         self._gpu, self._buffers = gpu, buffers
@@ -42,10 +34,10 @@ class Scenes:
     def _tiny(self):
         return self._gpu.launch(kernels.increment, (self._buffers[0], WIDTH), size=WIDTH)
 
-    async def _beside_long_kernel(self, action, launch=None):
+    async def _beside_long_kernel(self, action):
         async def scene():
             running = self._gpu.launch(kernels.spin, (600_000_000,), grid=1, block=1)
-            async with harness.background(launch or self._tiny):
+            async with harness.background(self._tiny):
                 await action()
             await running
 
@@ -58,18 +50,9 @@ class Scenes:
             lambda: self._gpu.launch(cold, (self._buffers[1], WIDTH), size=WIDTH)
         )
 
-    async def trim(self, launch=None):
+    async def trim(self):
         await self._gpu.empty(LARGE, np.uint8)
-        return await self._beside_long_kernel(self._gpu.trim, launch)
-
-    async def trim_dlpack(self):
-        array, side = OnlyDlpack(self._buffers[0]), cupy.cuda.Stream(non_blocking=True)
-
-        def launch():
-            with side:
-                return self._gpu.launch(kernels.increment, (array, WIDTH), size=WIDTH)
-
-        return await self.trim(launch)
+        return await self._beside_long_kernel(self._gpu.trim)
 
     async def out_of_memory(self):
         async def refused():
@@ -104,46 +87,13 @@ class Scenes:
             return await harness.worst_stall(scene)
 
 
-async def urgent_delays():
-    """The longest that a high-priority launch takes while these happen beside a 300 ms kernel."""
-    async with aiogpu.Runtime("cuda", memory_limit=LARGE) as gpu:
-        await gpu.load(kernels.module)
-        tiny, sizes = kernels.spin.bind((0,), grid=1, block=1), itertools.count(4)
-
-        async def new_shapes():
-            for size in itertools.islice(sizes, 100):
-                await asyncio.gather(*(gpu.launch_batch([tiny] * size) for _ in range(2)))
-
-        async def urgent():
-            launch = functools.partial(gpu.launch, kernels.spin, (0,), grid=1, block=1)
-            times.append(await harness.seconds(lambda: launch(priority="high")))
-            await asyncio.sleep(0.001)
-
-        actions = {
-            "trim": gpu.trim,
-            "limit": lambda: gpu.empty(LARGE * 7 // 8, np.uint8),  # once the cache is freed
-            "new_shapes": new_shapes,
-        }
-        figures = {}
-        for name, action in actions.items():
-            await gpu.trim()
-            await gpu.empty(LARGE * 3 // 4, np.uint8)
-            running, times = gpu.launch(kernels.spin, (300_000_000,), grid=1, block=1), []
-            await asyncio.sleep(0.005)
-            async with harness.background(urgent):
-                await action()
-            await running
-            figures[f"urgent.{name}.worst_ms"] = max(times) * 1e3
-        return figures
-
-
 async def compare():
     async with aiogpu.Runtime("cuda") as gpu:
         await gpu.load(kernels.module)
         scenes = Scenes(gpu, list(await gpu.zeros((BACKLOG + 1, WIDTH))))
         harness.settle_collector()
         figures = {}
-        for name in ("cold_load", "trim", "trim_dlpack", "out_of_memory", "large_copy", "backlog"):
+        for name in ("cold_load", "trim", "out_of_memory", "large_copy", "backlog"):
             stalls = [await getattr(scenes, name)() for _ in range(REPEATS)]
             figures[f"{name}.median_ms"] = statistics.median(stalls) * 1e3
             figures[f"{name}.worst_ms"] = max(stalls) * 1e3
@@ -155,7 +105,7 @@ async def compare():
 
 
 def measure():
-    return asyncio.run(urgent_delays()) | asyncio.run(compare())
+    return asyncio.run(compare())
 
 
 if __name__ == "__main__":

@@ -42,7 +42,6 @@ def add_mean_product(
 
 def workloads(ones):
     """Each is a kernel, its grid, and the arguments with which it adds 1 to all of `total`."""
-    blocks = [triton.Config({"BLOCK": size}) for size in (256, 1024)]
     tiles = [triton.Config({"ROWS": n, "COLUMNS": n, "DEPTH": 32}) for n in (16, 32)]
     n, shape = SIDE * SIDE, (SIDE,) * 3 + ones.stride() * 3
 
@@ -54,16 +53,6 @@ def workloads(ones):
 
     return {
         "add": (add, by_blocks, lambda total: (ones, total, total, n, n)),
-        "heuristic_add": (
-            triton.heuristics({"BLOCK": lambda args: min(args["n"], 1024)})(add),
-            by_blocks,
-            lambda total: (ones, total, total, n),
-        ),
-        "tuned_add": (
-            triton.autotune(blocks, ["n"])(add),
-            by_blocks,
-            lambda total: (ones, total, total, n),
-        ),
         "tuned_matmul": (
             triton.autotune(tiles, ["m", "n", "k"])(add_mean_product),
             by_tiles,

@@ -1,8 +1,12 @@
-"""Token generation with slots, beside hand-made graphs and transformers. Every check is on."""
+"""Token generation with slots, beside hand-made graphs and transformers. Every check is on.
+
+It takes a model and a load, such as `1b steady`, so that all four can prepare side by side.
+"""
 
 import asyncio
 import itertools
 import statistics
+import sys
 import time
 
 import numpy as np
@@ -16,10 +20,11 @@ from examples.models.decoder import Decoder
 
 PROMPT, NEW, CLIENTS = 32, 96, 64
 CROWD, LONGEST_PROMPT, ARRIVAL_SECONDS = 256, 512, 2.0
-ROUNDS = 2
+REFRESHING_TOKENS = 32
 # The shapes of SmolLM2-135M and of Llama 3.2 1B.
 _FIELDS = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"
 MODELS = {"135m": ((49152, 576, 1536, 30, 9), 3), "1b": ((128256, 2048, 8192, 16, 32), 8)}
+_random = np.random.default_rng(0)
 
 
 def llama(name):
@@ -32,14 +37,14 @@ def llama(name):
         return transformers.LlamaForCausalLM(config).half().eval()
 
 
-async def load(contender, prompts, delays):
+async def load(contender, prompts, delays, count):
     """Also gives each client's tokens."""
     firsts, gaps = [], []
 
     async def client(prompt, delay):
         await asyncio.sleep(delay)
         times, tokens = [harness.clock()], []
-        async for token in contender.generate(prompt, NEW):
+        async for token in contender.generate(prompt, count):
             times.append(harness.clock())
             tokens.append(token)
         firsts.append(times[1] - times[0])
@@ -50,33 +55,31 @@ async def load(contender, prompts, delays):
     texts = await asyncio.gather(*map(client, prompts, delays))
     elapsed, cpu = harness.clock() - start, time.process_time() - cpu_start
     return np.array(texts), {
-        "tokens_per_s": len(prompts) * NEW / elapsed,
+        "tokens_per_s": len(prompts) * count / elapsed,
         "first_token_ms": statistics.median(firsts) * 1e3,
         "between_p99_ms": harness.percentile(gaps, 0.99) * 1e3,
         "cpu_percent": cpu / elapsed * 100,
     }
 
 
-async def compare(contenders, lengths, seconds, rounds):
-    random, samples = np.random.default_rng(0), {name: [] for name in contenders}
-    harness.settle_collector()
-    for _ in range(1 + rounds):  # with new prompts, which no cache of prefixes has seen
-        prompts = [random.integers(10, 40_000, length).tolist() for length in lengths]
-        delays, texts = random.uniform(0, seconds, len(prompts)), []
-        for name, contender in contenders.items():
-            tokens, figures = await load(contender, prompts, delays)
-            samples[name].append(figures)
-            texts.append(tokens[:, :4])
-        # Random weights make near ties, after which two right texts differ.
-        assert len(prompts) == 1 or all((each == texts[0]).mean() > 0.8 for each in texts), texts
-    return {
-        f"{name}.{key}": statistics.median(each[key] for each in rows[1:])
-        for name, rows in samples.items()
-        for key in rows[0]
-    }
+def new_prompts(lengths):
+    """Which no cache of prefixes has seen."""
+    return [_random.integers(10, 40_000, length).tolist() for length in lengths]
 
 
-async def scenes(name, callers, context, loads):
+async def one_round(contenders, lengths, seconds):
+    prompts, delays = new_prompts(lengths), _random.uniform(0, seconds, len(lengths))
+    texts, figures = [], {}
+    for name, contender in contenders.items():
+        tokens, found = await load(contender, prompts, delays, NEW)
+        figures |= harness.named(name, found)
+        texts.append(tokens[:, :4])
+    # Random weights make near ties, after which two right texts differ.
+    assert len(prompts) == 1 or all((each == texts[0]).mean() > 0.8 for each in texts), texts
+    return figures
+
+
+async def compare(name, callers, context, scenes):
     model, figures = llama(name), {}
     async with aiogpu.Runtime("cuda") as gpu:
         contenders = {
@@ -84,22 +87,29 @@ async def scenes(name, callers, context, loads):
             "by_hand": peers.ByHand(model, callers, context),
             "transformers": peers.ContinuousBatching(model, callers, context),
         }
-        for scene, arguments in loads.items():
-            found = await compare(contenders, *arguments)
-            figures |= {f"{name}.{scene}.{key}": value for key, value in found.items()}
+        for lengths, seconds, _ in scenes.values():
+            await one_round(contenders, lengths, seconds)  # transformers records its graphs here
+        harness.settle_collector()
+        harness.wait_for_turn()
+        # The GPU has been idle, and aiogpu's estimates of time are from while it was shared.
+        prompts = new_prompts([PROMPT] * CLIENTS)
+        await load(contenders["aiogpu"], prompts, [0] * CLIENTS, REFRESHING_TOKENS)
+        for scene, (lengths, seconds, rounds) in scenes.items():
+            samples = [await one_round(contenders, lengths, seconds) for _ in range(rounds)]
+            medians = {key: statistics.median(each[key] for each in samples) for key in samples[0]}
+            figures |= harness.named(scene, medians)
         contenders["transformers"].close()
     return figures
 
 
-def measure():
-    figures, lengths = {}, np.random.default_rng(0).integers(8, LONGEST_PROMPT + 1, CROWD)
-    steady = {"many": ([PROMPT] * CLIENTS, 0, ROUNDS), "one": ([PROMPT], 0, 1)}
-    for name in MODELS:
-        figures |= asyncio.run(scenes(name, CLIENTS, PROMPT + NEW, steady))
-        crowd = {"crowd": (lengths, ARRIVAL_SECONDS, 1)}
-        figures |= asyncio.run(scenes(name, CROWD, LONGEST_PROMPT + NEW, crowd))
-    return figures
+def measure(name, kind):
+    if kind == "steady":
+        scenes = {"many": ([PROMPT] * CLIENTS, 0, 2), "one": ([PROMPT], 0, 1)}
+        return asyncio.run(compare(name, CLIENTS, PROMPT + NEW, scenes))
+    lengths = np.random.default_rng(0).integers(8, LONGEST_PROMPT + 1, CROWD)
+    scenes = {"arriving": (lengths, ARRIVAL_SECONDS, 1)}
+    return asyncio.run(compare(name, CROWD, LONGEST_PROMPT + NEW, scenes))
 
 
 if __name__ == "__main__":
-    harness.main(measure)
+    harness.main(measure, prepares=True, part=sys.argv[1:])

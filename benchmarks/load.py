@@ -22,9 +22,9 @@ class Load(NamedTuple):
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, exchanges, start, end, pause):
+    def __init__(self, exchanges, start, end):
         self.exchanges, self.start, self.end = itertools.cycle(exchanges), start, end
-        self.pause, self.latencies = pause, []
+        self.latencies = []
         self.done = asyncio.get_running_loop().create_future()
 
     def connection_made(self, transport):
@@ -50,10 +50,7 @@ class Connection(asyncio.Protocol):
             return self.finish()
         if now >= self.start:
             self.latencies.append(now - self.asked_at)
-        if self.pause:
-            self.done.get_loop().call_later(self.pause, self.ask)
-        else:
-            self.ask()
+        self.ask()
 
     def connection_lost(self, error):
         self.finish(f"the server closed the connection: {error}")
@@ -66,17 +63,17 @@ class Connection(asyncio.Protocol):
             )
 
 
-def generate(port, path, scripts, start, end, pause=0.0):
+def generate(port, path, scripts, start, end):
     """Load `path` until `end`. A script is one connection's (body, answer) pairs."""
 
     def request(body):
-        head = f"{'POST' if body else 'GET'} {path} HTTP/1.1\r\nhost: benchmark\r\n"
+        head = f"POST {path} HTTP/1.1\r\nhost: benchmark\r\n"
         return f"{head}content-length: {len(body)}\r\n\r\n".encode() + body
 
     async def run():
         loop = asyncio.get_running_loop()
         connections = [
-            Connection([(request(body), answer) for body, answer in script], start, end, pause)
+            Connection([(request(body), answer) for body, answer in script], start, end)
             for script in scripts
         ]
         async with asyncio.timeout(end - clock() + 30):

@@ -1,0 +1,1 @@
+"""The example embedding server on real texts, beside sentence-transformers."""

@@ -1,1 +1,0 @@
-"""One web service, with its GPU work awaited in four ways, under load from other processes."""
