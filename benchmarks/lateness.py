@@ -67,18 +67,13 @@ async def time_beyond(way, lengths, warm_ups):
 
 
 async def curve(polling, auto, spinning):
-    """Lateness is beyond the median of polling."""
     figures = {}
     for shortest, longest in LENGTHS:
         seconds = min(100 * longest / 1e6, 0.5)
         many, few = (draw_lengths(shortest, longest, each) for each in (seconds, seconds / 5))
-        polled = (await time_beyond(polling, few, 1))["median_us"]
-        figures[f"{shortest}_{longest}.poll_0.median_us"] = polled
-        for name, way, lengths, warm_ups in (("auto", auto, many, 8), ("spin", spinning, few, 1)):
-            found = await time_beyond(way, lengths, warm_ups)
-            found["median_us"] -= polled
-            found["p99_us"] -= polled
-            figures |= named(f"{shortest}_{longest}.{name}", found)
+        ways = {"poll_0": (polling, few, 1), "auto": (auto, many, 8), "spin": (spinning, few, 1)}
+        for name, arguments in ways.items():
+            figures |= named(f"{shortest}_{longest}.{name}", await time_beyond(*arguments))
     return figures
 
 
@@ -117,7 +112,7 @@ async def compare():
         auto, polling = WithAiogpu(gpu), ByHand(peers.polling(0), peers.make_streams())
         harness.settle_collector()
         figures = named("kernel", await curve(polling, auto, WithAiogpu(spinning)))
-        ways = {"auto": auto, "poll_0": polling}
+        ways = {"aiogpu": auto, "poll_0": polling}
         rounds = [{name: await arrivals(way) for name, way in ways.items()} for _ in range(ROUNDS)]
         return figures | {
             f"arrivals.{name}.{key}": statistics.median(each[name][key] for each in rounds)
