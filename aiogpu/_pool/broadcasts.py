@@ -71,13 +71,13 @@ class Broadcasts:
             return worker.end
         try:
             async with asyncio.timeout(self._timeout):
-                reply, end = await worker.send(request).answer()
+                reply, _ = await worker.send(request).answer()
         except TimeoutError:
-            reply, end = Failure(None, f"it outlasted start_timeout={self._timeout:g} s", ""), None
+            reply = Failure(None, f"it outlasted start_timeout={self._timeout:g} s", "")
         if isinstance(reply, Pickled | WorkerLost):
             return reply
         if not isinstance(reply, Failure):
-            if end is not None:
+            if (end := worker.end) is not None:
                 return end
             reply = Failure(None, "it was cancelled, or its reply was lost", "")
         if reply.began:  # it may have changed half of the state

@@ -12,6 +12,7 @@ from support.polling import until
 import aiogpu
 from aiogpu._pool import snapshots
 from aiogpu._pool.broadcasts import function_key
+from aiogpu._pool.local.process import LocalProcess
 from pool.calls import is_idle
 
 pytestmark = [
@@ -60,6 +61,23 @@ async def test_a_new_worker_repeats_the_latest_of_each_function_in_order(make_po
         weights[:] = 0
         await kill_the_first(pool)
         assert await pool.broadcast(history) == [["other", 7], ["old", "other", 7]]
+
+
+async def test_a_worker_that_died_just_before_it_is_reported_as_lost(device, monkeypatch, caplog):
+    send = LocalProcess.call
+
+    def kill_and_send(process, *request):
+        monkeypatch.undo()
+        process._popen.kill()
+        process._popen.wait()
+        send(process, *request)
+
+    async with aiogpu.Pool(device, workers=1, setup=setup) as pool:
+        assert len(await pool.broadcast(history)) == 2
+        monkeypatch.setattr(LocalProcess, "call", kill_and_send)
+        with pytest.raises(aiogpu.WorkerLost, match="holds in the other 1"):
+            await pool.broadcast(note, "new")
+        assert await pool.call(history) == ["new"]
 
 
 async def test_a_takeover_brings_no_old_state_back(device, caplog):
