@@ -14,6 +14,7 @@ from aiogpu._libraries.library import CPU, ArrayLibrary, check_gpu
 from aiogpu._work.arrays import Array, External, loaded
 
 _BYTE = np.dtype(np.uint8)
+_released_in_use: dict[int, list["_Pool"]] = {}
 
 
 class _Cupy(ArrayLibrary):
@@ -60,7 +61,11 @@ class _Cupy(ArrayLibrary):
         return sys.modules["cupy"].asarray(value, order="C")
 
     def new_pool(self, ordinal: int) -> "_Pool | None":
-        return None if ordinal == CPU else _Pool()
+        return None if ordinal == CPU else _Pool(ordinal)
+
+    def empty_cache(self, ordinal: int) -> None:
+        for pool in _released_in_use.pop(ordinal, ()):
+            pool.release()
 
 
 CUPY = _Cupy()
@@ -84,8 +89,8 @@ def cupy_stream(handle: int) -> Any:
 
 
 class _Pool:
-    def __init__(self) -> None:
-        self._cuda = sys.modules["cupy"].cuda
+    def __init__(self, ordinal: int) -> None:
+        self._cuda, self._ordinal = sys.modules["cupy"].cuda, ordinal
         outer, blocks = self._cuda.get_allocator(), list[Any]()
 
         def grow(nbytes: int) -> Any:
@@ -102,5 +107,7 @@ class _Pool:
         return [(block.ptr, block.mem.size) for block in self._blocks]
 
     def release(self) -> None:
-        self._pool.free_all_blocks()  # a pool that is merely dropped leaks them
+        self._pool.free_all_blocks()
         self._blocks.clear()
+        if self._pool.total_bytes():  # a pool that is merely dropped leaks its blocks
+            _released_in_use.setdefault(self._ordinal, []).append(self)

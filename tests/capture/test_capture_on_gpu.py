@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import queue
 import sys
 import time
 import weakref
@@ -278,6 +279,24 @@ async def test_sizes_share_memory_and_closing_gives_it_back(gpu, torch, request,
     captured = await gpu.capture(with_a_temporary, example, max_batch=32)
     assert 128 * MIB <= captured.stats().device_bytes < 192 * MIB
     await captured.aclose()
+    assert reserved(gpu, torch) - before < 32 * MIB
+
+
+async def test_memory_that_a_function_kept_past_the_close_comes_back_later(gpu, cp, torch):
+    def keeping(x):
+        temporary = cp.zeros(64 * MIB, "u1")
+        if cp.cuda.get_current_stream().is_capturing():
+            kept.put(temporary)
+        return x + temporary[:4]
+
+    kept = queue.SimpleQueue()
+    await gpu.trim()
+    before = reserved(gpu, torch)
+    await (await gpu.capture(keeping, rows())).aclose()
+    assert reserved(gpu, torch) - before >= 64 * MIB
+    kept.get_nowait()
+    gc.collect()
+    await gpu.trim()
     assert reserved(gpu, torch) - before < 32 * MIB
 
 

@@ -62,7 +62,7 @@ def _of_kernel(launch: Any, known: Sizes) -> Iterator[bytes]:
 
 def _parameter_sizes(function: int) -> list[int]:
     sizes: list[int] = []
-    with driver.ignoring("CUDA_ERROR_INVALID_VALUE"):
-        while True:
-            sizes.append(driver.call("cuFuncGetParamInfo", function, len(sizes))[1])
+    # An exception would leave our callers' frames, and their arrays, to the garbage collector.
+    while not (found := driver.api().cuFuncGetParamInfo(function, len(sizes)))[0]:
+        sizes.append(found[2])
     return sizes

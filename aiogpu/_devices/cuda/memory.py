@@ -20,6 +20,7 @@ from aiogpu._devices.cuda.selection import Selector
 from aiogpu._devices.device import Limits, Shape
 from aiogpu._devices.pausing import paused
 from aiogpu._errors import ArgumentError
+from aiogpu._libraries.cupy import CUPY
 from aiogpu._stats import MemoryStats
 
 _POOL_ROUNDING = 512
@@ -172,6 +173,7 @@ class CudaMemory:
 
     def trim(self) -> None:
         with paused(self._key), self._may_free, self._selector.selected():
+            CUPY.empty_cache(self._selector.ordinal)
             self._pool.free_all_blocks()
             cupy.get_default_pinned_memory_pool().free_all_blocks()
 
