@@ -55,7 +55,7 @@ async def test_bundles_keep_each_launchs_arguments_and_order_through_cancels(gpu
             row, value = choices.randrange(512), choices.randrange(1, 100)
             value = None if choices.random() < share_of_triples else value
             kernel, rest = (add, (value,)) if value else (triple, ())
-            launches.append((gpu.launch(kernel, (rows[row], *rest), size=4), row, value))
+            launches.append((gpu.launch(kernel, (rows[row], *rest), grid=1, block=4), row, value))
             if choices.random() < 0.02:
                 choices.choice(launches[-50:])[0].cancel()
         for future, row, value in launches:
@@ -74,13 +74,13 @@ async def test_a_backlog_is_bundled_but_never_with_a_kernel_that_may_be_slow(gpu
     gate, rows = await gpu.zeros(1), list(await gpu.zeros((256, 4), "i4"))
     for _ in range(100):  # so that all that is known of both is that they are quick
         await gpu.launch(wait, (0,), grid=1, block=1)
-        await gpu.launch(add, (rows[0], 1), size=4)
+        await gpu.launch(add, (rows[0], 1), grid=1, block=4)
     async with Latch(gpu) as latch:
         held = latch.hold(writes=[gate, *rows])
         await latch.entered()
-        quick = [gpu.launch(add, (row, 1), size=4) for row in rows[:128]]
+        quick = [gpu.launch(add, (row, 1), grid=1, block=4) for row in rows[:128]]
         slow = gpu.launch(wait, (aiogpu.Arg(500_000_000, reads=[gate]),), grid=1, block=1)
-        quick += [gpu.launch(add, (row, 1), size=4) for row in rows[128:]]
+        quick += [gpu.launch(add, (row, 1), grid=1, block=4) for row in rows[128:]]
         latch.release()
         await held
     start = time.monotonic()

@@ -36,6 +36,7 @@ class Outbox {
   bool post(const std::vector<Message>& messages, bool halted) {
     const Lock lock = acquired(mutex_);
     posted_.insert(posted_.end(), messages.begin(), messages.end());
+    unfetched_.store(posted_.size(), std::memory_order_relaxed);
     halted_ = halted;
     has_messages_.store(true, std::memory_order_release);
     return std::exchange(reader_may_sleep_, false);
@@ -63,6 +64,8 @@ class Outbox {
     const std::lock_guard lock(descriptor_mutex_);
     if (descriptor_ >= 0) eventfd_write(descriptor_, 0);
   }
+
+  std::size_t unfetched() const { return unfetched_.load(std::memory_order_relaxed); }
 
   // The rest is for the loop's thread.
 
@@ -122,6 +125,7 @@ class Outbox {
     Lock lock = acquired(mutex_);
     unread_.insert(unread_.end(), posted_.begin(), posted_.end());
     posted_.clear();
+    unfetched_.store(0, std::memory_order_relaxed);
     return lock;
   }
 
@@ -134,6 +138,7 @@ class Outbox {
   bool reader_may_sleep_ = true;
   bool halted_ = false;
   std::vector<Message> posted_;
+  std::atomic<std::size_t> unfetched_{0};
   alignas(64) std::atomic<bool> has_messages_{false};
   alignas(64) std::deque<Message> unread_;
   alignas(64) std::mutex descriptor_mutex_;

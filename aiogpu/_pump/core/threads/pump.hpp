@@ -155,7 +155,8 @@ class Pump : public std::enable_shared_from_this<Pump> {
   int helpers_asleep_ = 0;
 
   // The lead's own.
-  Nanoseconds offered_at_ = 0;
+  Nanoseconds offered_at_ = 0, inbox_read_at_ = 0;
+  bool bundling_ = false;  // the last launch could have been, and the loop is behind
   Nanoseconds client_waited_at_ = 0;
   Nanoseconds loop_awake_at_ = 0;  // when the loop's thread was last known to be, or was nudged
   Nanoseconds crowded_until_ = 0, crowded_for_ = 0;

@@ -24,6 +24,10 @@ constexpr Nanoseconds kClientGap = 200 * kMicrosecond;
 // While requests can only wait for a batch, the lead reads them in groups, this far apart. Spinning
 // for each would take a core, and would pull the inbox out of the loop's cache each time.
 constexpr Nanoseconds kGatheringNap = 50 * kMicrosecond;
+// While the loop has this many results to read, no launch is urgent. So the lead leaves the inbox
+// alone for a while, which makes larger bundles and keeps that memory in the loop's cache.
+constexpr std::size_t kResultsToGather = 16;
+constexpr Nanoseconds kBundlePeriod = 50 * kMicrosecond;
 constexpr int kIssuesPerRound = 8;
 constexpr std::size_t kBacklogPerHelper = 16;
 constexpr std::size_t kOffersPerHelper = 6;
@@ -50,8 +54,10 @@ void Pump::lead() {
   Lock lock(mutex_);
   inbox_unwatched_ = static_cast<bool>(scheduler_.halted());
   while (!scheduler_.halted()) {
-    if (has_submissions() && (scheduler_.backlog() == 0 || inbox_.size() >= kEntriesPerCheck ||
-                              ++rounds_since_inbox >= kRoundsPerCheck)) {
+    const bool gathers = bundling_ && now() < inbox_read_at_ + kBundlePeriod;
+    if (!gathers && has_submissions() &&
+        (scheduler_.backlog() == 0 || inbox_.size() >= kEntriesPerCheck ||
+         ++rounds_since_inbox >= kRoundsPerCheck)) {
       read_inbox(lock);
       rounds_since_inbox = 0;
     }
@@ -67,7 +73,9 @@ void Pump::lead() {
     scheduler_.needs_polling = false;
     progress |= poll(lock, queries, nap);
     if (progress || scheduler_.can_issue() || scheduler_.needs_polling) continue;
-    if (scheduler_.awaits_burst()) {
+    if (gathers) {
+      spin(lock, 0);
+    } else if (scheduler_.awaits_burst()) {
       gather_requests(lock, queries.empty() ? kGatheringNap : std::min(nap, kGatheringNap));
     } else if (has_submissions()) {
       continue;
@@ -118,7 +126,8 @@ void Pump::recruit() {
 }
 
 void Pump::read_inbox(Lock& lock) {
-  loop_awake_at_ = now();
+  inbox_read_at_ = loop_awake_at_ = now();
+  bundling_ = false;
   lead_awake_until_ = std::max(lead_awake_until_, loop_awake_at_ + kBurstGap);
   if (const std::uint64_t check = inbox_.checks_requested(); check > last_check_) {
     lock.unlock();
@@ -163,6 +172,7 @@ bool Pump::issue_some(Lock& lock) {
     Operation* operation = scheduler_.next();
     if (!operation) break;
     progress = true;
+    bundling_ = may_be_bundled(*operation) && outbox.unfetched() >= kResultsToGather;
     if (helpers_free && operation->priority != kHigh) {
       handover_.offer(*operation);
       offered_at_ = now();
