@@ -143,7 +143,8 @@ class Cache:
     def follow_changes(self) -> None:
         """Looks at the function's state, and forgets all that a change has outdated."""
         guard, footprint = self._function.guard, self._function.footprint
-        if guard.sentry.holds(True):
+        holds, guard.stamp_on_loop = guard.sentry.holds(True), guard.sentry.stamp
+        if holds:
             return
         guard.sentry.is_stale = False
         self.settling.note_change(guard.cause)

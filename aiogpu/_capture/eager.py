@@ -27,6 +27,7 @@ from aiogpu._pump import BatchQueue, Bucket, EagerBatch, begin_batch
 
 _BYTE = np.dtype(np.uint8)
 _MOST_KEPT_BYTES = 64 << 20
+_ALWAYS = 2**64 - 1
 
 
 class _Member(NamedTuple):
@@ -69,7 +70,9 @@ class EagerCalls:
     def _end(self, batch: EagerBatch | None, error: BaseException) -> None:
         if batch is not None:
             for index in range(len(batch.requests)):
-                batch.settle(index, duplicate(carriable(self._function.label, error)), True, True)
+                batch.settle(
+                    index, duplicate(carriable(self._function.label, error)), True, _ALWAYS
+                )
             batch.end()
 
     def _member(self, index: int, request: tuple[Route, int, list[int], bool]) -> _Member:
@@ -81,15 +84,18 @@ class EagerCalls:
         """After a failure each request is tried alone, so that one bad value fails one caller."""
         guard, outcomes, failed = self._function.guard, list[Any](), False
         guard.watch_replacements()
+        # A change that only this thread has seen may be half made, and then the rest will show.
+        is_complete = guard.sentry.stamp == guard.stamp_on_loop
         stamp, guard.is_serving = guard.sentry.stamp - guard.refills, True
         try:
             outcomes = self._results(batch, members) if members else []
         except BaseException as error:
             outcomes, failed = [carriable(self._function.label, error)], True
-        is_whole, guard.is_serving = guard.sentry.stamp - guard.refills == stamp, False
+        last, guard.is_serving = guard.sentry.stamp, False
+        whole_until = 0 if last - guard.refills != stamp else _ALWAYS if is_complete else last
         if len(outcomes) == len(members):
             for member, outcome in zip(members, outcomes, strict=True):
-                batch.settle(member.index_in_batch, outcome, failed, is_whole)
+                batch.settle(member.index_in_batch, outcome, failed, whole_until)
         else:
             for member in members:
                 self._answer(batch, [member])

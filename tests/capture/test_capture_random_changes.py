@@ -1,6 +1,8 @@
 """Changes a model at random, between calls and during them, and compares with plain calls."""
 
 import random
+import threading
+import time
 
 import anyio
 import numpy as np
@@ -97,6 +99,26 @@ async def check(gpu, torch, monkeypatch, seeds, rounds):
 
 async def test_every_answer_is_that_of_one_state(gpu, torch, monkeypatch):
     await check(gpu, torch, monkeypatch, range(12), rounds=3)
+
+
+async def test_a_call_that_ran_halfway_through_a_change_is_repeated(gpu, torch):
+    model, has_run = new_model(torch, gpu.device), threading.Event()
+
+    def function(x):
+        result = model(x)
+        has_run.set()
+        return result
+
+    predict = await gpu.capture(function, torch.tensor(rows()), max_batch=2, eager=True)
+    with predict._function.lock:  # so that the call begins just after the first layer's change
+        answer = predict(rows(1, 5))
+        await anyio.sleep(0.05)
+        model[0].shift = 1
+        has_run.clear()
+    assert has_run.wait(10)
+    time.sleep(0.05)
+    model[1].shift = model[2].shift = 1
+    assert (await answer).tolist() == rows(1, 8).tolist()
 
 
 @pytest.mark.gpu

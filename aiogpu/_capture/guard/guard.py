@@ -33,6 +33,8 @@ class Guard:
         """The path of the latest change or write."""
         self.written_at = self.replaced_at = 0
         """The sentry's stamp after the latest write, and after more than a setting last changed."""
+        self.stamp_on_loop = 0
+        """The sentry's stamp when the loop last looked, and so was not halfway through a change."""
         self.refills = self.refilled_at = 0
         """Writes by a plain call that the tests did not show. They spoil only pending replays."""
         self.carried = ""

@@ -162,12 +162,12 @@ class EagerBatch {
     }
   }
 
-  void settle(std::size_t index, nb::object outcome, bool failed, bool is_whole) {
+  void settle(std::size_t index, nb::object outcome, bool failed, std::uint64_t whole_until) {
     Ticket& ticket = *nb::inst_ptr<Ticket>(tickets_.at(index));
     if (ticket.reaped || !call_) return;
     (failed ? ticket.error : ticket.result) = std::move(outcome);
     ticket.build_result.reset();
-    ticket.stamp.is_whole = is_whole;
+    ticket.stamp.whole_until = whole_until;
     if (failed) batch_.parts[index].failure = {Cause::kClient};
   }
 

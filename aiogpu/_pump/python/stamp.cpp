@@ -29,7 +29,7 @@ void Stamp::take(const Work& work, RecentWrites& writes) {
     sentry = nb::borrow(static_cast<PyObject*>(work.request.bucket->queue->sentry));
     const Sentry& own = *nb::inst_ptr<Sentry>(sentry);
     value_ = own.stamp;
-    is_whole = own.was_thorough;
+    whole_until = own.was_thorough ? UINT64_MAX : 0;
     writes_mark_ = writes.mark();
     if (!spares_.empty()) arguments_ = std::move(spares_.back()), spares_.pop_back();
   }
@@ -51,6 +51,7 @@ bool Stamp::is_outdated(std::uint64_t round) {
 }
 
 nb::tuple Stamp::describe(const RecentWrites& writes) const {
+  const bool is_whole = nb::inst_ptr<Sentry>(sentry)->stamp <= whole_until;
   return nb::make_tuple(value_, is_whole, repeats, int{priority}, rows_, arguments_.extents,
                         inputs(writes));
 }

@@ -35,8 +35,9 @@ class Stamp {
 
   nb::object sentry;  // null unless it is a request
   Priority priority = kNormal;
-  int repeats = 0;        // how many requests came before this one, for the same call
-  bool is_whole = false;  // its answer is known to come from one state of the Python objects
+  int repeats = 0;  // how many requests came before this one, for the same call
+  // Its answer comes from one state of the Python objects, unless the sentry's stamp passes this.
+  std::uint64_t whole_until = 0;
 
  private:
   // The packed bytes or the device address of each. None if one may no longer be what it was.
