@@ -1,7 +1,7 @@
 """Changes a model at random, between calls and during them, and compares with plain calls."""
 
+import queue
 import random
-import threading
 import time
 
 import anyio
@@ -102,11 +102,11 @@ async def test_every_answer_is_that_of_one_state(gpu, torch, monkeypatch):
 
 
 async def test_a_call_that_ran_halfway_through_a_change_is_repeated(gpu, torch):
-    model, has_run = new_model(torch, gpu.device), threading.Event()
+    model, has_run = new_model(torch, gpu.device), queue.SimpleQueue()
 
     def function(x):
         result = model(x)
-        has_run.set()
+        has_run.put(None)
         return result
 
     predict = await gpu.capture(function, torch.tensor(rows()), max_batch=2, eager=True)
@@ -114,8 +114,9 @@ async def test_a_call_that_ran_halfway_through_a_change_is_repeated(gpu, torch):
         answer = predict(rows(1, 5))
         await anyio.sleep(0.05)
         model[0].shift = 1
-        has_run.clear()
-    assert has_run.wait(10)
+        while not has_run.empty():
+            has_run.get()
+    has_run.get(timeout=10)
     time.sleep(0.05)
     model[1].shift = model[2].shift = 1
     assert (await answer).tolist() == rows(1, 8).tolist()

@@ -42,8 +42,8 @@ _PLAIN = frozenset([bool, bytes, complex, float, int, str, type(None), object, C
 _IMMUTABLE_TYPE = 1 << 8
 # What these hold changes all the time, and never reaches a kernel.
 _UNRELATED = {
-    "_asyncio", "_io", "_thread", "aiogpu", "asyncio", "concurrent", "jax", "jaxlib", "logging",
-    "numba", "queue", "trio", "triton",
+    "_asyncio", "_io", "_queue", "_thread", "aiogpu", "asyncio", "concurrent", "jax", "jaxlib",
+    "logging", "numba", "queue", "trio", "triton",
 }  # fmt: skip
 
 
