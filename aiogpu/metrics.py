@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
 from typing import Any
 
-from aiogpu import ArgumentError, Batcher, Captured, Pool, Runtime, Slots
+from aiogpu import ArgumentError, Batcher, Captured, CapturedStats, Pool, Runtime, Slots
 
 try:
     from prometheus_client import registry
@@ -64,6 +64,12 @@ _OF_BATCHER: _Table = (
     (_Histogram, "batch_size", "batch_sizes", "Items or rows in a batch."),
     (_Summary, "batch_wait_seconds", "wait", "Time from a call until its batch started."),
 )
+_OF_CAPTURED: _Table = (
+    (_Gauge, "capture_graphs", "graphs", "Graphs that the function has now."),
+    (_Counter, "capture_eager_batches", "eager_batches", "Batches that were plain calls."),
+    (_Counter, "capture_changes", "changes", "Changes of state that outdated the graphs."),
+    (_Counter, "capture_repeats", "repeats", "Calls that were repeated after a change."),
+)
 _OF_WORKER: _Table = (
     (_Gauge, "worker_ready", "ready", "1 while the worker takes calls."),
     (_Gauge, "worker_calls", "calls", "Calls that the worker has."),
@@ -113,6 +119,8 @@ class Collector(registry.Collector):
         if self._batchers:
             batchers = {(name,): each.stats() for name, each in self._batchers.items()}
             yield from _families(_OF_BATCHER, ["batcher"], batchers)
+            if captured := {n: s for n, s in batchers.items() if isinstance(s, CapturedStats)}:
+                yield from _families(_OF_CAPTURED, ["batcher"], captured)
         if self._slots:
             slots = {(name,): each.stats() for name, each in self._slots.items()}
             yield from _families(_OF_SLOTS, ["slots"], slots)

@@ -117,6 +117,9 @@ async def test_a_captured_function_reports_its_depth_its_sizes_and_its_waits(dev
     buckets = [values["batch_size_bucket", bound, "double"] for bound in ("1.0", "2.0", "4.0")]
     assert (buckets, values["batch_size_sum", "double"]) == ([0, 1, 2], 6)
     assert values["batch_queued_calls", "double"] == 0
+    assert values["capture_graphs", "double"] >= 3
+    for name in ("eager_batches", "changes", "repeats"):
+        assert values[f"capture_{name}_total", "double"] == 0
     assert values["batch_wait_seconds_count", "double"] == 6
     assert values["batch_wait_seconds_sum", "double"] > 0
     assert not [key for key in values if any(label.endswith("()") for label in key)]
