@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
 from typing import Any
 
-from aiogpu import ArgumentError, Batcher, Captured, CapturedStats, Pool, Runtime, Slots
+from aiogpu import ArgumentError, Batcher, Captured, Pool, Runtime, Slots
 
 try:
     from prometheus_client import registry
@@ -119,7 +119,7 @@ class Collector(registry.Collector):
         if self._batchers:
             batchers = {(name,): each.stats() for name, each in self._batchers.items()}
             yield from _families(_OF_BATCHER, ["batcher"], batchers)
-            if captured := {n: s for n, s in batchers.items() if isinstance(s, CapturedStats)}:
+            if captured := {n: s for n, s in batchers.items() if hasattr(s, "graphs")}:
                 yield from _families(_OF_CAPTURED, ["batcher"], captured)
         if self._slots:
             slots = {(name,): each.stats() for name, each in self._slots.items()}
