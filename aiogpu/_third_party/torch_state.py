@@ -23,6 +23,8 @@ COMPILER_PACKAGES = (
 )
 TRACER = "torch._dynamo.symbolic_convert"
 """A module that runs only while a function is compiled."""
+OPERATORS = "torch._ops"
+"""The module of the classes in `torch.ops`, whose objects fill themselves in on first use."""
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _SWITCHES = (

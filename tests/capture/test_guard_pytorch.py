@@ -137,3 +137,14 @@ def test_a_transformer_and_its_growing_cache():
     cache = transformers.DynamicCache()
     guard = learned(lambda ids: model(ids, cache, use_cache=True), ids)
     assert guard.carried in ("cache.layers[0].keys", "cache.layers[0].values")
+
+
+def test_what_pytorchs_operators_look_up_on_first_use_is_no_change(monkeypatch):
+    def double(x):
+        return torch.ops.aten.add.Tensor(x, x) if len(x) else torch.ops.aten.hypot(x, x)
+
+    for owner, name in ((torch.ops.aten, "hypot"), (torch.ops.aten.add.Tensor, "_handle")):
+        monkeypatch.delitem(vars(owner), name, raising=False)
+    guard = learned(lambda x: (double(x), getattr(x, "_handle", None)))
+    assert torch.ops.aten.hypot is not torch.ops.aten.add.Tensor._handle
+    assert guard.look() == 0, guard.cause

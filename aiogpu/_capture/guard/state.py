@@ -174,6 +174,8 @@ class State:
 
     def _visit(self, value: Any, place: Place) -> None:
         kind = type(value)  # which, unlike `isinstance`, runs none of the object's code
+        if kind.__module__ == torch_state.OPERATORS:
+            return
         if issubclass(kind, self._array_type):
             self.holders[id(value)] = value
             self.arrays.append(Reached(place.path, value, value))
