@@ -13,6 +13,7 @@ from benchmarks import harness
 from benchmarks.models.workloads import DEVICE, DTYPE
 
 SIDES = range(160, 448, 16)
+BERT_GRAPHS = 54
 BACKLOGS = {"graphs": 100_000, "eager": 20_000}
 
 
@@ -30,8 +31,13 @@ async def start_up(gpu):
         embed, ids, mask, max_batch=64, lengths=(16, 32, 64, 128, 256, 512)
     )
     await captured(ids, mask)
+    first_answer = harness.clock() - start
+    async with asyncio.timeout(30):
+        while captured.stats().graphs < BERT_GRAPHS:
+            await asyncio.sleep(0.05)
     return {
-        "bert.first_answer_s": harness.clock() - start,
+        "bert.first_answer_s": first_answer,
+        "bert.all_graphs_s": harness.clock() - start,
         "bert.graphs.count": captured.stats().graphs,
     }
 

@@ -116,12 +116,14 @@ class Cache:
             family = dataclasses.replace(request.family, shapes=tuple(a.shape for a in examples))
             await self._record_examples(family, examples, progress)
         self.settling.seconds_to_record = time.monotonic() - began
+        self.record_again()
 
     async def _record_examples(
         self, family: Family, examples: list[Host], progress: Callable[[int, int], object] | None
     ) -> None:
         self._examples = self._samples(family, examples)
-        job, reported = self._job_for_examples(self._examples), None
+        job, reported = self._job_for_examples(self._examples, None), None
+        job.may_be_partial = progress is None
         try:
             while await self._submit(job.step):
                 self._function.footprint.unknown = []
@@ -173,9 +175,9 @@ class Cache:
             route = checked.replays[request.bucket]
             if route.may_grow and route.bucket.take_overflows() >= OVERFLOWS_TO_GROW:
                 self._record_bucket(checked, request, _GROWTH * route.bucket.max_rows)
-            if route.bucket.take_crowding() and self._may_record:
+            if route.bucket.take_crowding() and self._may_record and not self._is_partial:
                 self._record_replica(checked, route)
-            return route, True
+            return route, not self._is_partial  # so that `record_again` has its turn
         if not self._settings.eager and self._recurs((request.family, request.bucket)):
             self._record_bucket(checked, request, request.sizes[ROWS])
         if request.bucket not in checked.calls:
@@ -188,9 +190,14 @@ class Cache:
         return checked.calls[request.bucket], self._settings.eager
 
     def record_again(self) -> None:
-        """If a change has outdated the examples' graphs, and it is time."""
-        if self._lasting is None and self._examples and self._refusal is None and self._may_record:
-            self._start(self._job_for_examples(self._examples))
+        """If the examples' graphs are partial, or a change has outdated them, and it is time."""
+        if self._examples is None or not self._may_record:
+            return
+        if self._is_partial:
+            checker = self._families[self._examples.family].checker
+            self._start(self._job_for_examples(self._examples, checker))
+        elif self._lasting is None and self._refusal is None:
+            self._start(self._job_for_examples(self._examples, None))
 
     def learn_from(self, request: Request, route: Route, ticket: Ticket) -> None:
         """Once a request has ended well, its arrays are safe examples of its family."""
@@ -222,6 +229,10 @@ class Cache:
     async def _await_releases(self) -> None:
         for release in list(self._releases):
             await release.settled()
+
+    @property
+    def _is_partial(self) -> bool:
+        return self._lasting is not None and self._lasting.is_partial
 
     @property
     def _needs_checks(self) -> bool:
@@ -259,14 +270,16 @@ class Cache:
             or min(map(self._last_used, others), default=0) < before
         )
 
-    def _job_for_examples(self, samples: Samples) -> RecordingJob:
+    def _job_for_examples(self, samples: Samples, checker: Checker | None) -> RecordingJob:
         """With several padded axes there are too many buckets, so the rest wait for their calls."""
         signature = self._function.signature
         axes = signature.axes[ROWS + 1 :]
         buckets = [(1, *map(padded, axes, samples.sizes[ROWS + 1 :]))]
         if len(axes) == 1:
             buckets = [(1, size) for size in axes[0].sizes]
-        return self._new_job(samples, None, buckets, signature.max_rows)
+        job = self._new_job(samples, checker, buckets, signature.max_rows)
+        job.is_for_examples, job.may_be_partial = True, checker is None
+        return job
 
     def _record_bucket(self, checked: _Checked, request: Request, rows: int) -> None:
         if self._may_record:
@@ -305,7 +318,6 @@ class Cache:
             most_rows,
             self.replays,
             self.calls.alone,
-            samples is self._examples and checker is None,
         )
 
     def _start(self, job: RecordingJob) -> None:
@@ -358,9 +370,10 @@ class Cache:
             may_add = len(job.extends.recorders) < self._settings.most_replicas
             for route in job.routes:
                 route.bucket.allow_replica(may_add)
-        elif job.samples is self._examples and self._lasting is None:
+        elif job.is_for_examples:
             self._replacements, self._function.footprint.unknown = {}, []
             self._lasting = self._install(job)
+            self.record_again()
         elif job.recording.nbytes > self._most_bytes:
             self._refuse(job, "its graphs would take too much memory")
         else:
@@ -373,6 +386,10 @@ class Cache:
             _log.info("%s gets no further copy: %s", self._function.label, reason)
             for each in job.routes:
                 each.bucket.allow_replica(False)
+            return self._release([job.recording])
+        if job.is_for_examples and self._lasting is not None:
+            _log.warning("%s keeps only some of its graphs: %s", self._function.label, reason)
+            self._lasting.is_partial = False
             return self._release([job.recording])
         _log.info("%s serves %s without graphs: %s", self._function.label, family.shapes, reason)
         if self._lasting is None:

@@ -31,6 +31,8 @@ from aiogpu._pump import BATCHES_PER_REPLICA, BatchQueue, Bucket
 _BYTE = np.dtype(np.uint8)
 # Larger copies than this, made for the check, do not stay in the allocator's cache.
 _MOST_CACHED_BYTES = 64 << 20
+# Libraries take up to 0.1 s to plan each new shape, so more graphs than this are not waited for.
+_MOST_GRAPHS_AT_ONCE = 24
 
 
 class KeepsState(CaptureError):
@@ -58,6 +60,8 @@ class Recording:
     made_at: int = field(default_factory=time.monotonic_ns)
     additions: list["Recording"] = field(default_factory=list)
     """Of the replicas that came later, whose memory would go if they were dropped."""
+    is_partial: bool = False
+    """It has only each bucket's largest and smallest graph, until a whole one replaces it."""
 
     @property
     def nbytes(self) -> int:
@@ -91,10 +95,11 @@ class RecordingJob:
     most_rows: int
     queue: BatchQueue
     fallback: Bucket
-    is_for_examples: bool
+    is_for_examples: bool = False
     extends: Recording | None = None
     """If given, the job records one more replica for that recording's `routes`."""
     routes: list[Route] = field(default_factory=list)
+    may_be_partial: bool = False
 
     def __post_init__(self) -> None:
         self.recording = Recording()
@@ -184,8 +189,7 @@ class RecordingJob:
             and not function.arrays.replays_may_raise,
         )
         bucket.allow_replica(
-            self.settings.most_replicas > self.settings.replicas
-            and not (function.guard.sentry.keeps_state or function.footprint.scratch)
+            self.settings.most_replicas > self.settings.replicas and not self._writes_arrays
         )
         may_grow = self.most_rows < signature.max_rows
         return Route(family, bucket, padded, results, self.recording, may_grow)
@@ -216,6 +220,8 @@ class RecordingJob:
                 graph.record(trials=self.settings.check * (3 if is_thorough else 1))
                 graphs.append(graph)
                 recording.graph_count += 1
+                if recording.graph_count == 1:  # the largest, which shows what memory all will take
+                    self._leave_out_middle_sizes(recorder.nbytes)
                 yield True
             fullest.append(graphs[0])
             self._hand_overs.append(
@@ -246,6 +252,24 @@ class RecordingJob:
                 graph.check_again()
         recording.device_bytes += recorder.nbytes
         recording.pinned_bytes += sum(each.nbytes for each in pinned)
+
+    def _leave_out_middle_sizes(self, replica_bytes: int) -> None:
+        """If there are many, and a whole recording can be made while this one serves."""
+        function = self.function
+        if (
+            self.may_be_partial
+            and self.graph_total > _MOST_GRAPHS_AT_ONCE
+            and any(len(each) > 2 for each in self._sizes)
+            and not self._writes_arrays
+            and replica_bytes * self.settings.replicas < function.arrays.spare_bytes()
+        ):
+            self.recording.is_partial = True
+            for each in self._sizes:
+                del each[1:-1]
+
+    @property
+    def _writes_arrays(self) -> bool:
+        return self.function.guard.sentry.keeps_state or bool(self.function.footprint.scratch)
 
     def _find_hidden_memory(self, recorder: Recorder) -> None:
         """Native code and bare addresses lead to arrays that no name does."""

@@ -305,18 +305,13 @@ void RequestBinder::clear() {
 
 namespace {
 
-PyObject* call_binder(PyObject* self, PyObject* args, PyObject* kwargs) try {
+PyObject* call_binder(PyObject* self, PyObject* args, PyObject* kwargs) {
   static PyObject* const kSubmit = intern("_submit");
-  nb::object future = nb::inst_ptr<RequestBinder>(self)->call(self, args, kwargs);
-  if (future) return future.release().ptr();
-  return PyObject_Call(nb::getattr(self, kSubmit).ptr(), args, kwargs);
-} catch (nb::python_error& error) {
-  error.restore();
-  return nullptr;
-} catch (const std::bad_alloc& error) {
-  return PyErr_Format(PyExc_MemoryError, "%s", error.what());
-} catch (const std::exception& error) {
-  return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+  return raising_in_python([&] {
+    nb::object future = nb::inst_ptr<RequestBinder>(self)->call(self, args, kwargs);
+    if (future) return future.release().ptr();
+    return PyObject_Call(nb::getattr(self, kSubmit).ptr(), args, kwargs);
+  });
 }
 
 int traverse_binder(PyObject* self, visitproc visit, void* arg) {

@@ -174,7 +174,11 @@ inline void graph_shapes_tell_parallel_from_ordered() {
   parallel.issue_mode = IssueMode::kParallel;
   kernels.add_launch(ordered, first);
   kernels.add_launch(parallel, second);
-  CHECK(shape_of(ordered, 0, 1) != shape_of(parallel, 0, 1));
+  const auto shape = [](const Work& work) {
+    return shape_of(work.commands, work.issue_mode,
+                    [](const Command& each) { return std::get<Launch>(each).kernel; });
+  };
+  CHECK(shape(ordered) != shape(parallel));
 }
 
 inline void graphs_are_made_only_when_allowed_and_go_before_their_code() {
@@ -185,8 +189,10 @@ inline void graphs_are_made_only_when_allowed_and_go_before_their_code() {
   work.issue_mode = IssueMode::kWhole;
   kernels.add_launch(work, effect);
   const auto cache = resources.new_graph_cache();
+  const Launch& launch = *work.lone_launch();
+  const KernelCall call{launch.kernel, &launch.geometry, work.parameters.data()};
   const auto has_graph = [&](bool may_build) {
-    CachedGraph* entry = cache->acquire(work, 0, 1, nullptr, may_build);
+    CachedGraph* entry = cache->acquire({call}, work.issue_mode, nullptr, may_build);
     if (entry) cache->release(*entry);
     return entry != nullptr;
   };

@@ -1,0 +1,77 @@
+"""With many graphs, `capture` returns once every size can be served, and records the rest later."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from support.capturing import affine, rows
+from support.polling import until
+from support.tasks import results_of
+
+from aiogpu._capture.graph import Graph
+
+pytestmark = pytest.mark.anyio
+
+MANY = {"max_batch": 32, "lengths": (4, 8, 12, 16), "copies": 1}
+FIRST, ALL = 2 * 4, 7 * 4
+
+
+async def assert_serves(captured, wanted=affine):
+    given = [rows(1 + n % 5, n, width=1 + n % 16) for n in range(40)]
+    for x, result in zip(given, await results_of(list(map(captured, given))), strict=True):
+        assert_array_equal(result, wanted(x))
+
+
+async def test_graphs_serve_every_size_before_and_after_the_rest_are_recorded(gpu):
+    captured = await gpu.capture(affine, rows(), **MANY)
+    first = captured.stats()
+    assert first.graphs == FIRST
+    await assert_serves(captured)
+    await until(lambda: captured.stats().graphs == ALL)
+    await assert_serves(captured)
+    assert (captured.stats().eager_batches, captured.stats().pinned_bytes) == (
+        0,
+        first.pinned_bytes,
+    )
+
+
+async def test_a_change_meanwhile_starts_it_all_again(gpu):
+    gain = [2]
+    captured = await gpu.capture(lambda x: x * gain[0], rows(), **MANY)
+    gain[0] = 3
+    await assert_serves(captured, lambda x: x * 3)
+    await until(lambda: captured.stats().graphs == ALL)
+    await assert_serves(captured, lambda x: x * 3)
+
+
+async def test_closing_meanwhile_leaves_nothing(gpu):
+    captured = await gpu.capture(affine, rows(), **MANY)
+    await captured.aclose()
+    await gpu.drain()
+    assert (captured.stats().graphs, gpu.stats().memory.captured) == (0, 0)
+
+
+async def test_progress_and_a_function_that_writes_wait_for_all(gpu):
+    reports, scratch = [], await gpu.zeros((32, 16))
+
+    def with_scratch(x):
+        part = scratch[: len(x), : x.shape[1]]
+        scratch[...] = 0
+        part[...] = x
+        return affine(part)
+
+    watched = await gpu.capture(affine, rows(), progress=lambda *n: reports.append(n), **MANY)
+    writing = await gpu.capture(with_scratch, rows(), **MANY)
+    assert (reports[-1], watched.stats().graphs, writing.stats().graphs) == ((ALL, ALL), ALL, ALL)
+
+
+async def test_the_first_graphs_go_on_serving_if_the_rest_fail(gpu, monkeypatch, caplog):
+    def record(graph, trials, original=Graph.record):
+        if graph._sizes[0] == 8:
+            raise MemoryError
+        original(graph, trials)
+
+    monkeypatch.setattr(Graph, "record", record)
+    captured = await gpu.capture(affine, np.ones((1, 4), "f4"), **MANY)
+    await until(lambda: "keeps only some of its graphs" in caplog.text)
+    await assert_serves(captured)
+    assert (captured.stats().graphs, captured.stats().eager_batches) == (FIRST, 0)
