@@ -261,6 +261,7 @@ class RecordingJob:
             and self.graph_total > _MOST_GRAPHS_AT_ONCE
             and any(len(each) > 2 for each in self._sizes)
             and not self._writes_arrays
+            and not function.signature.packer  # the pump expects a graph for each total
             and replica_bytes * self.settings.replicas < function.arrays.spare_bytes()
         ):
             self.recording.is_partial = True

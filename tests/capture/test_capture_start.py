@@ -7,6 +7,7 @@ from support.capturing import affine, rows
 from support.polling import until
 from support.tasks import results_of
 
+from aiogpu import Axis
 from aiogpu._capture.graph import Graph
 
 pytestmark = pytest.mark.anyio
@@ -62,6 +63,13 @@ async def test_progress_and_a_function_that_writes_wait_for_all(gpu):
     watched = await gpu.capture(affine, rows(), progress=lambda *n: reports.append(n), **MANY)
     writing = await gpu.capture(with_scratch, rows(), **MANY)
     assert (reports[-1], watched.stats().graphs, writing.stats().graphs) == ((ALL, ALL), ALL, ALL)
+
+
+async def test_a_packed_function_waits_for_all(gpu):
+    totals = Axis(*range(16, 16 * 26, 16), packed=True, longest=16)
+    captured = await gpu.capture(lambda x, packing: affine(x), rows(), max_batch=32, lengths=totals)
+    assert captured.stats().graphs == 25
+    await assert_serves(captured)
 
 
 async def test_the_first_graphs_go_on_serving_if_the_rest_fail(gpu, monkeypatch, caplog):
