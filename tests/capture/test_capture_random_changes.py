@@ -2,14 +2,17 @@
 
 import queue
 import random
+import threading
 import time
 
 import anyio
 import numpy as np
 import pytest
 from support.capturing import call_until_replayed, rows
+from support.polling import until
 
 from aiogpu._capture.guard import settling
+from aiogpu._capture.memory.learning import Learner
 
 pytestmark = pytest.mark.anyio
 
@@ -120,6 +123,35 @@ async def test_a_call_that_ran_halfway_through_a_change_is_repeated(gpu, torch):
     time.sleep(0.05)
     model[1].shift = model[2].shift = 1
     assert (await answer).tolist() == rows(1, 8).tolist()
+
+
+@pytest.mark.parametrize("then_fails", [False, True])
+@pytest.mark.parametrize("loads_in", [{1}, {2}, {3}, {4}, {4, 5}])
+async def test_learning_new_weights_undoes_no_load(gpu, torch, monkeypatch, loads_in, then_fails):
+    model, loaded, seen = new_model(torch, gpu.device), [1], []
+    predict = await gpu.capture(model, torch.tensor(rows()), max_batch=2)
+
+    def load():
+        loaded[0] += 1
+        model.load_state_dict({k: v * 0 + loaded[0] for k, v in model.state_dict().items()})
+        model[2].weight.tolist()
+
+    def call(learner, arguments, original=Learner._call):
+        original(learner, arguments)
+        seen.append(model[0].weight[0].item() == loaded[0])
+        if len(seen) in loads_in:
+            (user := threading.Thread(target=load)).start()
+            user.join()
+            if then_fails:
+                raise MemoryError
+
+    monkeypatch.setattr(Learner, "_call", call)
+    model.load_state_dict({k: v.clone() for k, v in model.state_dict().items()}, assign=True)
+    await predict(rows())
+    await until(lambda: predict._cache._job is None)
+    assert len(seen) >= min(loads_in)
+    assert all(seen)
+    assert (await predict(rows())).tolist() == (rows() * loaded[0] ** 3).tolist()
 
 
 @pytest.mark.gpu

@@ -78,6 +78,10 @@ class Guard:
         """Keeps the memory of `arrays` alive, but not the tensors, which may lead anywhere."""
         return self._state and self._state.memory
 
+    @property
+    def has_learned(self) -> bool:
+        return self._written_paths is not None
+
     def arrays_behind(self, values: dict[str, object]) -> list[Reached]:
         """All that a call might reach through these values."""
         return State(Profile(), self._device, set()).add_values(values).arrays

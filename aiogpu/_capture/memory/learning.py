@@ -42,15 +42,18 @@ class Learner:
         footprint, guard = self._footprint, self._function.guard
         unknown = [each for each in footprint.unknown if not each.overlaps(footprint.table)]
         original = Snapshot(self._device, footprint.state + footprint.scratch + unknown)
+        loadable, writes = self._loadable(unknown), guard.writes
         try:
             guard.learn(self._call_with_examples)
-            written = self._find_written(original)
+            written = self._find_written(original, loadable)
+            if guard.writes != writes and any(r.overlaps(loadable) for r in written):
+                raise CaptureError(f"{self._function.label}: {guard.cause} was written meanwhile.")
             original.restore(written)
             scratch = self._find_scratch(
                 [r for r in written if not r.overlaps(footprint.declared_state)]
             )
         except BaseException:
-            original.restore(original.changed())
+            original.restore(original.changed() - loadable)
             raise
         original.restore([*written, *footprint.declared_state])
         state = [
@@ -65,7 +68,15 @@ class Learner:
         footprint.include(guard.arrays)
         guard.sentry.keeps_state = bool(footprint.state or guard.carried or footprint.table)
 
-    def _find_written(self, original: Snapshot) -> list[Region]:
+    def _loadable(self, unknown: list[Region]) -> set[Region]:
+        """The new arrays into which the user may be loading values. No load may be undone."""
+        if not self._function.guard.has_learned:
+            return set()
+        written = self._footprint.state + self._footprint.scratch
+        trains = any(each.is_parameter for each in written)
+        return {r for r in unknown if not written or (r.is_parameter and not trains)}
+
+    def _find_written(self, original: Snapshot, loadable: set[Region]) -> list[Region]:
         footprint, guard = self._footprint, self._function.guard
         regions = [
             r for r in regions_of(self._device, guard.arrays) if not r.overlaps(footprint.table)
@@ -74,7 +85,8 @@ class Learner:
         known += written_by(self._device, regions, self._call_with_others)
         known += (r for r in regions if any(0 <= at - r.address < r.nbytes for at in guard.written))
         # A flag that stays set changes only once. So does a table that is filled on first use.
-        if once := [r for r in original.changed() if not r.overlaps(known) and r.overlaps(regions)]:
+        changed = original.changed() - loadable
+        if once := [r for r in changed if not r.overlaps(known) and r.overlaps(regions)]:
             later = Snapshot(self._device, once)
             original.restore(once)
             with contextlib.suppress(Exception):
