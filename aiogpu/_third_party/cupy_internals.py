@@ -76,6 +76,12 @@ def wrap_products(wrapper: Callable[..., None]) -> None:
         _wrap(sys.modules[_CUBLAS], name, wrapper)
 
 
+def wrap_choice_of_nvmath(wrapper: Callable[..., bool]) -> None:
+    """From 14.3, CuPy leaves its FFTs to nvmath, except in a capture."""
+    if hasattr(module := sys.modules["cupy.fft._fft"], "_use_nvmath"):
+        _wrap(module, "_use_nvmath", wrapper)
+
+
 def new_cublas_handle() -> int:
     return int(sys.modules[_CUBLAS].create())
 

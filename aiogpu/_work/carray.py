@@ -12,7 +12,8 @@ from aiogpu._program.signature import Parameter
 from aiogpu._work.arrays import Array
 from aiogpu._work.values import Mismatch
 
-_TYPE = re.compile(r"(?:const )?CArray<(.+), (\d+), (true|false), (true|false)>")
+# The last parameter came with CuPy 14.3.
+_TYPE = re.compile(r"(?:const )?CArray<(.+), (\d+), (true|false), (true|false)(?:, 0)?>")
 _HALVES = {"float16": "__half", "bfloat16": "__nv_bfloat16"}
 
 

@@ -107,7 +107,7 @@ class CudaLoader:
     def load_image(self, source: Source, image: Image, names: Sequence[str]) -> CudaProgram:
         with temporary_directory() as directory:
             path = directory / f"module.{image.kind}"
-            path.write_bytes(image.data)
+            path.write_bytes(image.data + b"\0" * (image.kind == "ptx"))  # which ends the text
             try:
                 code = _Code(self.context, self._load_file(str(path)))
             except cupy_driver_errors() as error:

@@ -1,4 +1,4 @@
-"""CuPy's uploads and matrix products, both of which CuPy refuses to record."""
+"""CuPy's uploads and matrix products, which it refuses to record, and its choice of FFTs."""
 
 import functools
 import sys
@@ -18,6 +18,12 @@ def install() -> None:
     """Before each call, since CuPy loads cuBLAS when it first needs it."""
     cupy_internals.wrap_array_constructor(_array)
     cupy_internals.wrap_products(_product)
+    cupy_internals.wrap_choice_of_nvmath(_uses_nvmath)
+
+
+def _uses_nvmath(_: str, original: Callable[[], bool]) -> bool:
+    """A warm-up must make the plan that the recording will use."""
+    return (current.invocation is None or current.invocation.warm_ups is None) and original()
 
 
 def _array(_: str, original: Callable[..., Any], value: Any, *args: Any, **kwargs: Any) -> Any:
