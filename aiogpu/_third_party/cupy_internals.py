@@ -15,10 +15,10 @@ from aiogpu._errors import AiogpuError
 _CUBLAS = "cupy_backends.cuda.libs.cublas"
 # All that matmul, dot, einsum and asfortranarray call. They look these up at each call.
 _PRODUCTS = (
-    "gemmEx", "gemmStridedBatchedEx", "sgemmBatched", "dgemmBatched", "cgemmBatched",
-    "zgemmBatched", "sgeam", "dgeam",
-)  # fmt: skip
-# CuPy gives gemmStridedBatchedEx a data type, which cuBLAS's C++ header makes a compute type.
+    *("gemmEx", "gemmBatchedEx", "gemmStridedBatchedEx", "sgeam", "dgeam"),
+    *(f"{letter}gemm{form}Batched" for letter in "sdcz" for form in ("", "Strided")),
+)
+# CuPy may give a batched routine a data type, which cuBLAS's C++ header makes a compute type.
 _COMPUTE_TYPES = {0: 68, 4: 68, 1: 70, 5: 70}  # real and complex, of 32 and of 64 bits
 
 
@@ -72,8 +72,9 @@ def wrap_array_constructor(wrapper: Callable[..., Any]) -> None:
 
 def wrap_products(wrapper: Callable[..., None]) -> None:
     """CuPy refuses all of cuBLAS in a capture, only because it does not check the conditions."""
-    for name in _PRODUCTS if hasattr(sys.modules.get(_CUBLAS), _PRODUCTS[0]) else ():
-        _wrap(sys.modules[_CUBLAS], name, wrapper)
+    for name in _PRODUCTS:
+        if hasattr(module := sys.modules.get(_CUBLAS), name):
+            _wrap(module, name, wrapper)
 
 
 def wrap_choice_of_nvmath(wrapper: Callable[..., bool]) -> None:
@@ -88,7 +89,7 @@ def new_cublas_handle() -> int:
 
 def call_cublas(name: str, *arguments: int) -> None:
     """A routine as CuPy's binding names and takes it, without that binding's refusal."""
-    if name == "gemmStridedBatchedEx":
+    if name.endswith("BatchedEx"):
         *first, compute_type, algorithm = arguments
         arguments = (*first, _COMPUTE_TYPES.get(compute_type, compute_type), algorithm)
     symbol = f"cublas{name[0].upper()}{name[1:]}" + ("_v2" if name.startswith("set") else "")
