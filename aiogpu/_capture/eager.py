@@ -58,7 +58,7 @@ class EagerCalls:
         device, batch = self._engine.device, None
         self._unrecorded.append(self._function.label)
         try:
-            with self._function.lock, device.using_stream(device.call_stream, restore=False):
+            with self._function.in_turn(), device.using_stream(device.call_stream, restore=False):
                 if (batch := begin_batch(self._engine.frontend, self.queue)) is not None:
                     self._answer(batch, [self._member(*each) for each in enumerate(batch.requests)])
                     batch.end()

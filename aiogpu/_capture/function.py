@@ -1,7 +1,6 @@
 """A user's function, as one from a list of the device's arrays to another. Calls may block."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -58,8 +57,7 @@ class Function:
         self.draws = Draws(device.target.ordinal)
         self.most_copied = 0
         """The bytes of the largest observation."""
-        self.lock = threading.RLock()
-        """It need not be safe for threads, and a recording runs beside its plain calls."""
+        self.in_turn = self.guard.calls.held
 
     @property
     def observed_regions(self) -> list[Region]:
@@ -115,7 +113,7 @@ class Function:
         self, given: Sequence[Any], constants: Sequence[Any], invocation: Invocation | None = None
     ) -> Outputs:
         """A call for no request."""
-        with self.lock, self.draws.during_call():
+        with self.in_turn(), self.draws.during_call():
             return self.call(given, constants, invocation)
 
     def observe(self, arguments: list[Host], constants: Sequence[Any]) -> Observation:
@@ -123,7 +121,7 @@ class Function:
 
     def observe_call(self, call: Callable[[], Outputs]) -> Observation:
         """The state is put back as it was."""
-        with self.lock, self.restoring_state() as state:
+        with self.in_turn(), self.restoring_state() as state:
             outputs = call()
             state += (each.view(self.device) for each in self.observed_regions[len(state) :])
             results = [each.copy() for each in self.views(outputs)]

@@ -56,7 +56,7 @@ class Graph:
         function, guard = self._function, self._function.guard
         with self._at_work():
             # A plain call between the two could undo what the warm-up has cached.
-            with function.lock:
+            with function.in_turn():
                 known = [self._samples.trying(self._warm_up)]
                 self._fill(self._samples.examples(self._sizes))
                 # Work that escapes the capture runs at once, and may write the state.
@@ -73,7 +73,7 @@ class Graph:
     def check_again(self) -> None:
         """Whether a plain call of its size changes what it reads, as by refilling a table."""
         function, values = self._function, self._samples.varied(self._sizes)
-        with self._at_work(), function.lock:
+        with self._at_work(), function.in_turn():
             self._fill(values)
             before = function.observe_call(self._replay)
             function.observe(self._samples.examples(self._sizes), self._samples.family.constants)

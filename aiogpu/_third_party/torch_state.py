@@ -110,3 +110,17 @@ def tensor_layout() -> tuple[int, ...] | None:
 
 def _words(address: int, count: int) -> list[int]:
     return list((ctypes.c_uint64 * count).from_address(address))
+
+
+def wrap_module_moves(wrapper: Callable[[object, Callable[[], Any]], Any]) -> None:
+    """For good, and only once. `wrapper` gets the module and a function that moves it."""
+    module_type = getattr(sys.modules.get("torch.nn"), "Module", None)
+    if module_type is None or hasattr(original := module_type._apply, "aiogpu"):
+        return
+
+    @functools.wraps(original)
+    def apply(module: object, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(module, functools.partial(original, module, *args, **kwargs))
+
+    vars(apply)["aiogpu"] = True
+    module_type._apply = apply

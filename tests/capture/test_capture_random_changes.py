@@ -12,6 +12,7 @@ from support.capturing import call_until_replayed, rows
 from support.polling import until
 
 from aiogpu._capture.guard import settling
+from aiogpu._capture.guard.turns import FairLock
 from aiogpu._capture.memory.learning import Learner
 
 pytestmark = pytest.mark.anyio
@@ -113,7 +114,7 @@ async def test_a_call_that_ran_halfway_through_a_change_is_repeated(gpu, torch):
         return result
 
     predict = await gpu.capture(function, torch.tensor(rows()), max_batch=2, eager=True)
-    with predict._function.lock:  # so that the call begins just after the first layer's change
+    with predict._function.in_turn():  # so that the call begins just after the first layer's change
         answer = predict(rows(1, 5))
         await anyio.sleep(0.05)
         model[0].shift = 1
@@ -123,6 +124,44 @@ async def test_a_call_that_ran_halfway_through_a_change_is_repeated(gpu, torch):
     time.sleep(0.05)
     model[1].shift = model[2].shift = 1
     assert (await answer).tolist() == rows(1, 8).tolist()
+
+
+async def test_a_model_is_not_moved_in_the_middle_of_a_call(gpu, torch):
+    model, dtypes = new_model(torch, gpu.device), queue.SimpleQueue()
+
+    def function(x):
+        dtypes.put(model[0].weight.dtype)
+        time.sleep(0.02)
+        dtypes.put(model[0].weight.dtype)
+        return model(x)
+
+    predict = await gpu.capture(function, torch.tensor(rows()), eager=True)
+    while not dtypes.empty():
+        dtypes.get()
+    answer = predict(rows(1, 5))
+    await until(lambda: not dtypes.empty())
+    model.half()
+    assert (dtypes.get(), dtypes.get()) == (torch.float32, torch.float32)
+    assert (await answer).tolist() == rows(1, 5).tolist()
+
+
+def test_a_thread_that_asks_again_at_once_does_not_keep_its_turn():
+    lock, turns, has_begun = FairLock(), [], threading.Event()
+
+    def serve():
+        for _ in range(20):
+            with lock.held(), lock.held():
+                has_begun.set()
+                turns.append("call")
+                time.sleep(0.005)
+
+    (server := threading.Thread(target=serve)).start()
+    has_begun.wait()
+    for _ in range(3):
+        with lock.held():
+            turns.append("recording")
+    server.join()
+    assert "recording" not in turns[15:]
 
 
 @pytest.mark.parametrize("then_fails", [False, True])

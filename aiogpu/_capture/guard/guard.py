@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from aiogpu._capture.guard.changes import Change, are_equal, changes_of, is_mutable, is_setting
 from aiogpu._capture.guard.profile import Profile, package_of
 from aiogpu._capture.guard.state import Arrays, Kind, Reach, Reached, State
+from aiogpu._capture.guard.turns import FairLock, keep_moves_from
 from aiogpu._engine.captures import WeakMembers
 from aiogpu._pump import ABSENT, Sentry
 from aiogpu._work.arrays import loaded
@@ -46,6 +47,8 @@ class Guard:
         self.is_serving = False
         """While the function is called for a request."""
         self.on_change: Callable[[], None] = lambda: None
+        self.calls = FairLock()
+        """The function need not be safe for threads, and a recording runs beside plain calls."""
         self._function, self._device = function, device
         self._lock = threading.RLock()
         self._profile = Profile()
@@ -67,6 +70,7 @@ class Guard:
         self._is_steady: dict[int, bool] = {}
         """By the thread whose calls are profiled."""
         _guards.add(self)
+        keep_moves_from(self)
 
     @property
     def arrays(self) -> list[Reached]:

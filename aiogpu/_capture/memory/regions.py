@@ -75,7 +75,10 @@ def owners_of(device: Device, addresses: Sequence[int]) -> list[Reached]:
 
 def _region_of(device: Device, reached: Reached) -> Region | None:
     with contextlib.suppress(Mismatch, RuntimeError):  # it is elsewhere, or has no plain memory
-        array = device.describe(reached.array)
+        if isinstance(value := reached.array, loaded("torch", "Tensor")):
+            # Another thread may give the tensor other memory, but not this view of it.
+            reached = reached._replace(memory=(value := value.data))
+        array = device.describe(value)
         if array is not None and array.nbytes and array.address:
             is_parameter = isinstance(reached.array, loaded("torch.nn", "Parameter"))
             element = Element.of(array, reached.array)
