@@ -189,7 +189,7 @@ class RecordingJob:
             and not function.arrays.replays_may_raise,
         )
         bucket.allow_replica(
-            self.settings.most_replicas > self.settings.replicas and not self._writes_arrays
+            self.settings.most_replicas > self.settings.replicas and not self._may_write
         )
         may_grow = self.most_rows < signature.max_rows
         return Route(family, bucket, padded, results, self.recording, may_grow)
@@ -260,7 +260,7 @@ class RecordingJob:
             self.may_be_partial
             and self.graph_total > _MOST_GRAPHS_AT_ONCE
             and any(len(each) > 2 for each in self._sizes)
-            and not self._writes_arrays
+            and not self._may_write
             and not function.signature.packer  # the pump expects a graph for each total
             and replica_bytes * self.settings.replicas < function.arrays.spare_bytes()
         ):
@@ -269,8 +269,9 @@ class RecordingJob:
                 del each[1:-1]
 
     @property
-    def _writes_arrays(self) -> bool:
-        return self.function.guard.sentry.keeps_state or bool(self.function.footprint.scratch)
+    def _may_write(self) -> bool:
+        guard, scratch = self.function.guard, self.function.footprint.scratch
+        return guard.sentry.keeps_state or guard.has_raw_kernels or bool(scratch)
 
     def _find_hidden_memory(self, recorder: Recorder) -> None:
         """Native code and bare addresses lead to arrays that no name does."""

@@ -115,3 +115,21 @@ async def test_a_change_outdates_every_copy(gpu):
     assert_array_equal(await captured(rows()), np.float32(3) * rows())
     await until(lambda: captured.stats().changes == 1)
     await crowd_until(lambda: captured.stats().copies > 1, captured, lambda x: x * 3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+async def test_a_raw_kernel_may_write_a_global_and_so_gets_no_copy(gpu, cp):
+    module = cp.RawModule(
+        code="""__device__ float kept[4];
+        extern "C" __global__ void keep(const float* x) { kept[threadIdx.x] = x[threadIdx.x]; }
+        extern "C" __global__ void recall(float* y) { y[threadIdx.x] = kept[threadIdx.x]; }"""
+    )
+    keep, recall = map(module.get_function, ("keep", "recall"))
+
+    def through_a_global(x):
+        keep((1,), (4,), (x,))
+        recall((1,), (4,), (y := cp.empty_like(x),))
+        return affine(y)
+
+    await assert_gets_no_copy(await gpu.capture(through_a_global, rows()))

@@ -124,17 +124,19 @@ async def test_copies_keep_to_their_budget_and_constants_take_none_of_it(pool, m
 
 
 @on_asyncio
-async def test_a_tags_large_arrays_wait_for_no_other_tags_backlog(pool):
+async def test_a_tags_large_arrays_wait_for_no_other_tags_backlog(make_pool):
     async def finish(name, call):
         await call
         order.append(name)
 
     order, constant = [], np.frombuffer(bytes(2 << 20), "u1")
-    with aiogpu.tag("bulk"):
-        calls = [finish("bulk", pool.call(extremes, constant)) for _ in range(MAX_PENDING - 1)]
-    with aiogpu.tag("interactive"):
-        calls.append(finish("interactive", pool.call(extremes, constant[: 64 << 10])))
-    await asyncio.gather(*calls)
+    # One worker, since another could finish its share first.
+    async with make_pool(1, setup=warm_up, max_pending=MAX_PENDING) as pool:
+        with aiogpu.tag("bulk"):
+            calls = [finish("bulk", pool.call(extremes, constant)) for _ in range(MAX_PENDING - 1)]
+        with aiogpu.tag("interactive"):
+            calls.append(finish("interactive", pool.call(extremes, constant[: 64 << 10])))
+        await asyncio.gather(*calls)
     assert order.index("interactive") < MAX_PENDING // 2
 
 

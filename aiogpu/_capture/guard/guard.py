@@ -83,6 +83,10 @@ class Guard:
         return self._state and self._state.memory
 
     @property
+    def has_raw_kernels(self) -> bool:
+        return self._state is not None and self._state.has_raw_kernels
+
+    @property
     def has_learned(self) -> bool:
         return self._written_paths is not None
 

@@ -116,6 +116,12 @@ class State:
         self.arrays: list[Reached] = []
         self.holders: dict[int, object] = {}
         """By id, the objects, containers and arrays that can be changed."""
+        self.has_raw_kernels = False
+        """Their modules may have `__device__` variables, which no array shows."""
+        self._raw_types = (
+            *(loaded("cupy", name) for name in ("RawKernel", "RawModule")),
+            loaded("cupy.cuda.function", "Function"),
+        )
         self._profile, self._ignored = profile, ignored
         self._array_type, self._device_type, self._gets_tensors = device
         self._tensor_type = loaded("torch", "Tensor")
@@ -199,6 +205,8 @@ class State:
             # Not an array, which the recording would then keep alive.
             if not issubclass(type(target := value()), (self._array_type, self._tensor_type)):
                 self._reach(target, place)
+        elif issubclass(kind, self._raw_types):
+            self.has_raw_kernels = True
         elif issubclass(kind, Holder):
             self._contents(value._held, place)
         elif package_of(kind.__module__) not in _UNRELATED:

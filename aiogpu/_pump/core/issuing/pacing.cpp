@@ -67,6 +67,11 @@ bool is_end_near(const Run& run, Nanoseconds age) {
   return run.earliest_end > kApproach && 0 < remaining && remaining <= kApproach;
 }
 
+// On average the end is noticed 2% late.
+Nanoseconds nap_with_work_behind(Nanoseconds age) {
+  return age > kLongWork ? std::min(age / 24, kLongestNap) : 0;
+}
+
 Nanoseconds nap_length(const Run& run, Nanoseconds age) {
   const Nanoseconds remaining = run.earliest_end - age;
   if (remaining > kApproach + kLightSleep) {

@@ -23,4 +23,7 @@ bool is_end_near(const Run& run, Nanoseconds age);
 // For work that has been first on its stream for `age`. Zero means that the pump should spin.
 Nanoseconds nap_length(const Run& run, Nanoseconds age);
 
+// The least for such work if more is queued behind it, so that the device does not wait for us.
+Nanoseconds nap_with_work_behind(Nanoseconds age);
+
 }  // namespace aiogpu

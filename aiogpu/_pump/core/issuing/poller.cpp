@@ -89,7 +89,8 @@ Sweep sweep(std::vector<Query>& queries, Device& device, Issuer& issuer, Nanosec
     operation.run.seen_running = asked_at - head->since;
     result.keeping_up &= age < kYoung;
     const bool stopping = operation.cancelled && !operation.work.tokens.empty();
-    const Nanoseconds nap = nap_length(operation.run, age);
+    const Nanoseconds least = end - begin > 1 ? nap_with_work_behind(age) : 0;
+    const Nanoseconds nap = std::max(nap_length(operation.run, age), least);
     result.end_is_near |= is_last_of_awaited_work(operation) && is_end_near(operation.run, age);
     result.nap = std::min({result.nap, nap, stopping ? kStoppingNap : nap});
     if (watchdog && head->lane && age > watchdog && !operation.reported_overdue) {
