@@ -34,6 +34,7 @@ async def start_up(gpu):
     first_answer = harness.clock() - start
     async with asyncio.timeout(30):
         while captured.stats().graphs < BERT_GRAPHS:
+            await captured(ids.repeat(3, 1), mask.repeat(3, 1))  # which needs the other sizes
             await asyncio.sleep(0.05)
     return {
         "bert.first_answer_s": first_answer,

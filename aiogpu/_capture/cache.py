@@ -116,14 +116,13 @@ class Cache:
             family = dataclasses.replace(request.family, shapes=tuple(a.shape for a in examples))
             await self._record_examples(family, examples, progress)
         self.settling.seconds_to_record = time.monotonic() - began
-        self.record_again()
 
     async def _record_examples(
         self, family: Family, examples: list[Host], progress: Callable[[int, int], object] | None
     ) -> None:
         self._examples = self._samples(family, examples)
         job, reported = self._job_for_examples(self._examples, None), None
-        job.may_be_partial = progress is None
+        job.may_be_partial &= progress is None
         try:
             while await self._submit(job.step):
                 self._function.footprint.unknown = []
@@ -175,9 +174,9 @@ class Cache:
             route = checked.replays[request.bucket]
             if route.may_grow and route.bucket.take_overflows() >= OVERFLOWS_TO_GROW:
                 self._record_bucket(checked, request, _GROWTH * route.bucket.max_rows)
-            if route.bucket.take_crowding() and self._may_record and not self._is_partial:
-                self._record_replica(checked, route)
-            return route, not self._is_partial  # so that `record_again` has its turn
+            if route.bucket.take_crowding() and self._may_record:
+                self._record_more(checked, route)
+            return route, True
         if not self._settings.eager and self._recurs((request.family, request.bucket)):
             self._record_bucket(checked, request, request.sizes[ROWS])
         if request.bucket not in checked.calls:
@@ -190,13 +189,8 @@ class Cache:
         return checked.calls[request.bucket], self._settings.eager
 
     def record_again(self) -> None:
-        """If the examples' graphs are partial, or a change has outdated them, and it is time."""
-        if self._examples is None or not self._may_record:
-            return
-        if self._is_partial:
-            checker = self._families[self._examples.family].checker
-            self._start(self._job_for_examples(self._examples, checker))
-        elif self._lasting is None and self._refusal is None:
+        """If a change has outdated the examples' graphs, and it is time."""
+        if self._lasting is None and self._examples and self._refusal is None and self._may_record:
             self._start(self._job_for_examples(self._examples, None))
 
     def learn_from(self, request: Request, route: Route, ticket: Ticket) -> None:
@@ -227,12 +221,9 @@ class Cache:
         await self._await_releases()
 
     async def _await_releases(self) -> None:
-        for release in list(self._releases):
-            await release.settled()
-
-    @property
-    def _is_partial(self) -> bool:
-        return self._lasting is not None and self._lasting.is_partial
+        while self._releases:  # a recording that was under way adds its own
+            await (release := next(iter(self._releases))).settled()
+            self._releases.discard(release)
 
     @property
     def _needs_checks(self) -> bool:
@@ -278,7 +269,8 @@ class Cache:
         if len(axes) == 1:
             buckets = [(1, size) for size in axes[0].sizes]
         job = self._new_job(samples, checker, buckets, signature.max_rows)
-        job.is_for_examples, job.may_be_partial = True, checker is None
+        job.is_for_examples = True
+        job.may_be_partial = checker is None and self._settings.chooses_replicas
         return job
 
     def _record_bucket(self, checked: _Checked, request: Request, rows: int) -> None:
@@ -286,10 +278,12 @@ class Cache:
             checker = checked.checker
             self._start(self._new_job(checker.samples, checker, [request.bucket], rows))
 
-    def _record_replica(self, checked: _Checked, route: Route) -> None:
-        """For the route's whole recording, whose graphs share their memory."""
+    def _record_more(self, checked: _Checked, route: Route) -> None:
+        """The sizes that the route's recording lacks, or else another replica of all of it."""
         recording, checker = route.recording, checked.checker
         assert isinstance(recording, Recording)
+        if recording.is_partial:
+            return self._start(self._job_for_examples(checker.samples, checker))
         # The examples' graphs have a share of the memory to themselves.
         is_lasting = recording is self._lasting
         sharers = [each for each in self.recordings if (each is self._lasting) == is_lasting]
@@ -323,7 +317,7 @@ class Cache:
     def _start(self, job: RecordingJob) -> None:
         """Takes a job through its steps in the background."""
         self._job, began, guard = job, time.monotonic(), self._function.guard
-        writes = guard.writes
+        writes, self._function.known_changes = guard.writes, guard.changes
 
         def step() -> bool | Exception:
             try:
@@ -373,7 +367,6 @@ class Cache:
         elif job.is_for_examples:
             self._replacements, self._function.footprint.unknown = {}, []
             self._lasting = self._install(job)
-            self.record_again()
         elif job.recording.nbytes > self._most_bytes:
             self._refuse(job, "its graphs would take too much memory")
         else:
@@ -389,7 +382,8 @@ class Cache:
             return self._release([job.recording])
         if job.is_for_examples and self._lasting is not None:
             _log.warning("%s keeps only some of its graphs: %s", self._function.label, reason)
-            self._lasting.is_partial = False
+            for sizes in job.buckets:
+                self._families[family].replays[sizes].bucket.allow_replica(False)
             return self._release([job.recording])
         _log.info("%s serves %s without graphs: %s", self._function.label, family.shapes, reason)
         if self._lasting is None:

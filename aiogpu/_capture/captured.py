@@ -266,7 +266,7 @@ async def capture(
     replicas = 1 if copies is None else check_count("capture: copies", copies, most=_MOST_REPLICAS)
     # Only the check shows that the graphs write nothing that replicas would share.
     most_replicas = device.arrays.useful_replicas if copies is None and check else replicas
-    settings = Settings(replicas, most_replicas, bool(check), bool(eager))
+    settings = Settings(replicas, most_replicas, bool(check), bool(eager), copies is None)
     uses = Uses(device)
     _declare(device, uses, f"{label}: reads", reads, Mode.READ)
     state = _declare(device, uses, f"{label}: writes", writes, Mode.UPDATE)

@@ -57,6 +57,8 @@ class Function:
         self.draws = Draws(device.target.ordinal)
         self.most_copied = 0
         """The bytes of the largest observation."""
+        self.known_changes: int | None = None
+        """The guard's count when the recording in the background began."""
         self.in_turn = self.guard.calls.held
 
     @property
@@ -114,6 +116,9 @@ class Function:
     ) -> Outputs:
         """A call for no request."""
         with self.in_turn(), self.draws.during_call():
+            # What the function writes now would not be put back.
+            if self.known_changes not in (None, self.guard.look()):
+                raise CaptureError(f"{self.label}: {self.guard.cause} changed meanwhile.")
             return self.call(given, constants, invocation)
 
     def observe(self, arguments: list[Host], constants: Sequence[Any]) -> Observation:

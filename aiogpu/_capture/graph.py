@@ -52,12 +52,12 @@ class Graph:
         return self._sizes[ROWS], self._handle, self._addresses, outputs
 
     def record(self, trials: int) -> None:
-        """Each trial is a plain call that a replay must agree with. The first is the warm-up."""
+        """A replay must agree with each warm-up, and after several with a default-stream call."""
         function, guard = self._function, self._function.guard
         with self._at_work():
             # A plain call between the two could undo what the warm-up has cached.
             with function.in_turn():
-                known = [self._samples.trying(self._warm_up)]
+                known = [self._samples.trying(self._warm_up) for _ in range(trials or 1)]
                 self._fill(self._samples.examples(self._sizes))
                 # Work that escapes the capture runs at once, and may write the state.
                 with function.restoring_state():
@@ -67,7 +67,7 @@ class Graph:
             if guard.arrays is not reached:  # as when it caches a table for each size
                 function.footprint.include(guard.arrays)
             self._checker.check_shapes([each.shape for each in self._outputs.arrays], self._sizes)
-            for _ in range(trials):
+            for _ in range(trials + (trials > 1)):
                 self._checker.check_replay(functools.partial(self._compare, known))
 
     def check_again(self) -> None:

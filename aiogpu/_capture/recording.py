@@ -46,6 +46,8 @@ class Settings:
     most_replicas: int
     check: bool
     eager: bool
+    chooses_replicas: bool
+    """Or else the user has said how many calls may overlap."""
 
 
 @dataclass(eq=False)
@@ -61,7 +63,7 @@ class Recording:
     additions: list["Recording"] = field(default_factory=list)
     """Of the replicas that came later, whose memory would go if they were dropped."""
     is_partial: bool = False
-    """It has only each bucket's largest and smallest graph, until a whole one replaces it."""
+    """It has only each bucket's largest and smallest graph, until a batch needs another."""
 
     @property
     def nbytes(self) -> int:
@@ -215,7 +217,7 @@ class RecordingJob:
             for sizes in graph_sizes:
                 addresses = [memory + offset for offset in self._input_offsets(sizes)[:-1]]
                 graph = Graph(function, checker, recorder, sizes, addresses)
-                # Work on another stream races with the check, and could pass one trial by luck.
+                # To show work on another stream, and values read on the host that follow the data.
                 is_thorough = sizes is self._sizes[-1][-1]
                 graph.record(trials=self.settings.check * (3 if is_thorough else 1))
                 graphs.append(graph)
@@ -262,16 +264,17 @@ class RecordingJob:
             and any(len(each) > 2 for each in self._sizes)
             and not self._may_write
             and not function.signature.packer  # the pump expects a graph for each total
-            and replica_bytes * self.settings.replicas < function.arrays.spare_bytes()
+            and replica_bytes < function.arrays.spare_bytes()
         ):
             self.recording.is_partial = True
-            for each in self._sizes:
-                del each[1:-1]
+            for route, sizes in zip(self.routes, self._sizes, strict=True):
+                del sizes[1:-1]
+                route.bucket.allow_replica(True)  # so that it tells when it needs the rest
 
     @property
     def _may_write(self) -> bool:
         guard, scratch = self.function.guard, self.function.footprint.scratch
-        return guard.sentry.keeps_state or guard.has_raw_kernels or bool(scratch)
+        return guard.sentry.keeps_state or guard.has_own_kernels or bool(scratch)
 
     def _find_hidden_memory(self, recorder: Recorder) -> None:
         """Native code and bare addresses lead to arrays that no name does."""

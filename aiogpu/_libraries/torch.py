@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -19,6 +20,7 @@ from aiogpu._third_party.torch_internals import (
     announcing_capture,
     is_supported,
     raw_stream_getter,
+    wrap_device_synchronize,
 )
 from aiogpu._work.arrays import Array, External, loaded
 from aiogpu._work.values import Mismatch
@@ -124,6 +126,9 @@ class _Torch(ArrayLibrary):
     @contextlib.contextmanager
     def recording(self, ordinal: int) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            if _can_record(ordinal):
+                wrap_device_synchronize(sys.modules["torch"], _synchronize_in_turn)
+                stack.enter_context(_in_turn())
             if (torch := _started(ordinal)) is not None and not _can_record(ordinal):
                 stack.enter_context(_watching(_refuse_to_record))
             elif torch is not None and torch.__version__ >= (2, 13):
@@ -138,6 +143,23 @@ class _Torch(ArrayLibrary):
 
 
 TORCH = _Torch()
+_recording_or_synchronizing = threading.RLock()
+
+
+@contextlib.contextmanager
+def _in_turn() -> Iterator[None]:
+    """The driver refuses to synchronize a device while any thread records a graph."""
+    is_held = _recording_or_synchronizing.acquire(timeout=10)  # in case they wait for each other
+    try:
+        yield
+    finally:
+        if is_held:
+            _recording_or_synchronizing.release()
+
+
+def _synchronize_in_turn(synchronize: Callable[..., None], *args: Any) -> None:
+    with _in_turn():
+        synchronize(*args)
 
 
 def _started(ordinal: int, *, may_start: bool = False) -> Any:

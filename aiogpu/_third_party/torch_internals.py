@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -101,6 +102,13 @@ def announcing_capture(torch: Any, idle_stream: Any) -> Iterator[None]:
     finally:
         with torch.cuda.stream(idle_stream):
             graph.capture_end()
+
+
+def wrap_device_synchronize(torch: Any, wrapper: Callable[..., None]) -> None:
+    """For good, and only once. `wrapper` gets the original before the arguments."""
+    for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice"):
+        if not isinstance(original := _private(torch, name), functools.partial):
+            setattr(torch._C, name, functools.partial(wrapper, original))
 
 
 @dataclass(slots=True)

@@ -21,9 +21,7 @@ minilm = functools.cache(workloads.minilm)
 
 
 async def capture(gpu, fn, requests, **options):
-    """With `progress`, so that all its graphs are there when it returns."""
-    examples = map(torch.from_numpy, requests.arguments[0])
-    return await gpu.capture(fn, *examples, progress=lambda *_: None, **options)
+    return await gpu.capture(fn, *map(torch.from_numpy, requests.arguments[0]), **options)
 
 
 async def alone(gpu):
@@ -74,9 +72,7 @@ async def lengths(gpu):
     tokens = aiogpu.Axis(*TOTALS, packed=True, longest=longest)
     width = len(texts.answers[0].wanted)
     packed_by_hand = by_hand.PackedBatches(embed_packed, TOTALS, longest, width, FULL_BATCHES)
-    packed = await gpu.capture(
-        embed_packed, torch.from_numpy(ids), lengths=tokens, progress=lambda *_: None, **options
-    )
+    packed = await gpu.capture(embed_packed, torch.from_numpy(ids), lengths=tokens, **options)
     contenders = {
         "aiogpu": await capture(gpu, embed, texts, lengths=LENGTHS, **options),
         "packed": lambda ids, _mask: packed(ids),

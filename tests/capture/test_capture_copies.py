@@ -117,6 +117,23 @@ async def test_a_change_outdates_every_copy(gpu):
     await crowd_until(lambda: captured.stats().copies > 1, captured, lambda x: x * 3)
 
 
+@pytest.mark.parametrize("blank", [0, -1])
+async def test_a_workspace_that_each_call_clears_again_is_not_shared(gpu, blank):
+    workspace = await gpu.upload(np.full((4, 4), blank, "f4"))
+
+    def through_the_workspace(x):
+        part = workspace[: len(x)]
+        part += x
+        result = affine(part - blank)
+        part[...] = blank
+        return result
+
+    captured = await gpu.capture(through_the_workspace, rows(), max_batch=4)
+    await assert_gets_no_copy(captured)
+    assert max(captured.stats().batch_sizes) > 1
+    assert (await gpu.download(workspace) == blank).all()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"])
 async def test_a_raw_kernel_may_write_a_global_and_so_gets_no_copy(gpu, cp):

@@ -8,6 +8,7 @@ import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import anyio
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -225,6 +226,26 @@ async def test_a_synchronize_is_refused(gpu, cp, what):
 
     with pytest.raises(CaptureError, match=rf"waits for the device.*{__file__}"):
         await gpu.capture(waits, rows())
+
+
+async def test_pytorch_synchronizes_the_device_beside_a_recording(gpu, cp, torch):
+    recording = queue.SimpleQueue()
+
+    def slow_to_record(x):
+        if cp.cuda.get_current_stream().is_capturing():
+            recording.put(None)
+            time.sleep(0.2)
+        return x + 1
+
+    def synchronize():
+        recording.get(timeout=20)
+        torch.cuda.synchronize()
+
+    torch.zeros(1, device="cuda")
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(anyio.to_thread.run_sync, synchronize)
+        captured = await gpu.capture(slow_to_record, torch.tensor(rows()))
+    assert_array_equal(await captured(rows(1, 7)), rows(1, 8))
 
 
 async def test_a_cupy_generator_is_fresh_or_refused(gpu, cp):

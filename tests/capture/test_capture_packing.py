@@ -177,6 +177,15 @@ async def test_a_result_that_cannot_be_handed_out_is_refused(capture, function, 
         await capture(function, rows(), **OPTIONS)
 
 
+@pytest.mark.parametrize("width", [5, 31, 32])
+async def test_mixed_neighbours_show_however_long_the_example_is(capture, width):
+    totals = Axis(16, 32, packed=True)
+    with pytest.raises(CaptureError, match="depends on its neighbours"):
+        await capture(
+            lambda x, packing: x.cumsum(0), rows(width=width), max_batch=8, lengths=totals
+        )
+
+
 async def test_a_function_that_keeps_state_is_refused(gpu):
     total = await gpu.zeros(1)
 

@@ -164,6 +164,20 @@ def test_a_thread_that_asks_again_at_once_does_not_keep_its_turn():
     assert "recording" not in turns[15:]
 
 
+async def test_learning_leaves_no_trace_in_state_that_came_later(gpu):
+    peaks = [None]
+
+    def function(x):
+        if peaks[0] is not None:
+            peaks[0][...] = np.maximum(peaks[0], x.max())
+        return x * 2
+
+    captured = await gpu.capture(function, rows(1, 100))
+    peaks[0] = await gpu.zeros(1)
+    await call_until_replayed(captured, rows(1, 1))
+    assert (await gpu.download(peaks[0])).tolist() == [rows(1, 1).max()]
+
+
 @pytest.mark.parametrize("then_fails", [False, True])
 @pytest.mark.parametrize("loads_in", [{1}, {2}, {3}, {4}, {4, 5}])
 async def test_learning_new_weights_undoes_no_load(gpu, torch, monkeypatch, loads_in, then_fails):

@@ -12,11 +12,17 @@ from aiogpu._capture.graph import Graph
 
 pytestmark = pytest.mark.anyio
 
-MANY = {"max_batch": 32, "lengths": (4, 8, 12, 16), "copies": 1}
+MANY = {"max_batch": 32, "lengths": (4, 8, 12, 16)}
 FIRST, ALL = 2 * 4, 7 * 4
 
 
+@pytest.fixture(autouse=True)
+def one_replica(gpu, monkeypatch):
+    monkeypatch.setattr(type(gpu._engine.device.arrays), "useful_replicas", 1)
+
+
 async def assert_serves(captured, wanted=affine):
+    await captured(rows(3))  # for which the first graphs are too large
     given = [rows(1 + n % 5, n, width=1 + n % 16) for n in range(40)]
     for x, result in zip(given, await results_of(list(map(captured, given))), strict=True):
         assert_array_equal(result, wanted(x))
@@ -25,7 +31,10 @@ async def assert_serves(captured, wanted=affine):
 async def test_graphs_serve_every_size_before_and_after_the_rest_are_recorded(gpu):
     captured = await gpu.capture(affine, rows(), **MANY)
     first = captured.stats()
-    assert first.graphs == FIRST
+    for _ in range(20):
+        await captured(rows())
+    await gpu.drain()
+    assert first.graphs == captured.stats().graphs == FIRST
     await assert_serves(captured)
     await until(lambda: captured.stats().graphs == ALL)
     await assert_serves(captured)
@@ -38,16 +47,35 @@ async def test_graphs_serve_every_size_before_and_after_the_rest_are_recorded(gp
 async def test_a_change_meanwhile_starts_it_all_again(gpu):
     gain = [2]
     captured = await gpu.capture(lambda x: x * gain[0], rows(), **MANY)
+    await assert_serves(captured, lambda x: x * 2)
     gain[0] = 3
+    await assert_serves(captured, lambda x: x * 3)
+    await until(lambda: captured.stats().graphs == FIRST)
     await assert_serves(captured, lambda x: x * 3)
     await until(lambda: captured.stats().graphs == ALL)
     await assert_serves(captured, lambda x: x * 3)
 
 
+async def test_a_recording_makes_no_call_after_a_change(gpu, torch, monkeypatch):
+    model = torch.nn.BatchNorm1d(1).to(gpu.device).eval()
+    captured = await gpu.capture(lambda x: model(x[:, None])[:, 0], torch.rand(1, 4), **MANY)
+
+    def record(graph, trials, original=Graph.record):
+        model.train()
+        original(graph, trials)
+
+    await captured(rows(3))
+    monkeypatch.setattr(Graph, "record", record)
+    captured(rows(3)).cancel()
+    await until(lambda: model.training and not gpu.pending())
+    assert model.num_batches_tracked.item() == 0
+
+
 async def test_closing_meanwhile_leaves_nothing(gpu):
     captured = await gpu.capture(affine, rows(), **MANY)
+    await captured(rows(3)), await captured(rows(3))
     await captured.aclose()
-    await gpu.drain()
+    assert not gpu.pending()
     assert (captured.stats().graphs, gpu.stats().memory.captured) == (0, 0)
 
 
@@ -80,6 +108,7 @@ async def test_the_first_graphs_go_on_serving_if_the_rest_fail(gpu, monkeypatch,
 
     monkeypatch.setattr(Graph, "record", record)
     captured = await gpu.capture(affine, np.ones((1, 4), "f4"), **MANY)
+    await assert_serves(captured)
     await until(lambda: "keeps only some of its graphs" in caplog.text)
     await assert_serves(captured)
     assert (captured.stats().graphs, captured.stats().eager_batches) == (FIRST, 0)

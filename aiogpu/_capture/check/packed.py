@@ -111,6 +111,7 @@ class PackedChecker(Checker):
     def _among_others(self, length: int, place: int) -> str:
         """A row must get the same beside other values, and nearly what it gets alone."""
         samples, packer = self.samples, self.samples.packer
+        length = min(length, max(packer.totals.sizes[-1] // 2, 1))  # so that neighbours fit
         lengths, room = [], packer.totals.sizes[-1] - length
         for index in range(min(_NEIGHBOURS, packer.max_rows - 1)):
             lengths.append(min(samples.sizes[PACKED] + index + 1, packer.longest, room // 2))

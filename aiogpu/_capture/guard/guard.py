@@ -83,8 +83,10 @@ class Guard:
         return self._state and self._state.memory
 
     @property
-    def has_raw_kernels(self) -> bool:
-        return self._state is not None and self._state.has_raw_kernels
+    def has_own_kernels(self) -> bool:
+        """Whether it launches kernels that are no array library's, which may do anything."""
+        is_raw = self._state is not None and self._state.has_raw_kernels
+        return is_raw or self.has_run("triton") or self.has_run("numba")
 
     @property
     def has_learned(self) -> bool:

@@ -50,6 +50,7 @@ class Caller(Protocol):
 
 _callers: WeakMembers[Caller] = WeakMembers()
 _moving = threading.RLock()
+_met: set[Caller] = set()  # by the move under way, which goes on to the module's children
 
 
 def keep_moves_from(caller: Caller) -> None:
@@ -59,10 +60,12 @@ def keep_moves_from(caller: Caller) -> None:
 
 
 def _move_between_calls(module: object, move: Callable[[], Any]) -> Any:
-    callers = [each for each in _callers if each.depends_on([module])]
-    if not callers or current.invocation is not None:
+    if current.invocation is not None or not any(each.depends_on([module]) for each in _callers):
         return move()
     with _moving, contextlib.ExitStack() as stack:
-        for each in callers:
-            stack.enter_context(each.calls.held(_MOST_SECONDS_TO_WAIT))
+        for each in _callers:
+            if each not in _met and each.depends_on([module]):
+                _met.add(each)
+                stack.callback(_met.remove, each)
+                stack.enter_context(each.calls.held(_MOST_SECONDS_TO_WAIT))
         return move()

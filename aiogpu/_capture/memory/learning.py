@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import NoReturn
 
+import numpy as np
+
 from aiogpu._capture.check.comparing import Comparer, Strictness
 from aiogpu._capture.check.samples import Samples
 from aiogpu._capture.elements import Host
@@ -11,12 +13,16 @@ from aiogpu._capture.function import Function
 from aiogpu._capture.memory.regions import Region, regions_of
 from aiogpu._capture.memory.snapshot import Snapshot, checksums, written_by
 from aiogpu._errors import CaptureError
+from aiogpu._libraries import TORCH
+
+_MARKED_ELEMENTS = 64
 
 
 class Learner:
     def __init__(self, function: Function, samples: Samples) -> None:
         self._function, self._samples = function, samples
         self._device, self._footprint = function.device, function.footprint
+        self._is_first = not function.guard.has_learned
 
     def learn(self) -> None:
         with self._watching_slots():
@@ -42,18 +48,15 @@ class Learner:
         footprint, guard = self._footprint, self._function.guard
         unknown = [each for each in footprint.unknown if not each.overlaps(footprint.table)]
         original = Snapshot(self._device, footprint.state + footprint.scratch + unknown)
-        loadable, writes = self._loadable(unknown), guard.writes
         try:
             guard.learn(self._call_with_examples)
-            written = self._find_written(original, loadable)
-            if guard.writes != writes and any(r.overlaps(loadable) for r in written):
-                raise CaptureError(f"{self._function.label}: {guard.cause} was written meanwhile.")
+            written = self._find_written(original)
             original.restore(written)
             scratch = self._find_scratch(
                 [r for r in written if not r.overlaps(footprint.declared_state)]
             )
         except BaseException:
-            original.restore(original.changed() - loadable)
+            original.restore(self._own(original.changed()))
             raise
         original.restore([*written, *footprint.declared_state])
         state = [
@@ -68,15 +71,14 @@ class Learner:
         footprint.include(guard.arrays)
         guard.sentry.keeps_state = bool(footprint.state or guard.carried or footprint.table)
 
-    def _loadable(self, unknown: list[Region]) -> set[Region]:
-        """The new arrays into which the user may be loading values. No load may be undone."""
-        if not self._function.guard.has_learned:
-            return set()
+    def _own(self, changed: set[Region]) -> set[Region]:
+        """The changes that may be undone. One to new weights is a load, and so are its fellows."""
         written = self._footprint.state + self._footprint.scratch
-        trains = any(each.is_parameter for each in written)
-        return {r for r in unknown if not written or (r.is_parameter and not trains)}
+        trains = self._is_first or any(each.is_parameter for each in written)
+        is_loading = not trains and any(each.is_parameter for each in changed)
+        return changed.intersection(written) if is_loading else changed
 
-    def _find_written(self, original: Snapshot, loadable: set[Region]) -> list[Region]:
+    def _find_written(self, original: Snapshot) -> list[Region]:
         footprint, guard = self._footprint, self._function.guard
         regions = [
             r for r in regions_of(self._device, guard.arrays) if not r.overlaps(footprint.table)
@@ -85,7 +87,9 @@ class Learner:
         known += written_by(self._device, regions, self._call_with_others)
         known += (r for r in regions if any(0 <= at - r.address < r.nbytes for at in guard.written))
         # A flag that stays set changes only once. So does a table that is filled on first use.
-        changed = original.changed() - loadable
+        if (changed := original.changed()) != self._own(changed):
+            guard.writes += 1  # so that it is learned again
+            raise CaptureError(f"{self._function.label}: its weights were written meanwhile.")
         if once := [r for r in changed if not r.overlaps(known) and r.overlaps(regions)]:
             later = Snapshot(self._device, once)
             original.restore(once)
@@ -93,7 +97,30 @@ class Learner:
                 self._call_with_examples()
             known += (again := original.changed().intersection(once))
             later.restore(set(once) - again)
+        if self._is_first and not guard.has_own_kernels:  # which might wait for such a flag
+            others = [r for r in original.copies if r.overlaps(regions) and not r.overlaps(known)]
+            known += self._find_cleared(others)
         return [each for each in regions if each.overlaps(known)]
+
+    def _find_cleared(self, regions: list[Region]) -> set[Region]:
+        """Workspaces that each call uses and clears again. In a tensor, the version shows that."""
+        arrays, marked = self._device.arrays, {}
+        try:
+            for region in (each for each in regions if each.element.library is not TORCH):
+                size = region.element.dtype.itemsize
+                shape = min(region.nbytes // size, _MARKED_ELEMENTS), size
+                start = arrays.at(region.address, shape, np.dtype(np.uint8), None)
+                if ((values := arrays.download(start)) == values[0]).all():
+                    marked[region] = start, values.copy()
+                    arrays.write(start, values ^ np.eye(1, size, dtype=np.uint8))  # the lowest bit
+            snapshot = Snapshot(self._device, marked, with_copies=False)
+            with contextlib.suppress(Exception):
+                if marked:
+                    self._call_with_examples()
+            return snapshot.changed()
+        finally:
+            for start, values in marked.values():
+                arrays.write(start, values)
 
     def _find_scratch(self, written: list[Region]) -> list[Region]:
         """Those in which a call leaves the same, whether or not another call came before it."""

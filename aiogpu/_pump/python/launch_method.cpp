@@ -11,7 +11,7 @@ namespace {
 struct LaunchMethod {
   PyObject head;
   vectorcallfunc call;
-  PyObject *attributes, *wrapped, *kernel_type;
+  PyObject *attributes, *weak_references, *wrapped, *kernel_type;
 };
 
 enum Keyword { kSize, kGrid, kBlock, kShared, kPriority, kCooperative, kCluster, kAfter, kCount };
@@ -37,7 +37,7 @@ nb::object launch(const LaunchMethod& method, PyObject* const* given, PyObject* 
   if (!std::equal(values.begin() + kCooperative, values.end(), kDefaults.begin() + kCooperative))
     return {};
   const nb::object frontend = attribute(runtime, kFrontend);
-  if (!frontend || frontend.is_none()) return {};
+  if (!frontend || !nb::isinstance<Frontend>(frontend)) return {};
   nb::object future =
       nb::inst_ptr<Frontend>(frontend)->launch(kernel, args, values[kSize], values[kGrid],
                                                values[kBlock], values[kShared], values[kPriority]);
@@ -64,6 +64,8 @@ void define_launch_method(nb::module_& module) {
   static PyMemberDef members[] = {
       {"__vectorcalloffset__", T_PYSSIZET, offsetof(LaunchMethod, call), READONLY, nullptr},
       {"__dictoffset__", T_PYSSIZET, offsetof(LaunchMethod, attributes), READONLY, nullptr},
+      {"__weaklistoffset__", T_PYSSIZET, offsetof(LaunchMethod, weak_references), READONLY,
+       nullptr},
       {}};
   static PyGetSetDef properties[] = {
       {"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr}, {}};

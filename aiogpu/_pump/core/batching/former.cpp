@@ -233,6 +233,9 @@ void BatchFormer::fill(Operation& operation) {
     return graph.rows >= rows && graph.total >= positions;
   };
   batch->graph = &*std::find_if(replica.graphs.begin(), replica.graphs.end(), fits);
+  // Only if the client has left sizes out, which it records sooner than a replica.
+  if (batch->graph->rows >= 2 * batch->rows && bucket.totals.empty())
+    bucket.crowding = 2 * Bucket::kCrowdingToGrow;
   batch->inputs = &bucket.inputs;
   batch->outputs = &bucket.outputs;
   batch->pinned = replica.pinned[batch->index];
