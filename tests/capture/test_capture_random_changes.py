@@ -178,6 +178,22 @@ async def test_learning_leaves_no_trace_in_state_that_came_later(gpu):
     assert (await gpu.download(peaks[0])).tolist() == [rows(1, 1).max()]
 
 
+async def test_a_later_write_through_out_is_the_functions_own(gpu, torch):
+    counts = [None]
+
+    def function(x):
+        if counts[0] is not None:
+            torch.add(counts[0], 1, out=counts[0])
+        return x * 2
+
+    captured = await gpu.capture(function, torch.tensor(rows()))
+    counts[0] = torch.zeros(1, device=gpu.device)
+    for _ in range(5):
+        await captured(rows())
+        await gpu.drain()
+    assert counts[0].item() == 5
+
+
 @pytest.mark.parametrize("then_fails", [False, True])
 @pytest.mark.parametrize("loads_in", [{1}, {2}, {3}, {4}, {4, 5}])
 async def test_learning_new_weights_undoes_no_load(gpu, torch, monkeypatch, loads_in, then_fails):

@@ -139,6 +139,10 @@ class Guard:
         if self._is_outdated:
             self._walk()
 
+    def note_written(self, arrays: list[Reached]) -> None:
+        """Calls were seen to write these, though the code may not show it, as with `out=`."""
+        self._written_paths = {*(self._written_paths or ()), *(each.path for each in arrays)}
+
     def follow(self, call: Callable[[], T]) -> T:
         """Makes a call that is warm, and extends the guard to all that this call depends on."""
         known = len(self._profile.steady)

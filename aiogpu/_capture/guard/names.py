@@ -101,6 +101,8 @@ def _steps(code: CodeType) -> Iterator[_Step]:
         elif each.is_jump_target and operation in _ATTRIBUTE_LOADS:  # as in `(a or b).c`
             yield _Step("JOIN", None, None)
             yield _Step(operation, each.argval, start)
+        elif operation == "KW_NAMES":
+            yield _Step("LOAD_CONST", code.co_consts[each.arg or 0], None)
         elif operation not in ("EXTENDED_ARG", "PUSH_NULL"):
             yield _Step(operation, each.argval, start)
 
@@ -136,6 +138,11 @@ def _note_changes(names: Names, steps: list[_Step]) -> None:
     # PyTorch's methods that work in place end in one underscore.
     in_place = {name for name in names.methods if name.endswith("_") and not name.endswith("__")}
     changed = written | {step.start for step in steps if calls(step, _MUTATORS | in_place)}
+    changed |= {
+        value.start
+        for value, keywords in itertools.pairwise(steps)
+        if type(keywords.argument) is tuple and keywords.argument[-1:] == ("out",)
+    }
     aliases: dict[str, str] = {}  # as after `table = self.table`
     for before, step in itertools.pairwise(steps):
         if (name := step.name) is None:

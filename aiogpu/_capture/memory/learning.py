@@ -69,6 +69,7 @@ class Learner:
             state, scratch = state + scratch, []
         footprint.state, footprint.scratch = footprint.declared_state + state, scratch
         footprint.include(guard.arrays)
+        guard.note_written([each for r in state + scratch for each in r.arrays])
         guard.sentry.keeps_state = bool(footprint.state or guard.carried or footprint.table)
 
     def _own(self, changed: set[Region]) -> set[Region]:
