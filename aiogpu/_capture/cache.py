@@ -317,7 +317,7 @@ class Cache:
     def _start(self, job: RecordingJob) -> None:
         """Takes a job through its steps in the background."""
         self._job, began, guard = job, time.monotonic(), self._function.guard
-        writes, self._function.known_changes = guard.writes, guard.changes
+        writes, self._function.known_changes = guard.writes, guard.changes - guard.refills
 
         def step() -> bool | Exception:
             try:

@@ -58,7 +58,7 @@ class Function:
         self.most_copied = 0
         """The bytes of the largest observation."""
         self.known_changes: int | None = None
-        """The guard's count when the recording in the background began."""
+        """How many the user had made when the recording in the background began."""
         self.in_turn = self.guard.calls.held
 
     @property
@@ -117,7 +117,7 @@ class Function:
         """A call for no request."""
         with self.in_turn(), self.draws.during_call():
             # What the function writes now would not be put back.
-            if self.known_changes not in (None, self.guard.look()):
+            if self.known_changes not in (None, self.guard.look() - self.guard.refills):
                 raise CaptureError(f"{self.label}: {self.guard.cause} changed meanwhile.")
             return self.call(given, constants, invocation)
 
