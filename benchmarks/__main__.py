@@ -2,6 +2,7 @@
 
 Importing libraries and starting servers takes longer than measuring. So all processes prepare side
 by side, and stop themselves. They then measure one at a time, while the others stay stopped.
+A whole run with no failure ends by rewriting the published figures.
 """
 
 import contextlib
@@ -12,36 +13,8 @@ import sys
 import time
 
 from aiogpu._devices.cuda.discovery import gpu_present
-from benchmarks import harness
+from benchmarks import harness, report
 
-# The seconds that each may take once it is its turn: over twice what it needs.
-LIMITS = {
-    # These hold memory and contexts on the GPU while they wait, so they go first.
-    "tokens.1b.crowd": 50,
-    "tokens.135m.crowd": 50,
-    "tokens.1b.steady": 30,
-    "tokens.135m.steady": 30,
-    "embedding_server": 60,
-    "model_servers": 45,
-    "pool_faults": 60,
-    "compiled": 15,
-    # These have not used the GPU before their turn.
-    "awaiting": 70,
-    "models": 210,
-    "captures": 60,
-    "run": 30,
-    "arguments": 20,
-    "lateness": 25,
-    "pool": 30,
-    "batches": 15,
-    "transfers": 20,
-    "triton_kernels": 30,
-    "stalls": 25,
-    "ordering": 25,
-    "control": 15,
-    "fairness": 15,
-    "one_core": 15,
-}
 ONLY_BY_NAME = {"soak": 200}  # a check, which publishes no figures
 SECONDS_TO_PREPARE = 180
 
@@ -122,7 +95,7 @@ def run(limits):
 
 def choose(names):
     """A name stands for all its parts."""
-    known = LIMITS | ONLY_BY_NAME
+    known = report.BENCHMARKS | ONLY_BY_NAME
     parts = {name: [each for each in known if f"{each}.".startswith(f"{name}.")] for name in names}
     if unknown := [name for name in names if not parts[name]]:
         sys.exit(f"There is no benchmark {unknown[0]!r}. Choose from {', '.join(known)}.")
@@ -130,11 +103,13 @@ def choose(names):
 
 
 def main(names):
-    limits = choose(names) or LIMITS
+    limits = choose(names) or report.BENCHMARKS
     if not gpu_present():
         sys.exit("The benchmarks compare aiogpu with CuPy, so they need an NVIDIA GPU.")
     if failed := run(limits):
         sys.exit(f"These failed: {' '.join(failed)}")
+    if not names:
+        report.main()
 
 
 if __name__ == "__main__":

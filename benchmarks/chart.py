@@ -1,9 +1,9 @@
-"""Draws the ways to await a kernel side by side, and how late work of each length is reported."""
+"""Draws the ways to await a kernel side by side."""
 
 from matplotlib.figure import Figure
 
 from benchmarks.tables.formatting import show
-from benchmarks.tables.waiting import FIXED_LENGTHS, WAYS
+from benchmarks.tables.waiting import WAYS
 
 _PANELS = {
     "round_trip.{}.median_us": "A tiny kernel's round trip\n(less is better)",
@@ -26,24 +26,4 @@ def draw(figures, device, path):
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     chart.axes[0].invert_yaxis()
     chart.suptitle(f"Awaiting a kernel on asyncio, {device}")
-    chart.savefig(path, dpi=110, metadata={"Software": None})
-
-
-def draw_lateness(figures, device, path):
-    chart = Figure(figsize=(11, 3.6), layout="constrained")
-    lengths = [length for length, _ in FIXED_LENGTHS]
-    panels = {"median_us": "Median lateness beyond polling, µs", "cpu_percent": "CPU, % of a core"}
-    for axes, (key, title) in zip(chart.subplots(1, 2), panels.items(), strict=True):
-        for wait, colour in (("auto", "#2a7f3f"), ("spin", "#9aa3ad")):
-            for work, name, line in (("kernel", "kernel", "-"), ("captured", "captured", "--")):
-                points = [figures[f"lateness.{work}.{n}_{n}.{wait}.{key}"] for n in lengths]
-                axes.plot(lengths, points, f"o{line}", color=colour, label=f'{name}, wait="{wait}"')
-        axes.set_xscale("log")
-        axes.set_xticks(lengths, [f"{length / 1000:g}" for length in lengths])
-        axes.minorticks_off()
-        axes.set_xlabel("length of the work, ms")
-        axes.set_title(f"{title}\n(less is better)", fontsize=10)
-        axes.spines[["top", "right"]].set_visible(False)
-    chart.axes[0].legend(frameon=False)
-    chart.suptitle(f"Waiting for longer work, {device}")
     chart.savefig(path, dpi=110, metadata={"Software": None})

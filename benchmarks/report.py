@@ -1,4 +1,4 @@
-"""Rewrites the published tables and charts from the recorded results.
+"""Rewrites the published tables and chart from the recorded results.
 
 A table stands between `<!-- NAME -->` and `<!-- end -->`, where NAME is a function in `tables`.
 """
@@ -10,28 +10,34 @@ from pathlib import Path
 from benchmarks import harness
 from benchmarks.tables import libraries, services, stress, summary, throughput, waiting
 
-BENCHMARKS = (
-    "models",
-    "model_servers",
-    "run",
-    "awaiting",
-    "scaling",
-    "arguments",
-    "triton_kernels",
-    "lateness",
-    "batches",
-    "batcher",
-    "pipeline",
-    "transfers",
-    "adam",
-    "service",
-    "pool",
-    "control",
-    "fairness",
-    "stalls",
-    "ordering",
-    "soak",
-)
+# In the order of a run, with the seconds that each may take in its turn: over twice what it needs.
+BENCHMARKS = {
+    # These hold memory and contexts on the GPU while they wait, so they go first.
+    "tokens.1b.crowd": 50,
+    "tokens.135m.crowd": 50,
+    "tokens.1b.steady": 30,
+    "tokens.135m.steady": 30,
+    "embedding_server": 60,
+    "model_servers": 45,
+    "pool_faults": 60,
+    "compiled": 15,
+    # These have not used the GPU before their turn.
+    "awaiting": 70,
+    "models": 210,
+    "captures": 60,
+    "run": 30,
+    "arguments": 20,
+    "lateness": 25,
+    "pool": 30,
+    "batches": 15,
+    "transfers": 20,
+    "triton_kernels": 30,
+    "stalls": 25,
+    "ordering": 25,
+    "control": 15,
+    "fairness": 15,
+    "one_core": 15,
+}
 ROOT = Path(__file__).parent.parent
 PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
 _MODULES = (libraries, services, stress, summary, throughput, waiting)
@@ -71,7 +77,6 @@ def main():
         page.write_text(rewritten(page))
     figures, machine = read_results()
     chart.draw(figures, machine["device"], ROOT / "docs" / "performance.png")
-    chart.draw_lateness(figures, machine["device"], ROOT / "docs" / "lateness.png")
 
 
 if __name__ == "__main__":

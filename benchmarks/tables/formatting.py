@@ -36,6 +36,11 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def listing(figures, header, rows):
+    """`rows` has a title for each figure's key."""
+    return table(header, [[title, show(figures, key)] for key, title in rows.items()])
+
+
 def grid(figures, corner, rows, columns, pattern):
     """Each cell is the figure at `pattern`, filled in with its row's and its column's key.
 

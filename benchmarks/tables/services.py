@@ -1,29 +1,44 @@
-"""Tables of web routes and pools of workers."""
+"""Tables of web servers and pools of workers."""
 
-from benchmarks.tables.formatting import grid, show, versus
+from benchmarks.tables.formatting import grid, listing, show, versus
+
+_OVER_HTTP = {
+    "alone.{}.p50_us": "one client",
+    "crowd.{}.requests_per_s": "256 connections",
+    "crowd.{}.p99_us": "their p99",
+    "crowd.{}.cpu_percent": "CPU",
+    "crowd.{}.generator_cpu_percent": "busiest load process",
+}
 
 
-def service(figures):
-    versions = {
-        "aiogpu": "**aiogpu**",
-        "blocking": "blocking",
-        "to_thread": "`to_thread`",
-        "polling": "polling",
-    }
+def embedding_server(figures):
+    rows = {"aiogpu": "**aiogpu's example**", "mosec": "sentence-transformers behind mosec"}
+    columns = _OVER_HTTP | {"bulk.{}.texts_per_s": "texts in bulk"}
+    rate = show(figures, "embedding_server.bulk.encode.texts_per_s")
+    note = f"With no server, sentence-transformers encodes these texts at {rate}."
+    return grid(figures, "server", rows, columns, "embedding_server.{column}") + f"\n\n{note}"
+
+
+def flood(figures):
     rows = {
-        f"{route}.{version}": f"{route}, {title}"
-        for route in ("light", "image")
-        for version, title in versions.items()
-    } | {"light.no_gpu": "light, NumPy and no GPU"}
-    columns = {
-        "requests_per_s": "requests",
-        "p50_ms": "p50",
-        "p99_ms": "p99",
-        "cpu_percent": "CPU",
-        "health_p50_ms": "`/health` p50",
-        "health_p99_ms": "`/health` p99",
+        "p50_ms": "a short request, median",
+        "p99_ms": "a short request, p99",
+        "served.count": "bulk requests served",
+        "refused.count": "bulk requests refused",
+        "growth_mib": "growth of the server's memory",
     }
-    return grid(figures, "route and version", rows, columns, "service.service.{row}.{column}")
+    rows = {f"embedding_server.flood.{key}": title for key, title in rows.items()}
+    return listing(figures, ["under overload", "measured"], rows)
+
+
+def model_servers(figures):
+    rows = {
+        "granian": "**aiogpu** behind Granian",
+        "uvicorn": "**aiogpu** behind uvicorn and `GpuMiddleware`",
+        "mosec": "mosec",
+        "litserve": "LitServe",
+    }
+    return grid(figures, "server", rows, _OVER_HTTP, "model_servers.{column}")
 
 
 def pools(figures):
@@ -38,11 +53,15 @@ def pools(figures):
         (title, f"pool.{key.format('aiogpu')}", f"pool.{key.format('executor')}", peer)
         for title, key in calls.items()
     ]
-    losses = {"fault": "an illegal address", "kill": "SIGKILL", "overrun": "the end of `grace`"}
-    columns = {
-        "time_ms": "until the next answer",
-        "slowest_after_ms": "slowest call while a new spare starts",
+    stream = "pool.stream.item.median_us", "pool.stream.call.median_us", "`Pool.call`"
+    return versus(figures, [*rows, ("an item of a stream", *stream)])
+
+
+def takeovers(figures):
+    rows = {
+        "pool.takeover.fault.time_ms": "an illegal address",
+        "pool.takeover.kill.time_ms": "SIGKILL",
+        "pool.takeover.overrun.time_ms": "the end of `grace`",
+        "pool_faults.stall.s": "two faults in a row, with MiniLM",
     }
-    takeovers = grid(figures, "from", losses, columns, "pool.takeover.{row}.{column}")
-    renewal = f"A new spare is ready after {show(figures, 'pool.new_spare.median_s')}."
-    return "\n\n".join([versus(figures, rows), takeovers, renewal])
+    return listing(figures, ["from", "until the next answer"], rows)

@@ -1,6 +1,6 @@
-"""Tables of batches, copies and other bulk work."""
+"""Tables of batches, copies and the cost of submitting."""
 
-from benchmarks.tables.formatting import grid, ratio, show, table, versus
+from benchmarks.tables.formatting import show, table, versus
 
 
 def batches(figures):
@@ -46,47 +46,15 @@ def copies(figures):
 
 
 def arguments(figures):
-    kinds = {
-        "cupy": "CuPy arrays",
-        "cupy_arg": "one of them in an `Arg`",
-        "torch": "PyTorch tensors",
-        "torch_arg": "one of them in an `Arg`",
-    }
-    costs = {kind: figures[f"arguments.{kind}.submit_us"] for kind in kinds}
-    rows = [
-        [title, show(figures, f"arguments.{kind}.submit_us"), ratio(costs[kind] / costs["cupy"])]
-        for kind, title in kinds.items()
-    ]
-    return table(["a launch with two arrays", "submitting it", "beside CuPy arrays"], rows)
-
-
-def batcher(figures):
-    rows = {"aiogpu": "`Batcher`", "batched": "the `batched` package", "unbatched": "a launch each"}
-    columns = {
-        "256_clients.{}.items_per_s": "256 clients",
-        "64_clients.{}.items_per_s": "64 clients",
-        "1_client.{}.latency_us": "latency of a lone client",
-    }
-    return grid(figures, "way", rows, columns, "batcher.batcher.{column}")
-
-
-def pipeline(figures):
     rows = {
-        "pinned_balanced": "pinned, stages alike",
-        "pinned_compute_bound": "pinned, compute twice as long",
-        "pageable_balanced": "pageable, stages alike",
+        "NumPy arrays": (None, "captured_packed"),
+        "the same, as keywords": (None, "captured_keywords"),
+        "the same, strided": (None, "captured_strided"),
+        "CuPy arrays": ("cupy", "captured_cupy"),
+        "PyTorch tensors": ("torch", "captured_torch"),
     }
-    columns = {
-        "pipeline.items_per_s": "pipeline",
-        "no_overlap.items_per_s": "one item at a time",
-        "both_copies.items_per_s": "the two copies at once, and nothing else",
-        "of_slowest_stage_percent": "of the slowest stage alone",
-    }
-    return grid(figures, "case", rows, columns, "pipeline.pipeline.{row}.{column}")
-
-
-def adam(figures):
-    rows = {"aiogpu": "`ops.adam_step`", "torch_fused": "PyTorch's fused Adam"}
-    rows = {key: title for key, title in rows.items() if f"adam.adam.{key}.step_ms" in figures}
-    columns = {"step_ms": "a step", "gb_per_s": "moves", "of_copy_percent": "of a device copy"}
-    return grid(figures, "256M parameters", rows, columns, "adam.adam.{row}.{column}")
+    body = [
+        [title, *(show(figures, f"arguments.{kind}.submit_us") if kind else "" for kind in kinds)]
+        for title, kinds in rows.items()
+    ]
+    return table(["two arguments", "a launch", "a captured call"], body)

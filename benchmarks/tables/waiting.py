@@ -1,6 +1,6 @@
 """Tables of how quickly work is awaited."""
 
-from benchmarks.tables.formatting import grid, show, table
+from benchmarks.tables.formatting import grid, number, show, table
 
 WAYS = {
     "aiogpu": "**aiogpu**",
@@ -12,78 +12,61 @@ WAYS = {
     "callback": "stream callback",
 }
 
-# The shortest and the longest work of each case of lateness, in microseconds.
-FIXED_LENGTHS = [(each, each) for each in (50, 100, 200, 500, 1000, 2000, 5000, 10_000, 20_000)]
-
-RANDOM_LENGTHS = [(50, 500), (500, 2000), (1000, 10_000), (50, 20_000)]
-
 _AWAITING = {
     "round_trip.{}.median_us": "round trip",
-    "round_trip.{}.p99_us": "p99",
     "tasks.{}.per_s": "256 tasks",
     "gather.{}.per_s": "gather",
-    "chain.{}.median_us": "chain of 20",
     "long_kernel.{}.late_us": "20 ms: late",
     "long_kernel.{}.cpu_percent": "20 ms: CPU",
     "busy_loop.{}.late_us": "busy loop: late",
 }
 
 
-def _by_way(figures, prefix, ways, columns):
-    return grid(figures, "way", {way: WAYS[way] for way in ways}, columns, prefix + "{column}")
-
-
 def asyncio_loop(figures):
-    return _by_way(figures, "awaiting.asyncio.", WAYS, _AWAITING)
+    return grid(figures, "way", WAYS, _AWAITING, "awaiting.asyncio.{column}")
 
 
-def uvloop(figures):
-    return _by_way(figures, "awaiting.uvloop.", ("aiogpu", "blocking", "poll_0"), _AWAITING)
+def ceiling(figures):
+    def row(title, key):
+        ours, polling, most = (key.format(way) for way in ("aiogpu", "poll_0", "ceiling"))
+        share = f"{number(100 * figures[ours] / figures[most])}%"
+        return [title, *(show(figures, each) for each in (ours, polling, most)), share]
+
+    body = [
+        row(f"{_AWAITING[key]}, {loop}", f"awaiting.{loop}.{key}")
+        for key in ("tasks.{}.per_s", "gather.{}.per_s")
+        for loop in ("asyncio", "uvloop")
+    ]
+    return table(["work", "aiogpu", "polling", "ceiling", "aiogpu's share of it"], body)
 
 
-def few_cores(figures):
-    keys = ("round_trip.{}.median_us", "tasks.{}.per_s", "busy_loop.{}.late_us")
-    columns = {
-        f"cores_{cores}.{key}": f"{cores} core{'s' * (cores > 1)}: {_AWAITING[key]}"
-        for cores in (1, 2)
-        for key in keys
-    }
-    return _by_way(figures, "scaling.", ("aiogpu", "poll_0", "thread_blocking"), columns)
-
-
-def _lateness(figures, work):
-    def title(shortest, longest):
-        low, high = (
-            f"{us / 1000:g} ms" if us >= 1000 else f"{us} µs" for us in (shortest, longest)
-        )
-        return low if shortest == longest else f"{low} to {high}, at random"
-
-    rows = {"{}_{}".format(*case): title(*case) for case in FIXED_LENGTHS + RANDOM_LENGTHS}
-    columns = {
-        "auto.median_us": "median lateness",
-        "auto.p99_us": "p99",
-        "auto.cpu_percent": "CPU",
-        "spin.median_us": 'median with `wait="spin"`',
-        "poll_0.median_us": "polling's own delay",
-    }
-    return grid(figures, "length", rows, columns, f"lateness.{work}.{{row}}.{{column}}")
-
-
-def kernel_lateness(figures):
-    return _lateness(figures, "kernel")
-
-
-def captured_lateness(figures):
-    return _lateness(figures, "captured")
-
-
-def waiting(figures):
+def scarce_cpu(figures):
     rows = {
-        "one_second.auto.cpu_percent": "CPU during a kernel of 1 s",
-        "arrivals.auto.cpu_percent": "CPU for 10,000 small requests a second, at random times",
-        "arrivals.poll_0.cpu_percent": "the same, polling",
-        "full_gpu.auto.median_us": "lateness beside a kernel that fills the GPU, median",
-        "full_gpu.auto.max_us": "the same, worst of 1,440",
+        "lateness.arrivals.{}.cpu_percent": "10,000 small requests a second, at random times: CPU",
+        "lateness.arrivals.{}.median_us": "the same: round trip",
+        "one_core.round_trip.{}.median_us": "held to one core: round trip",
+        "one_core.tasks.{}.per_s": "the same: 256 tasks",
     }
-    body = [[title, show(figures, f"lateness.{key}")] for key, title in rows.items()]
-    return table(["case", "measured"], body)
+    body = [
+        [title, *(show(figures, key.format(way)) for way in ("aiogpu", "poll_0"))]
+        for key, title in rows.items()
+    ]
+    return table(["work", "aiogpu", "polling"], body)
+
+
+def lateness(figures):
+    rows = {
+        "100_100": "100 µs",
+        "500_500": "500 µs",
+        "2000_2000": "2 ms",
+        "20000_20000": "20 ms",
+        "50_20000": "50 µs to 20 ms, at random",
+    }
+    columns = {
+        "auto.median_us": "aiogpu",
+        "auto.p99_us": "its p99",
+        "auto.cpu_percent": "its CPU",
+        "spin.median_us": '`wait="spin"`',
+        "poll_0.median_us": "polling",
+    }
+    return grid(figures, "length", rows, columns, "lateness.kernel.{row}.{column}")
