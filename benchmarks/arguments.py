@@ -67,7 +67,8 @@ async def captured_calls():
     requests = {name: [(to(x), to(mask)) for x in rows] for name, to in kinds.items()}
     cupy.cuda.Device().synchronize()
     async with aiogpu.Runtime("cuda") as gpu:
-        options = {"max_batch": MAX_BATCH, "lengths": LENGTHS}
+        # Or else copies would be recorded during so short a run, and take the GIL from it.
+        options = {"max_batch": MAX_BATCH, "lengths": LENGTHS, "copies": 4}
         of_arrays = await gpu.capture(masked_sum, *requests["packed"][1], **options)
         of_tensors = await gpu.capture(masked_sum, *requests["torch"][1], **options)
         harness.settle_collector()

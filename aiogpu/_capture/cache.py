@@ -39,8 +39,8 @@ from aiogpu._work.binding import Uses
 # A shape is recorded at this call, and a refused one is tried again after ever more.
 _CALLS_TO_RECORD, _FIRST_RETRY, _LAST_RETRY = 3, 16, 4096
 _MOST_SIGHTINGS = 1024
-# Recording competes with calls for the GIL, so it rests seven times as long as it has worked.
-_REST = 7
+# Recording competes with calls for the GIL, so it rests ten times as long as it has worked.
+_REST = 10
 _GROWTH = 4
 # For what is recorded on demand.
 _MOST_FAMILIES, _SHARE_OF_DEVICE = 16, 1 / 16

@@ -15,9 +15,11 @@ from typing import Annotated, Any, Literal
 import orjson
 import prometheus_client
 import pydantic
-from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import Field
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
 
 import aiogpu
 from aiogpu.metrics import Collector
@@ -89,14 +91,14 @@ async def reply_in_worker(_: aiogpu.Runtime, model: ChatModel, ask: Ask) -> Asyn
 
 def create_app(
     name: str = MODEL, callers: int = 64, context: int = 1024, dtype: str = "auto", workers: int = 0
-) -> FastAPI:
+) -> Starlette:
     options = name, callers, context, dtype
     model = None if workers else ChatModel(*options)
     admission, reader = Admission(), openai_format.QueryReader(Query)
     registry = prometheus_client.CollectorRegistry()
 
     @contextlib.asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+    async def lifespan(app: Starlette) -> AsyncIterator[None]:
         if model is not None:
             decoder = (await model.start(gpu := await aiogpu.current_runtime())).decoder
             parts = {"read": decoder.read, "advance": decoder.advance, "chat": decoder.slots}
@@ -107,7 +109,6 @@ def create_app(
     pool = functools.partial(aiogpu.Pool, workers=workers, setup=in_worker, start_timeout=600)
     app = openai_format.new_app(name, lifespan, registry, **({"runtime": pool} if workers else {}))
 
-    @app.post("/v1/chat/completions")
     async def completions(request: Request) -> Response:
         with admission.request() as reserve:
             query = await reader.read(request, reserve)
@@ -135,6 +136,7 @@ def create_app(
         body = {"object": "chat.completion", "choices": [choice], "usage": usage(end)}
         return openai_format.json_response(head | body)
 
+    app.add_route("/v1/chat/completions", completions, ["POST"])
     return app
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.applications import Starlette
 from tqdm import tqdm
 
 DTYPE = {
@@ -28,7 +28,7 @@ def progress_bar() -> Iterator[Callable[[int, int], None]]:
         yield show
 
 
-def serve(create_app: Callable[..., FastAPI], default_model: str, **more: Any) -> None:
+def serve(create_app: Callable[..., Starlette], default_model: str, **more: Any) -> None:
     """Until Ctrl-C or SIGTERM. `more` has argparse's settings for other options of `create_app`."""
     parser = argparse.ArgumentParser(formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--model", default=default_model, help="a Hugging Face name, or a folder")

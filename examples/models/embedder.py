@@ -1,7 +1,8 @@
 """Turns texts into vectors, so that a short request never waits long for a bulk one."""
 
 import asyncio
-from collections.abc import Iterator
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -37,8 +38,16 @@ class Embedder:
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(self._longest)
         self._bulk_threads = ThreadPoolExecutor(2)
+        # Tokenizing would take a third of the loop's time, so short requests share a thread.
+        self._tokenized = aiogpu.Batcher(self._tokenize_together, max_size=256, max_wait=0)
 
-    async def start(self, gpu: aiogpu.Runtime) -> None:
+    @contextlib.asynccontextmanager
+    async def running(self, gpu: aiogpu.Runtime) -> AsyncIterator[None]:
+        await self._start(gpu)
+        async with self._tokenized:
+            yield
+
+    async def _start(self, gpu: aiogpu.Runtime) -> None:
         model, on_cpu = self._model.to(gpu.device), gpu.device == "cpu"
         (example,) = self._tokenize(["An example, which fixes the types of the arguments."])
         ids = torch.tensor(example, device=gpu.device)
@@ -57,14 +66,17 @@ class Embedder:
         characters = sum(map(len, texts))
         if len(texts) > MOST_SHORT_TEXTS or characters > MOST_SHORT_CHARACTERS:
             return await self._embed_in_turns(texts)
-        if characters > MOST_CHARACTERS_ON_THE_LOOP:
-            return await self._embed(await asyncio.to_thread(self._tokenize, texts))
-        return await self._embed(self._tokenize(texts))
+        return await self._embed(await _all(list(map(self._tokenized, texts))))
+
+    async def _tokenize_together(self, texts: list[str]) -> list[np.ndarray]:
+        if sum(map(len, texts)) > MOST_CHARACTERS_ON_THE_LOOP:
+            return await asyncio.to_thread(self._tokenize, texts)
+        return self._tokenize(texts)
 
     async def _embed(self, rows: list[np.ndarray]) -> tuple[np.ndarray, int]:
         # A call for each text, since the rows of one call have one length.
         calls = ((ids,) if self.packs else (ids, np.ones_like(ids)) for ids in rows)
-        results = await asyncio.gather(*(self.captured(*each) for each in calls))
+        results = await _all([self.captured(*each) for each in calls])
         return self._finite(np.concatenate(results)), sum(ids.size for ids in rows)
 
     async def _embed_in_turns(self, texts: list[str]) -> tuple[np.ndarray, int]:
@@ -118,3 +130,8 @@ class Embedder:
                 status=500,
             )
         return vectors
+
+
+async def _all(pending: list[Awaitable[np.ndarray]]) -> list[np.ndarray]:
+    """Most requests have one text, for which `gather` is a needless cost."""
+    return [await pending[0]] if len(pending) == 1 else await asyncio.gather(*pending)

@@ -9,7 +9,9 @@ import gc
 from collections.abc import AsyncIterator
 
 import prometheus_client
-from fastapi import FastAPI, Request, Response
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
 
 import aiogpu
 from aiogpu.metrics import Collector
@@ -23,21 +25,20 @@ MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 BYTES_PER_VALUE = 24  # in the vectors and in the JSON that is made of them
 
 
-def create_app(name: str = MODEL, dtype: str = "auto", timeout: float = 120) -> FastAPI:
+def create_app(name: str = MODEL, dtype: str = "auto", timeout: float = 120) -> Starlette:
     embedder, admission = Embedder(name, dtype), Admission()
     registry, reader = prometheus_client.CollectorRegistry(), openai_format.QueryReader()
 
     @contextlib.asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+    async def lifespan(app: Starlette) -> AsyncIterator[None]:
         gpu = await aiogpu.current_runtime()  # the middleware has opened it
-        await embedder.start(gpu)
-        registry.register(Collector({gpu.device: gpu, "embeddings": embedder.captured}))
-        gc.freeze()  # or every full collection would walk PyTorch and transformers
-        yield
+        async with embedder.running(gpu):
+            registry.register(Collector({gpu.device: gpu, "embeddings": embedder.captured}))
+            gc.freeze()  # or every full collection would walk PyTorch and transformers
+            yield
 
     app = openai_format.new_app(name, lifespan, registry)
 
-    @app.post("/v1/embeddings")
     async def embeddings(request: Request) -> Response:
         async with asyncio.timeout(timeout):
             with admission.request() as reserve:
@@ -50,6 +51,7 @@ def create_app(name: str = MODEL, dtype: str = "auto", timeout: float = 120) -> 
                 reserve(len(texts) * embedder.dimensions * BYTES_PER_VALUE)
                 return await openai_format.embeddings_response(query, *await embedder(texts))
 
+    app.add_route("/v1/embeddings", embeddings, ["POST"])
     return app
 
 

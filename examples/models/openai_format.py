@@ -11,8 +11,10 @@ import numpy as np
 import orjson
 import prometheus_client
 import pydantic
-from fastapi import FastAPI, Request, Response
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
 
 import aiogpu
 from aiogpu.asgi import GpuMiddleware, status_for
@@ -93,34 +95,34 @@ def parse_query(kind: type[pydantic.BaseModel], body: bytearray) -> Any:
         raise Refusal(f"{param or 'The body'}: {problem['msg']}.", param) from None
 
 
-def new_app(name: str, lifespan: Any, registry: Any, **middleware_options: Any) -> FastAPI:
+def new_app(name: str, lifespan: Any, registry: Any, **middleware_options: Any) -> Starlette:
     """One that lists the model, has /health and /metrics, and gives errors OpenAI's format."""
-    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    app = Starlette(lifespan=lifespan)
     app.add_middleware(GpuMiddleware, **middleware_options)
     # The middleware would answer the last two as well, but not in that format.
     for kind in (HTTPException, aiogpu.AiogpuError, TimeoutError):
         app.add_exception_handler(kind, error_response)
     listing = {"object": "model", "id": name, "created": int(time.time()), "owned_by": "local"}
 
-    @app.get("/v1/models")
-    async def models() -> Response:
+    async def models(_: Request) -> Response:
         return json_response({"object": "list", "data": [listing]})
 
-    @app.get("/v1/models/{model:path}")
-    async def one_model(model: str) -> Response:
-        check_name(model, name)
+    async def one_model(request: Request) -> Response:
+        check_name(request.path_params["model"], name)
         return json_response(listing)
 
-    @app.get("/metrics")
-    async def metrics() -> Response:
+    async def metrics(_: Request) -> Response:
         text = prometheus_client.generate_latest(registry)
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
+    app.add_route("/v1/models", models)
+    app.add_route("/v1/models/{model:path}", one_model)
+    app.add_route("/metrics", metrics)
     return app
 
 
 def check_name(asked: str, served: str) -> None:
-    if asked not in (served, PurePath(served).name):
+    if asked != served and asked != PurePath(served).name:
         message = f"The model {asked!r} is not served here. Ask for {served!r}."
         raise Refusal(message, "model", 404, "model_not_found")
 

@@ -1,5 +1,6 @@
 """The embedding example packs texts where that leaves their vectors as they are."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -19,12 +20,13 @@ def folder(tmp_path):
     return saved_models.save_minilm(tmp_path, layers=2)
 
 
+@contextlib.asynccontextmanager
 async def started(gpu, folder, dtype="auto"):
     from examples.models.embedder import Embedder
 
     embedder = Embedder(folder, dtype)
-    await embedder.start(gpu)
-    return embedder
+    async with embedder.running(gpu):
+        yield embedder
 
 
 async def assert_unchanged(embedder, folder, tolerance):
@@ -38,9 +40,9 @@ async def assert_unchanged(embedder, folder, tolerance):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float16", 5e-3)])
 async def test_a_bert_is_packed(gpu, folder, dtype, tolerance):
-    embedder = await started(gpu, folder, dtype)
-    assert embedder.packs
-    await assert_unchanged(embedder, folder, tolerance)
+    async with started(gpu, folder, dtype) as embedder:
+        assert embedder.packs
+        await assert_unchanged(embedder, folder, tolerance)
 
 
 async def test_so_is_one_that_pools_by_its_first_token(gpu, folder):
@@ -51,26 +53,27 @@ async def test_so_is_one_that_pools_by_its_first_token(gpu, folder):
     else:
         chosen |= {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}
     settings.write_text(json.dumps(chosen))
-    embedder = await started(gpu, folder)
-    assert embedder.packs
-    await assert_unchanged(embedder, folder, 1e-4)
+    async with started(gpu, folder) as embedder:
+        assert embedder.packs
+        await assert_unchanged(embedder, folder, 1e-4)
 
 
 async def test_a_model_whose_vectors_would_change_is_padded(gpu, folder, caplog):
     settings = Path(folder, "config.json")
     causal = {"is_decoder": True, "use_cache": False}
     settings.write_text(json.dumps(json.loads(settings.read_text()) | causal))
-    embedder = await started(gpu, folder)
-    assert not embedder.packs
-    assert "a vector moved" in caplog.text
-    await assert_unchanged(embedder, folder, 1e-4)
+    async with started(gpu, folder) as embedder:
+        assert not embedder.packs
+        assert "a vector moved" in caplog.text
+        await assert_unchanged(embedder, folder, 1e-4)
 
 
 async def test_a_text_that_overflows_leaves_its_neighbours_as_they_are(gpu, folder):
     model = sentence_transformers.SentenceTransformer(folder, device="cpu")
     model[0].auto_model.get_input_embeddings().weight.data[7, 0] = 1e5
     model.save(folder, create_model_card=False)
-    captured = (await started(gpu, folder, "float16")).captured
+    async with started(gpu, folder, "float16") as embedder:
+        captured = embedder.captured
     good, bad = np.array([[2, 40, 41, 3]]), np.array([[2, 7, 40, 3]])
     alone = await captured(good)
     vectors = await captured(np.concatenate([good, bad, good]))
