@@ -64,7 +64,8 @@ def captures(figures):
         for key in [f"captures.{scene}.{{}}.call_ms"]
     ]
     start = show(figures, "captures.bert.first_answer_s")
-    note = f"Capturing BERT-base as 54 graphs takes {start} until its first answer."
+    end = show(figures, "captures.bert.all_graphs_s")
+    note = f"BERT-base gives its first answer after {start}, and has all 54 graphs after {end}."
     return f"{versus(figures, rows)}\n\n{note}"
 
 
