@@ -106,7 +106,7 @@ class Engine:
                 loop.running,
                 functools.partial(loop.call_soon, spinner.each_turn),
                 loop.ready_callbacks,
-                loop.spinning_futures(spinner.spin_in_await),
+                spinner.spin_in_await if loop.shows_ready_callbacks else None,
             )
         pausing.open_frontends[frontend] = device.key
         self._advance(State.OPEN)

@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import contextvars
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import anyio
 
 from aiogpu._loops.loop import Job, Tasks, Waiter, WorkView, wrong_loop
-from aiogpu._pump import Ticket
+from aiogpu._pump import Ticket, await_natively
 
 T = TypeVar("T")
 
@@ -47,24 +47,7 @@ class LaunchFuture(WorkView, asyncio.Future[T], metaclass=_OnAnyLoop):
         return f"<LaunchFuture {self._ticket.label} {self.state}{outcome}>"
 
 
-class _SpinningFuture(LaunchFuture[T]):
-    """A class apart, because overriding `__await__` slows every wait a little."""
-
-    __slots__ = ("_spin",)
-    _spin: Callable[[Ticket], bool]
-
-    def __await__(self) -> Generator[Any, None, T]:
-        waiting = super().__await__()  # first, while the device is still at work
-        return _after_a_turn(waiting) if self._spin(self._ticket) else waiting
-
-
-def _after_a_turn(waiting: Generator[Any, None, T]) -> Generator[Any, None, T]:
-    yield
-    return (yield from waiting)
-
-
-# Messages name a value's type, and which of the two it has is a matter of timing.
-_SpinningFuture.__name__ = LaunchFuture.__name__
+await_natively(LaunchFuture)
 
 
 class AsyncioLoop:
@@ -78,15 +61,7 @@ class AsyncioLoop:
         # Our callbacks serve every task, so they should not keep any one task's context alive.
         self._context = contextvars.Context()
         self.ready_callbacks: Callable[[], int] = getattr(loop, "_ready", ()).__len__
-
-    def spinning_futures(self, spin: Callable[[Ticket], bool]) -> Callable[[], object] | None:
-        def new_future() -> object:
-            future: _SpinningFuture[object] = _SpinningFuture()
-            future._spin = spin
-            return future
-
-        # Not yielding could hold other tasks up, on a loop that does not show if any are ready.
-        return new_future if hasattr(self.identity, "_ready") else None
+        self.shows_ready_callbacks = hasattr(loop, "_ready")
 
     async def open_tasks(self) -> Tasks:
         return _AsyncioTasks(self.identity)

@@ -52,9 +52,6 @@ class Loop(Protocol):
     def lets_us_run_callbacks(self) -> bool:
         """Whether delivery may take a future's callbacks and run them at once."""
 
-    def spinning_futures(self, spin: Callable[[Ticket], bool]) -> Callable[[], object] | None:
-        """A maker of futures that call `spin` when awaited. None if this loop must always yield."""
-
     async def open_tasks(self) -> Tasks:
         """The caller must `await stop()` on the result."""
 
@@ -70,6 +67,10 @@ class Loop(Protocol):
     @property
     def ready_callbacks(self) -> Callable[[], int]:
         """Counts how many things the loop would run before it sleeps, or 0 if it cannot tell."""
+
+    @property
+    def shows_ready_callbacks(self) -> bool:
+        """If not, a task must always yield for its result, or it could hold others up."""
 
     def is_watching(self) -> bool:
         """False once a loop that is shutting down no longer serves the descriptor."""

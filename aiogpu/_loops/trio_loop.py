@@ -136,13 +136,10 @@ class TrioLoop:
     def __init__(self) -> None:
         self.identity = trio.lowlevel.current_trio_token()
         self.running = running_token
-        self.lets_us_run_callbacks = False
+        self.lets_us_run_callbacks = self.shows_ready_callbacks = False
         self.new_launch_future = functools.partial(TrioLaunchFuture, self.identity)
         self._watching = trio.CancelScope()
         self._ending = False  # trio cancels system tasks first, and finalizes generators later
-
-    def spinning_futures(self, spin: Callable[[Ticket], bool]) -> None:
-        return None
 
     async def open_tasks(self) -> Tasks:
         manager = trio.open_nursery()

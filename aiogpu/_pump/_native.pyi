@@ -254,7 +254,7 @@ class Spinner:
         running_loop: Callable[[], object],
         schedule_turn: Callable[[], object],
         ready_callbacks: Callable[[], int],
-        new_future: Callable[[], object] | None,
+        for_await: Callable[[Ticket], bool] | None,
         /,
     ) -> None: ...
     def each_turn(self) -> None: ...
@@ -269,6 +269,7 @@ class Reports:
     @property
     def wakes(self) -> int: ...
 
+def await_natively(future_type: type, /) -> None: ...
 def launch_method(wrapped: Callable[..., Any], kernel_type: type, /) -> Callable[..., Any]: ...
 
 class Frontend:

@@ -1,5 +1,9 @@
 #include "callback_queue.hpp"
 
+#include <utility>
+
+#include "futures.hpp"
+
 namespace aiogpu {
 namespace {
 
@@ -21,33 +25,17 @@ nb::object finished_future_beside(nb::handle future) {
 
 }  // namespace
 
-nb::object callbacks_of(nb::handle future) {
-  static PyObject* const kCallbacks = intern("_callbacks");
-  return attribute(future, kCallbacks);
-}
-
 void CallbackQueue::take_from(nb::handle future) {
-  static PyObject* const kRemove = intern("remove_done_callback");
-  const nb::object list = callbacks_of(future);
-  if (!list || !PyList_CheckExact(list.ptr())) return;
   if (!finished_) finished_ = finished_future_beside(future);
-  // A copy, since the list may be the future's own.
-  const nb::tuple pairs(list);
-  for (nb::handle pair : pairs) {
-    if (!PyTuple_CheckExact(pair.ptr()) || PyTuple_GET_SIZE(pair.ptr()) != 2 ||
-        !PyContext_CheckExact(PyTuple_GET_ITEM(pair.ptr(), 1))) {
-      return;
-    }
-  }
-  for (nb::handle pair : pairs) {
-    const nb::handle callback = PyTuple_GET_ITEM(pair.ptr(), 0);
-    if (!nb::steal(PyObject_CallMethodOneArg(future.ptr(), kRemove, callback.ptr()))) {
-      throw nb::python_error();
-    }
+  const auto add = [&](nb::object callback, nb::object context) {
     const nb::handle shown = takes_any_finished_future(callback) ? finished_ : future;
-    calls_.push_back(
-        {nb::borrow(callback), nb::borrow(PyTuple_GET_ITEM(pair.ptr(), 1)), nb::borrow(shown)});
-  }
+    calls_.push_back({std::move(callback), std::move(context), nb::borrow(shown)});
+  };
+  const auto take = [](PyObject*& field) { return nb::steal(std::exchange(field, nullptr)); };
+  AsyncioFuture& fields = AsyncioFuture::of(future);
+  if (fields.first_callback) add(take(fields.first_callback), take(fields.first_context));
+  if (!fields.more_callbacks) return;
+  for (nb::handle pair : take(fields.more_callbacks)) add(pair[0], pair[1]);
 }
 
 // Errors are treated as the loop treats those of any callback.

@@ -12,7 +12,7 @@ namespace aiogpu {
 
 class CallbackQueue {
  public:
-  // Takes the callbacks off a future that is about to be resolved.
+  // Takes the callbacks off an `AsyncioFuture` that is about to be resolved.
   void take_from(nb::handle future);
   // Runs those that are here now. Only from a callback of the loop, since they resume tasks.
   void run(nb::handle loop);
@@ -31,8 +31,5 @@ class CallbackQueue {
   std::deque<Call> calls_;
   nb::object finished_;
 };
-
-// Null if there is no such list, and None if nobody waits for an asyncio future.
-nb::object callbacks_of(nb::handle future);
 
 }  // namespace aiogpu

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "futures.hpp"
+
 namespace aiogpu {
 namespace {
 
@@ -56,7 +58,7 @@ bool needs_no_python(const Message& item) {
   if (item.kind != Notification::kSettled) return false;  // and the pump may be writing the record
   const auto& ticket = static_cast<const Ticket&>(*item.record);
   return ticket.future && ticket.counted && ticket.sound() && simply_finished(ticket) &&
-         callbacks_of(ticket.future).ptr() == Py_None;
+         !AsyncioFuture::of(ticket.future).has_callbacks();
 }
 
 }  // namespace
@@ -68,7 +70,7 @@ void Collector::on_wake() {
 }
 
 void Collector::note_launch() {
-  if (++launches_since_collect_ >= kLongRun) resolve_early();
+  if (runs_callbacks_ && ++launches_since_collect_ >= kLongRun) resolve_early();
 }
 
 void Collector::run_callbacks() {
@@ -194,6 +196,7 @@ void Collector::deliver(Ticket& ticket, bool take_callbacks) {
     for_python_.append(nb::make_tuple("settled", nb::handle(ticket.object), future));
   }
   ticket.on_grant.reset();
+  ticket.spin.reset();
   ticket.stamp.clear();
   if (ticket.abandoned) {
     // The device may still be using this memory and this code, so they are leaked.

@@ -51,7 +51,7 @@ class Collector {
 
   SharedState& shared_;
   nb::object loop_, on_collected_;  // null once detached
-  const bool runs_callbacks_;
+  const bool runs_callbacks_;  // and so each future is an `AsyncioFuture`
   CallbackQueue callbacks_;
   std::vector<Message> messages_;          // only for its buffer
   nb::list for_python_, last_references_;  // until on_collected has returned

@@ -150,6 +150,7 @@ NB_MODULE(_native, module) {
   aiogpu::define_request_binder(module);
   aiogpu::define_tag(module);
   aiogpu::define_ticket(module);
+  aiogpu::define_futures(module);
   aiogpu::define_calls(module);
   aiogpu::define_device(module);
   aiogpu::define_pending(module);

@@ -20,11 +20,11 @@ bool read_priority(nb::handle name, Priority& priority) {
 Frontend::Frontend(const PumpOptions& options, std::size_t max_pending, nb::object new_future,
                    nb::object running_loop, nb::object on_collected, bool runs_callbacks)
     : shared(std::make_shared<SharedState>(SharedState{std::make_shared<Pump>(options)})),
-      collector(*shared, call(running_loop), std::move(on_collected), runs_callbacks),
+      futures(std::move(new_future), call(running_loop), runs_callbacks),
+      collector(*shared, call(running_loop), std::move(on_collected), futures.knows_layout()),
       spinner(*shared, collector, options.always_spin),
       reports{*shared},
       max_pending_(max_pending),
-      new_future_(std::move(new_future)),
       running_loop_(std::move(running_loop)),
       loop_(call(running_loop_)) {
   // Allocates this thread's exception state now. A first throw that finds no memory for it aborts.
@@ -114,7 +114,6 @@ void Frontend::read_external(nb::handle external, std::vector<External>& handles
 
 nb::object Frontend::post(Inbox::Entry& entry, nb::handle keep, nb::handle plan, nb::handle result,
                           nb::handle on_grant, nb::handle build_result) {
-  static PyObject* const kTicket = intern("_ticket");
   Tag tag = current_tag();
   entry.tag = tag.get();
   const bool held = entry.held, is_call = entry.work.kind == WorkKind::kCall;
@@ -145,10 +144,8 @@ nb::object Frontend::post(Inbox::Entry& entry, nb::handle keep, nb::handle plan,
   const bool pump_slept = !is_call && pump().post();
   if (is_call) ticket.granted = pump().post_call();
 
-  const bool spins = spin_time && spinner.future_maker();
-  const nb::object future = call(spins ? spinner.future_maker() : nb::handle(new_future_));
-  if (PyObject_SetAttr(future.ptr(), kTicket, handle.ptr())) throw nb::python_error();
-  ticket.future = future;
+  const nb::object future = ticket.future = futures.make(handle);
+  if (spin_time) ticket.spin = spinner.for_await();
   if (ticket.granted) spinner.note_call();
   if (!held) spinner.note_submission(spin_time, pump_slept);
   return future;
@@ -173,7 +170,8 @@ void Frontend::resume(Ticket& ticket, Verdict verdict, Address scratch, nb::hand
 
 void Frontend::detach() {
   fast_path = false;
-  new_future_ = running_loop_ = loop_ = caller_streams_ = nb::none();
+  running_loop_ = loop_ = caller_streams_ = nb::none();
+  futures.detach();
   spinner.disable();
   shared->lender.trim();
   collector.detach();

@@ -2,6 +2,7 @@
 // any of aiogpu's Python; everything else is prepared by _runtime and then submitted.
 #pragma once
 
+#include "futures.hpp"
 #include "plan.hpp"
 #include "reports.hpp"
 #include "spinner.hpp"
@@ -39,6 +40,7 @@ class Frontend {
   Pump& pump() const { return *shared->pump; }
 
   const std::shared_ptr<SharedState> shared;
+  FutureMaker futures;
   Collector collector;
   Spinner spinner;
   Reports reports;
@@ -50,7 +52,7 @@ class Frontend {
   void read_external(nb::handle external, std::vector<External>& handles);
 
   const std::size_t max_pending_;
-  nb::object new_future_, running_loop_, loop_, device_key_, caller_streams_;
+  nb::object running_loop_, loop_, device_key_, caller_streams_;
   std::unique_ptr<Work> spare_work_;  // only for its buffers
   bool on_default_stream_ = false;    // the last submission was, so the next probably is
 };

@@ -16,17 +16,17 @@ constexpr std::size_t kMostInFlight = 32;
 }  // namespace
 
 void Spinner::enable(nb::object running_loop, nb::object schedule_turn, nb::object ready_callbacks,
-                     nb::object new_future) {
+                     nb::object for_await) {
   loop_ = call(running_loop);
   running_loop_ = std::move(running_loop);
   schedule_turn_ = std::move(schedule_turn);
   ready_callbacks_ = std::move(ready_callbacks);
-  if (!new_future.is_none()) new_future_ = std::move(new_future);
+  if (!for_await.is_none()) for_await_ = std::move(for_await);
 }
 
 void Spinner::disable() {
   turn_scheduled_ = false;
-  running_loop_ = loop_ = schedule_turn_ = ready_callbacks_ = new_future_ = nb::object();
+  running_loop_ = loop_ = schedule_turn_ = ready_callbacks_ = for_await_ = nb::object();
 }
 
 std::optional<Nanoseconds> Spinner::time_for(const Work& work) const {
@@ -62,7 +62,7 @@ void Spinner::note_resumption() {
 
 // A lone call is often short. Its thread needs the GIL, so the loop spins for it in one piece.
 void Spinner::note_call() {
-  if (!new_future_ || shared_.pending.count > 1) return;
+  if (!for_await_ || shared_.pending.count > 1) return;
   due_ = call_due_ = now() + kLongestSpin;
   schedule_turn();
 }
@@ -121,7 +121,7 @@ bool Spinner::has_little_in_flight() const {
 // A busy asyncio loop runs everything else that is ready before it reads the descriptor. Checking
 // the outbox from a callback in each turn delivers a result a turn sooner.
 bool Spinner::should_follow_busy_loop() const {
-  return new_future_ && has_little_in_flight() && ready_callbacks() > 0;
+  return for_await_ && has_little_in_flight() && ready_callbacks() > 0;
 }
 
 std::size_t Spinner::ready_callbacks() const {

@@ -16,10 +16,10 @@ class Spinner {
       : shared_(shared), collector_(collector), always_(always) {}
   Spinner(const Spinner&) = delete;
 
-  // `new_future` makes futures that call `spin_in_await`. It is None for a loop that does not show
-  // what is ready, where not yielding could hold other tasks up.
+  // `for_await` is `spin_in_await`, bound. It is None for a loop that does not show what is ready,
+  // where not yielding could hold other tasks up.
   void enable(nb::object running_loop, nb::object schedule_turn, nb::object ready_callbacks,
-              nb::object new_future);
+              nb::object for_await);
   void disable();
 
   // How long to spin for work that is about to be submitted, if at all.
@@ -28,7 +28,7 @@ class Spinner {
   void note_resumption();
   void note_call();
   // Null if there is none.
-  nb::handle future_maker() const { return new_future_; }
+  const nb::object& for_await() const { return for_await_; }
 
   void each_turn();
   // Returns whether the task must yield although its result is there, so as to overtake nobody.
@@ -44,7 +44,7 @@ class Spinner {
   SharedState& shared_;
   Collector& collector_;
   const bool always_;
-  nb::object running_loop_, loop_, schedule_turn_, ready_callbacks_, new_future_;
+  nb::object running_loop_, loop_, schedule_turn_, ready_callbacks_, for_await_;
   bool turn_scheduled_ = false;
   Nanoseconds turn_scheduled_at_ = 0;
   Nanoseconds due_ = 0;

@@ -43,6 +43,7 @@ struct Ticket : ClientRecord {
   nb::object build_result;  // makes the real result from `result`, once there is one
   nb::object error;
   nb::object on_grant;
+  nb::object spin;  // `Spinner::spin_in_await`, if the work is worth it
   nb::object listeners;
   nb::object written;  // a list of tensors
   std::unique_ptr<HostArguments> host_arguments;
