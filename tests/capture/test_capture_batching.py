@@ -1,5 +1,7 @@
 """`max_batch`, `lengths` and `copies`: joining, splitting and padding."""
 
+import asyncio
+import time
 import weakref
 
 import anyio
@@ -11,7 +13,7 @@ from support.capturing import UnseenEvent, affine, closed_gate, numbering, open_
 from support.polling import DEADLINE, until
 from support.tasks import results_of
 
-from aiogpu import ArgumentError, CaptureError, tag
+from aiogpu import ArgumentError, CaptureError, Runtime, tag
 
 pytestmark = pytest.mark.anyio
 
@@ -30,6 +32,26 @@ async def test_calls_that_wait_are_joined(gpu, latch):
     await open_gate(gpu, latch)
     assert_array_equal(await results_of(futures), [affine(x) for x in xs])
     assert captured.stats().batch_sizes == {8: 3}
+
+
+def test_tasks_that_call_again_and_again_come_to_share_one_batch():
+    def slow(x):
+        time.sleep(0.02)  # in every replay, on the CPU device
+        return affine(x)
+
+    async def caller(captured, number):
+        await asyncio.sleep(0.01 * min(number, 1))
+        for step in range(16):
+            x = rows(1, 100 * number + step)
+            assert_array_equal(await captured(x), affine(x))
+
+    async def main():
+        async with Runtime("cpu") as gpu:
+            captured = await gpu.capture(slow, rows(), max_batch=8, copies=2, check=False)
+            await asyncio.gather(*(caller(captured, number) for number in range(4)))
+            return captured.stats().batch_sizes
+
+    assert asyncio.run(main()).get(4, 0) >= 8
 
 
 async def test_eager_calls_are_joined_while_the_function_is_busy(gpu):

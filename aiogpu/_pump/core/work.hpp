@@ -175,6 +175,7 @@ struct Request {
   std::size_t cells = 0;             // of a row, without its padding
   std::vector<std::size_t> extents;  // the shape of one row of each argument, then of each result
   std::shared_ptr<SlotUse> slot{};
+  bool is_returning = false;  // its caller has just had an answer from the same bucket
 };
 
 struct BatchRef {
@@ -314,6 +315,7 @@ struct Work {
     uses_scratch = follows_calls = false;
     request.bucket.reset();
     request.slot.reset();
+    request.is_returning = false;
     request.extents.clear();
     host_steps = nullptr;
     by_value.clear();

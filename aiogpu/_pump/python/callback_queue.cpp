@@ -25,11 +25,11 @@ nb::object finished_future_beside(nb::handle future) {
 
 }  // namespace
 
-void CallbackQueue::take_from(nb::handle future) {
+void CallbackQueue::take_from(nb::handle future, const void* source) {
   if (!finished_) finished_ = finished_future_beside(future);
   const auto add = [&](nb::object callback, nb::object context) {
     const nb::handle shown = takes_any_finished_future(callback) ? finished_ : future;
-    calls_.push_back({std::move(callback), std::move(context), nb::borrow(shown)});
+    calls_.push_back({std::move(callback), std::move(context), nb::borrow(shown), source});
   };
   const auto take = [](PyObject*& field) { return nb::steal(std::exchange(field, nullptr)); };
   AsyncioFuture& fields = AsyncioFuture::of(future);
@@ -43,8 +43,10 @@ void CallbackQueue::run(nb::handle loop) {
   for (std::size_t left = calls_.size(); left > 0 && !calls_.empty(); --left) {
     const Call call = pop();
     if (PyContext_Enter(call.context.ptr()) == 0) {
+      running_source_ = call.source;
       const nb::object result =
           nb::steal(PyObject_CallOneArg(call.callback.ptr(), call.future.ptr()));
+      running_source_ = nullptr;
       if (PyContext_Exit(call.context.ptr()) == 0 && result) continue;
     }
     const nb::python_error error;

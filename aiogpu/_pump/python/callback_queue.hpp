@@ -13,23 +13,27 @@ namespace aiogpu {
 class CallbackQueue {
  public:
   // Takes the callbacks off an `AsyncioFuture` that is about to be resolved.
-  void take_from(nb::handle future);
+  void take_from(nb::handle future, const void* source);
   // Runs those that are here now. Only from a callback of the loop, since they resume tasks.
   void run(nb::handle loop);
   // Has the loop run those that are left.
   void hand_to(nb::handle loop);
 
+  // The `source` of the callback that is running now, if one is.
+  const void* running_source() const { return running_source_; }
   std::size_t size() const { return calls_.size(); }
 
  private:
   struct Call {
     nb::object callback, context, future;
+    const void* source;
   };
 
   Call pop();
 
   std::deque<Call> calls_;
   nb::object finished_;
+  const void* running_source_ = nullptr;
 };
 
 }  // namespace aiogpu

@@ -186,7 +186,7 @@ void Collector::deliver(Ticket& ticket, bool take_callbacks) {
                        nb::make_tuple(future, repeat, ticket.plan, ticket.keep, outdated)));
   } else if (future && simply_finished(ticket)) {
     const nb::object result = std::move(ticket.result);
-    if (take_callbacks) callbacks_.take_from(future);
+    if (take_callbacks) callbacks_.take_from(future, ticket.plan.ptr());
     if (!nb::steal(
             PyObject_CallMethodOneArg(future.ptr(), kSetResult, result ? result.ptr() : Py_None))) {
       const nb::python_error error;

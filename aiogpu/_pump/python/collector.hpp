@@ -35,6 +35,8 @@ class Collector {
   void collect_with_callbacks() { collect(runs_callbacks_); }
   void run_callbacks();
   std::size_t callbacks_due() const { return callbacks_.size(); }
+  // Whether the caller is a task that was just woken by work of that plan or route.
+  bool is_resuming_from(nb::handle plan) const { return callbacks_.running_source() == plan.ptr(); }
 
   // Keeps another library's stream or event alive until the pump is done with it.
   void keep_external(void* handle, nb::handle owner);
@@ -51,7 +53,7 @@ class Collector {
 
   SharedState& shared_;
   nb::object loop_, on_collected_;  // null once detached
-  const bool runs_callbacks_;  // and so each future is an `AsyncioFuture`
+  const bool runs_callbacks_;       // and so each future is an `AsyncioFuture`
   CallbackQueue callbacks_;
   std::vector<Message> messages_;          // only for its buffer
   nb::list for_python_, last_references_;  // until on_collected has returned

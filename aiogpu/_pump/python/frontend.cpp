@@ -114,13 +114,14 @@ void Frontend::read_external(nb::handle external, std::vector<External>& handles
 
 nb::object Frontend::post(Inbox::Entry& entry, nb::handle keep, nb::handle plan, nb::handle result,
                           nb::handle on_grant, nb::handle build_result) {
+  static const nb::handle kTicket = nb::type<Ticket>();
   Tag tag = current_tag();
   entry.tag = tag.get();
   const bool held = entry.held, is_call = entry.work.kind == WorkKind::kCall;
   const auto spin_time = held ? std::nullopt : spinner.time_for(entry.work);
   auto host_arguments = shared->lender.lend(entry.work, held);
 
-  const nb::object handle = nb::inst_alloc(nb::type<Ticket>());
+  const nb::object handle = nb::inst_alloc(kTicket);
   Ticket& ticket = *new (nb::inst_ptr<Ticket>(handle)) Ticket;
   nb::inst_mark_ready(handle);
   ticket.tag = std::move(tag);

@@ -5,9 +5,13 @@
 namespace aiogpu {
 namespace {
 
-PyObject* ticket_name() {
-  static PyObject* const kTicket = intern("_ticket");
-  return kTicket;
+// Parts of `LaunchFuture`, so that they need not be looked up by name each time.
+struct {
+  PyObject *done, *result, *ticket, *blocking;
+} parts;
+
+bool set(PyObject* descriptor, PyObject* future, PyObject* value) {
+  return Py_TYPE(descriptor)->tp_descr_set(descriptor, future, value) == 0;
 }
 
 // Whether a new future is all zeros but for its loop, and keeps callbacks where we look for them.
@@ -36,12 +40,13 @@ struct Await {
   bool owes_turn;  // to callbacks that the task must not overtake
 
   static inline PyTypeObject* type;
-  static inline PyObject *done, *result;  // the future's methods
 };
 
 PyObject* begin_await(PyObject* future) {
   return raising_in_python([&] {
-    const nb::object handle = attribute(future, ticket_name());
+    const nb::object handle =
+        nb::steal(Py_TYPE(parts.ticket)->tp_descr_get(parts.ticket, future, nullptr));
+    if (!handle) PyErr_Clear();  // it is not one that we made
     const nb::object spin = handle ? nb::inst_ptr<Ticket>(handle)->spin : nb::object();
     const bool owes_turn = spin && spin(handle).ptr() == Py_True;
     Await* const await = PyObject_GC_New(Await, Await::type);
@@ -54,15 +59,13 @@ PyObject* begin_await(PyObject* future) {
 }
 
 PyObject* resume_await(PyObject* self) {
-  static PyObject* const kBlocking = intern("_asyncio_future_blocking");
   auto& [head, future, owes_turn] = *reinterpret_cast<Await*>(self);
   if (std::exchange(owes_turn, false)) Py_RETURN_NONE;
-  const nb::object done = nb::steal(PyObject_CallOneArg(Await::done, future));
+  const nb::object done = nb::steal(PyObject_CallOneArg(parts.done, future));
   if (!done) return nullptr;
-  if (done.ptr() == Py_False) {
-    return PyObject_SetAttr(future, kBlocking, Py_True) ? nullptr : Py_NewRef(future);
-  }
-  const nb::object result = nb::steal(PyObject_CallOneArg(Await::result, future));
+  if (done.ptr() == Py_False)
+    return set(parts.blocking, future, Py_True) ? Py_NewRef(future) : nullptr;
+  const nb::object result = nb::steal(PyObject_CallOneArg(parts.result, future));
   if (!result || result.is_none()) return nullptr;
   // Built here, since a tuple would be taken for the exception's arguments.
   const nb::object stop = nb::steal(PyObject_CallOneArg(PyExc_StopIteration, result.ptr()));
@@ -91,11 +94,16 @@ FutureMaker::FutureMaker(nb::object new_future, nb::object loop, bool may_cut_sh
       knows_layout_(may_cut_short && has_known_layout(call(new_future_), loop_)) {}
 
 nb::object FutureMaker::make(nb::handle ticket) const {
+  static const nb::handle kTicket = intern("_ticket");
+  if (!knows_layout_) {
+    const nb::object future = call(new_future_);
+    future.attr(kTicket) = ticket;
+    return future;
+  }
   auto* const type = reinterpret_cast<PyTypeObject*>(new_future_.ptr());
-  const nb::object future = knows_layout_ ? nb::steal(type->tp_alloc(type, 0)) : call(new_future_);
-  if (!future) throw nb::python_error();
-  if (knows_layout_) AsyncioFuture::of(future).loop = loop_.inc_ref().ptr();
-  if (PyObject_SetAttr(future.ptr(), ticket_name(), ticket.ptr())) throw nb::python_error();
+  const nb::object future = nb::steal(type->tp_alloc(type, 0));
+  if (!future || !set(parts.ticket, future.ptr(), ticket.ptr())) throw nb::python_error();
+  AsyncioFuture::of(future).loop = loop_.inc_ref().ptr();
   return future;
 }
 
@@ -113,8 +121,11 @@ void define_futures(nb::module_& module) {
   // Only the slot that `await` uses. Code that calls `__await__` itself still gets asyncio's
   // iterator, which also has `send` and `throw`.
   module.def("await_natively", [](nb::type_object future_type) {
-    Await::done = nb::getattr(future_type, "done").release().ptr();
-    Await::result = nb::getattr(future_type, "result").release().ptr();
+    const auto find = [&](const char* name) {
+      return nb::getattr(future_type, name).release().ptr();
+    };
+    parts = {find("done"), find("result"), find("_ticket"), find("_asyncio_future_blocking")};
+    if (PyBool_Check(parts.blocking)) return;  // futures are in Python, as with nest_asyncio
     reinterpret_cast<PyTypeObject*>(future_type.ptr())->tp_as_async->am_await = begin_await;
   });
 }

@@ -19,6 +19,7 @@ enum Keyword { kSize, kGrid, kBlock, kShared, kPriority, kCooperative, kCluster,
 // Null if the frontend does not take the call.
 nb::object launch(const LaunchMethod& method, PyObject* const* given, PyObject* names) {
   static PyObject* const kFrontend = intern("_frontend");
+  static const nb::handle kFrontendType = nb::type<Frontend>();
   static const std::array<PyObject*, kCount> kNames{
       intern("size"),     intern("grid"),        intern("block"),   intern("shared_mem"),
       intern("priority"), intern("cooperative"), intern("cluster"), intern("after")};
@@ -37,7 +38,7 @@ nb::object launch(const LaunchMethod& method, PyObject* const* given, PyObject* 
   if (!std::equal(values.begin() + kCooperative, values.end(), kDefaults.begin() + kCooperative))
     return {};
   const nb::object frontend = attribute(runtime, kFrontend);
-  if (!frontend || !nb::isinstance<Frontend>(frontend)) return {};
+  if (!frontend || !frontend.type().is(kFrontendType)) return {};
   nb::object future =
       nb::inst_ptr<Frontend>(frontend)->launch(kernel, args, values[kSize], values[kGrid],
                                                values[kBlock], values[kShared], values[kPriority]);

@@ -138,6 +138,7 @@ nb::object RequestBinder::call(nb::handle self, nb::handle args, nb::handle kwar
         add_written_tensors(work, shared);
         work.request.bucket = shared.request.bucket;
         work.request.rows = call.sizes[kRows];
+        work.request.is_returning = frontend.collector.is_resuming_from(route->owner);
         work.request.cells = 1;
         for (std::size_t axis = kRows + 1; axis < axes_.size(); ++axis)
           work.request.cells *= call.sizes[axis];

@@ -13,6 +13,7 @@
 #include <memory>
 #include <vector>
 
+#include "callers.hpp"
 #include "core/scheduling/ready_queue.hpp"
 #include "core/statistics.hpp"
 
@@ -162,13 +163,8 @@ struct BatchQueue {
   const bool makes_calls;
   std::vector<Batch> batches;
   ReadyQueue requests;  // of all its buckets. Whose turn it is decides the next batch's bucket
-  Nanoseconds last_arrival = 0;
-  bool is_crowded = false;  // since the last batch, a request has found every replica busy
-  std::size_t callers = 0;  // the most requests that it has lately had at once
-  // Callers with slots come back for their next steps. The next batch waits for them, until none
-  // has come for `patience`, so that they do not settle into two groups that take turns.
-  std::size_t returning = 0;
-  Nanoseconds patience = 0;
+  Callers callers;
+  bool is_crowded = false;        // since the last batch, a request has found every replica busy
   std::vector<Access> exclusive;  // stand for scratch memory, which one batch may use at a time
   std::atomic<std::uint64_t> generation{0};  // counts the changes that outdate all graphs
   void* sentry = nullptr;                    // the client's own

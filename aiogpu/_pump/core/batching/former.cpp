@@ -7,10 +7,7 @@ namespace {
 
 using Stage = Batch::Stage;
 
-// A burst of requests has ended once none has come for this long. The loop takes under 10 us each.
-constexpr Nanoseconds kRequestGap = 25 * kMicrosecond;
 constexpr double kRecentRequests = 64;
-constexpr Nanoseconds kPatiencePerBatch = 10, kMostPatience = 2000 * kMicrosecond;
 
 bool is_running(const Batch& batch) { return batch.stage == Stage::kRunning; }
 
@@ -56,27 +53,33 @@ std::pair<Batch*, int> least_busy(BatchQueue& queue, std::size_t replicas) {
   return best;
 }
 
-// The first requests of a burst would each take a replica, and leave none for the rest. The more
-// batches are running, the less a small one adds, so the longer a pause in the burst may be.
-Nanoseconds end_of_burst(const BatchQueue& queue) {
-  const auto running = std::count_if(queue.batches.begin(), queue.batches.end(), is_running);
-  if (queue.returning > 0) return queue.last_arrival + queue.patience;
-  return running > 0 ? queue.last_arrival + running * kRequestGap : 0;
-}
-
-// Callers that all share one batch leave the device idle while the loop answers them. In two
-// groups, one runs while the other is answered.
 bool has_half_the_callers(const Operation& first) {
   const Bucket& bucket = *first.work.request.bucket;
-  const std::size_t waiting = bucket.requests.size(), callers = bucket.queue->callers;
-  const bool is_worth_a_replica = 4 * waiting >= bucket.max_rows;
-  return !first.work.request.slot && callers > 1 && 2 * waiting >= callers && is_worth_a_replica;
+  const Callers& callers = bucket.queue->callers;
+  return !first.work.request.slot && callers.gain_from_two_groups() &&
+         2 * bucket.requests.size() >= callers.count();
 }
 
-void count_callers(BatchQueue& queue) {
+// Whether so many batches will soon bring their callers back that this one had better join them.
+bool has_enough_groups(const Operation& first, Nanoseconds time) {
+  const Bucket& bucket = *first.work.request.bucket;
+  const Callers& callers = bucket.queue->callers;
+  if (!callers.all_return()) return false;
+  const auto will_return = [&](const Batch& batch) {
+    const Operation* request = batch.parts.empty() ? nullptr : batch.parts.back().request;
+    return request && request->work.request.is_returning &&
+           !callers.is_overdue(time - request->started_at);
+  };
+  const auto& batches = bucket.queue->batches;
+  const std::size_t groups = std::count_if(batches.begin(), batches.end(), will_return);
+  return groups >= (callers.gain_from_two_groups() ? 2 : 1) &&
+         groups * bucket.room(bucket.usual_cells) >= callers.count() * first.work.request.rows;
+}
+
+std::size_t requests_in(const BatchQueue& queue) {
   std::size_t count = queue.requests.size();
   for (const Batch& batch : queue.batches) count += batch.parts.size();
-  queue.callers = std::max(count, queue.callers * 15 / 16);
+  return count;
 }
 
 // Whether nearly all the callers in the running batches have queued their next steps.
@@ -122,9 +125,12 @@ void BatchFormer::add(Operation& request) {
   }
   if (request.submitted_at > bucket.last_used) bucket.last_used = request.submitted_at;
   bucket.usual_cells += (request.work.request.cells - bucket.usual_cells) / kRecentRequests;
-  queue.last_arrival = std::max(queue.last_arrival, request.submitted_at);
-  if (request.work.request.slot) request.work.request.slot->is_waiting = true;
-  queue.returning -= queue.returning > 0;
+  if (SlotUse* slot = request.work.request.slot.get()) {
+    slot->is_waiting = true;
+    queue.callers.note_arrival(request.submitted_at);
+  } else {
+    queue.callers.note_request(request.submitted_at, &bucket, request.work.request.is_returning);
+  }
   watch(bucket.queue);
 }
 
@@ -152,7 +158,7 @@ void BatchFormer::watch(const std::shared_ptr<BatchQueue>& queue) {
 }
 
 void BatchFormer::open_batches() {
-  has_news_ = awaits_burst_ = false;
+  has_news_ = awaits_burst_ = is_batch_imminent_ = false;
   const auto is_empty = [](const auto& queue) { return !queue->requests.next().operation; };
   watched_.erase(std::remove_if(watched_.begin(), watched_.end(), is_empty), watched_.end());
   for (const auto& queue : watched_) open_batch(queue);
@@ -167,18 +173,23 @@ void BatchFormer::open_batch(const std::shared_ptr<BatchQueue>& queue) {
     batch.stage = Stage::kUnused;
     dependencies_.settle(waiting, State::kDropped);
   }
-  const auto [batch, running] = least_busy(*queue, replicas_for(first));
-  queue->is_crowded |= running > 0;
-  const bool awaits_callers = queue->returning > 0;
-  const bool burst_goes_on = (!queue->makes_calls || awaits_callers) &&
-                             known_until_ < end_of_burst(*queue) && !has_half_the_callers(first);
+  const auto [batch, ahead] = least_busy(*queue, replicas_for(first));
+  queue->is_crowded |= ahead > 0;
+  const Callers& callers = queue->callers;
+  const auto running = std::count_if(queue->batches.begin(), queue->batches.end(), is_running);
+  const bool burst_goes_on = (!queue->makes_calls || callers.are_awaited()) &&
+                             known_until_ < callers.end_of_burst(running) &&
+                             !has_half_the_callers(first);
   // A replay takes its rows as soon as it is queued behind another, so only a full one gains.
   const bool misses_callers =
-      running > 0 && !(first.work.request.slot && next_steps_are_queued(*queue));
-  const bool gains_by_waiting = misses_callers || (burst_goes_on && first.priority != kHigh);
+      ahead > 0 && !(first.work.request.slot && next_steps_are_queued(*queue));
+  const bool expects_more = burst_goes_on || has_enough_groups(first, known_until_);
+  const bool gains_by_waiting = misses_callers || (expects_more && first.priority != kHigh);
   const bool may_wait = !queue->makes_calls || first.work.request.slot;
   if (!batch || (gains_by_waiting && may_wait && !fills_a_batch(first))) {
-    awaits_burst_ |= burst_goes_on;
+    awaits_burst_ |= expects_more;
+    is_batch_imminent_ |=
+        burst_goes_on && ahead == 0 && callers.are_nearly_in(known_until_, running);
     return;
   }
 
@@ -202,7 +213,8 @@ void BatchFormer::open_batch(const std::shared_ptr<BatchQueue>& queue) {
 void BatchFormer::fill(Operation& operation) {
   const auto& [queue, batch] = operation.work.batch;
   batch->stage = Stage::kRunning;
-  batch->rows = batch->positions = queue->returning = 0;
+  batch->rows = batch->positions = 0;
+  queue->callers.note_start(operation.started_at);
   batch->replay_status = kOk;
   batch->is_suspect = batch->has_slow_downloads = false;
   batch->staged_uploads.clear();
@@ -305,8 +317,9 @@ void BatchFormer::ended(Operation& operation) {
 
 void BatchFormer::unpacked(const BatchRef& ref) {
   Batch& batch = *ref.batch;
-  count_callers(*ref.queue);
-  std::size_t returning = 0;
+  Callers& callers = ref.queue->callers;
+  const std::size_t present = requests_in(*ref.queue);
+  std::size_t returning = callers.all_return() ? batch.parts.size() : 0;
   bool has_suspects = false;
   for (const BatchPart& part : batch.parts) {
     Operation& request = *part.request;
@@ -331,12 +344,7 @@ void BatchFormer::unpacked(const BatchRef& ref) {
     Operation& request = *part.request;
     if (--request.run.batches == 0 && rows_left(request) == 0) end_request(request);
   }
-  if (returning > 0) {
-    ref.queue->returning += returning;
-    ref.queue->patience =
-        std::clamp(batch.duration / kPatiencePerBatch, kRequestGap, kMostPatience);
-    ref.queue->last_arrival = now();
-  }
+  if (!batch.parts.empty()) callers.note_answers(now(), batch.duration, present, returning);
   batch.parts.clear();
   batch.stage = Stage::kUnused;
   watch(ref.queue);

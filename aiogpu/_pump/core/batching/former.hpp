@@ -2,8 +2,8 @@
 //
 // While any request waits, an empty batch asks for a stream like other work, and takes its rows
 // only when it has one. So a lone request goes at once, and batches grow with the load. Beside a
-// running batch, one that is not full waits for a burst of requests to end, or for half the
-// callers.
+// running batch, one that is not full waits for a burst of requests to end, or for callers that are
+// about to return.
 #pragma once
 
 #include "batch.hpp"
@@ -22,8 +22,10 @@ class BatchFormer {
   bool has_news() const { return has_news_; }
   // Adds an empty batch to the dependencies for each queue that can use one.
   void open_batches();
-  // Whether requests are arriving that can only wait. If so, `advance_to` must be called soon.
+  // Whether requests wait for others to arrive. If so, `advance_to` must be called soon.
   bool awaits_burst() const { return awaits_burst_; }
+  // Whether that burst is about to end, and an idle replica waits for it.
+  bool is_batch_imminent() const { return is_batch_imminent_; }
   // No earlier request than this is still on its way.
   void advance_to(Nanoseconds time) { known_until_ = time, has_news_ = true; }
 
@@ -47,7 +49,7 @@ class BatchFormer {
   Dependencies& dependencies_;
   std::vector<std::shared_ptr<BatchQueue>> watched_;  // those that may have requests
   Nanoseconds known_until_ = 0;
-  bool has_news_ = false, awaits_burst_ = false;
+  bool has_news_ = false, awaits_burst_ = false, is_batch_imminent_ = false;
 };
 
 }  // namespace aiogpu

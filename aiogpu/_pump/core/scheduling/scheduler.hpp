@@ -94,6 +94,7 @@ class Scheduler {
   void report_overdue(Operation& operation);
   // See BatchFormer.
   bool awaits_burst() const { return former_.awaits_burst(); }
+  bool is_batch_imminent() const { return former_.is_batch_imminent(); }
   void advance_batches(Nanoseconds known_until);
 
   // From a pause until as many unpauses, only high priority is issued. In dispatch.cpp.

@@ -129,7 +129,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
   void share_core();
   void sleep(Lock& lock, std::optional<Nanoseconds> nap);
   void gather_requests(Lock& lock, Nanoseconds nap);
-  void recruit();
+  void recruit(std::size_t backlog);
   void wind_down(Lock& lock);
 
   Inbox inbox_;

@@ -64,7 +64,6 @@ void Pump::lead() {
     if (scheduler_.behind()) catch_up(lock);
     make_way_for_client(lock);
     if (scheduler_.awaits_burst()) advance_batches(lock);
-    recruit();
     bool progress = issue_some(lock);
     const bool more_to_issue = progress && (scheduler_.can_issue() || inbox_.size() > 0);
     if (more_to_issue && now() - polled_at < kPollPeriod) continue;
@@ -114,9 +113,9 @@ void Pump::help() {
   }
 }
 
-void Pump::recruit() {
+void Pump::recruit(std::size_t backlog) {
   const auto most = static_cast<std::size_t>(std::min(options_.cores / 4, 3));
-  const auto wanted = static_cast<int>(std::min(scheduler_.backlog() / kBacklogPerHelper, most));
+  const auto wanted = static_cast<int>(std::min(backlog / kBacklogPerHelper, most));
   if (wanted <= helpers_ - helpers_asleep_ || !scheduler_.can_issue()) return;
   if (helpers_asleep_ > 0) {
     helper_wake_.notify_one();
@@ -165,14 +164,17 @@ void Pump::make_way_for_client(Lock& lock) {
 bool Pump::issue_some(Lock& lock) {
   bool progress = handover_.take_back([this](const IssueResult& result) { note_issued(result); });
   for (int i = 0; i < kIssuesPerRound; ++i) {
-    // Light traffic is left to the lead, so that the helpers get back to sleep.
-    const std::size_t helping = scheduler_.backlog() > 1 ? helpers_ - helpers_asleep_ : 0;
-    const bool helpers_free =
-        handover_.outstanding() < helping * kOffersPerHelper && handover_.has_room();
     Operation* operation = scheduler_.next();
     if (!operation) break;
     progress = true;
     bundling_ = may_be_bundled(*operation) && outbox.unfetched() >= kResultsToGather;
+    // Light traffic is left to the lead, so that the helpers get back to sleep.
+    const std::size_t backlog =
+        scheduler_.backlog() / (operation->run.is_bundled ? kLargestBundle : 1);
+    recruit(backlog);
+    const std::size_t helping = backlog > 0 ? helpers_ - helpers_asleep_ : 0;
+    const bool helpers_free =
+        handover_.outstanding() < helping * kOffersPerHelper && handover_.has_room();
     if (helpers_free && operation->priority != kHigh) {
       handover_.offer(*operation);
       offered_at_ = now();
@@ -279,7 +281,8 @@ void Pump::sleep(Lock& lock, std::optional<Nanoseconds> nap) {
 }
 
 void Pump::gather_requests(Lock& lock, Nanoseconds nap) {
-  if (nap == 0 || options_.always_spin || handover_.outstanding() > 0) return spin(lock, 0);
+  const bool may_nap = nap > 0 && !options_.always_spin && !scheduler_.is_batch_imminent();
+  if (!may_nap || handover_.outstanding() > 0) return spin(lock, 0);
   gathering_requests_ = true;
   sleep(lock, nap);
   gathering_requests_ = false;
