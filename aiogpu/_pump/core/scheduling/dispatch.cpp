@@ -52,7 +52,7 @@ Operation* Scheduler::next() {
       former_.fill(*operation);
     }
     const bool has_several = operation->work.commands.size() > 1 || operation->run.is_bundled;
-    operation->run.may_build_graph = has_several && device_is_quiet();
+    operation->run.may_build_graph = has_several && device_is_quiet(operation->run.is_bundled);
   }
   return operation;
 }
@@ -76,9 +76,12 @@ bool Scheduler::has_paused() {
 }
 
 // Making a graph now and then waits for every running kernel, and holds up all launches meanwhile.
-bool Scheduler::device_is_quiet() {
+// A bundle's callers did not ask for a graph, so it runs no risk beside a kernel that may be slow.
+bool Scheduler::device_is_quiet(bool for_bundle) {
   const Nanoseconds time = now();
-  const auto unknown = [](const Operation* each) { return each->work.borrows_stream(); };
+  const auto unknown = [for_bundle](const Operation* each) {
+    return for_bundle ? !may_be_bundled(*each) : each->work.borrows_stream();
+  };
   return std::all_of(lanes().begin(), lanes().end(), [&](const Lane& lane) {
     if (lane.in_flight.empty()) return true;
     const Nanoseconds expected = lane.expected();

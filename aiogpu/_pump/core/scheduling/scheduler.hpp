@@ -128,7 +128,7 @@ class Scheduler {
   Operation* pick_for_reserved_lane();
   void extend_to_bundle(Operation& first);
   bool may_queue_behind(const Lane& lane, const Operation& operation);
-  bool device_is_quiet();
+  bool device_is_quiet(bool for_bundle);
   Lane* lane_behind_predecessors(Operation& operation);
   Operation* start(Operation& operation, Lane& lane);
   void follow_on_lane(Operation& operation);
