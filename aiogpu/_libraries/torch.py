@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
+from aiogpu._fair_lock import FairLock
 from aiogpu._libraries.host import describe_numpy, viewing_as_numpy
 from aiogpu._libraries.library import CPU, ArrayLibrary, Unrecordable, check_gpu, imported
 from aiogpu._libraries.streams import stream_entry
@@ -143,18 +143,9 @@ class _Torch(ArrayLibrary):
 
 
 TORCH = _Torch()
-_recording_or_synchronizing = threading.RLock()
-
-
-@contextlib.contextmanager
-def _in_turn() -> Iterator[None]:
-    """The driver refuses to synchronize a device while any thread records a graph."""
-    is_held = _recording_or_synchronizing.acquire(timeout=10)  # in case they wait for each other
-    try:
-        yield
-    finally:
-        if is_held:
-            _recording_or_synchronizing.release()
+# The driver refuses to synchronize a device while any thread records a graph. The wait is bounded,
+# in case the two wait for each other.
+_in_turn = functools.partial(FairLock().held, timeout=10)
 
 
 def _synchronize_in_turn(synchronize: Callable[..., None], *args: Any) -> None:

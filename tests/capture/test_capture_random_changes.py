@@ -12,8 +12,8 @@ from support.capturing import call_until_replayed, rows
 from support.polling import until
 
 from aiogpu._capture.guard import settling
-from aiogpu._capture.guard.turns import FairLock
 from aiogpu._capture.memory.learning import Learner
+from aiogpu._fair_lock import FairLock
 
 pytestmark = pytest.mark.anyio
 

@@ -127,6 +127,8 @@ needs_toolkit = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the C
     ids=["translate_cucomplex", "dc", "nvcc"],
 )
 async def test_the_signature_is_known_however_cupy_compiles(gpu, before, body, settings):
+    if "options" in settings and cupy.cuda.get_cuda_path() is None:
+        pytest.skip("CuPy links only with the libraries of a toolkit that it has found")
     code = f'{before}\nextern "C" __global__ void k(float* x, int n) {{ {body} }}'
     raw, x = cupy.RawKernel(code, "k", **settings), np.zeros(1, "f4")
     assert str((await gpu.inspect(raw)).signature) == "k(float* x, int n)"

@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 from aiogpu._capture.guard.changes import Change, are_equal, changes_of, is_mutable, is_setting
 from aiogpu._capture.guard.profile import Profile, package_of
 from aiogpu._capture.guard.state import Arrays, Kind, Reach, Reached, State
-from aiogpu._capture.guard.turns import FairLock, keep_moves_from
+from aiogpu._capture.guard.turns import keep_moves_from
 from aiogpu._engine.captures import WeakMembers
+from aiogpu._fair_lock import FairLock
 from aiogpu._pump import ABSENT, Sentry
 from aiogpu._work.arrays import loaded
 

@@ -61,6 +61,7 @@ asyncio.run(main())
 
 def sanitized(tmp_path, index):
     """What the program printed, and the sanitizer's reports."""
+    pytest.importorskip("triton")
     (script := tmp_path / "main.py").write_text(PROGRAM)
     log = tmp_path / "log"
     command = ["compute-sanitizer", "--log-file", log, sys.executable, script, str(index)]
