@@ -33,6 +33,22 @@ async def test_a_wrapper_may_drive_the_await_by_hand(device):
 
 
 @pytest.mark.asyncio
+async def test_anext_with_a_default_passes_errors_and_timeouts_on(device):
+    class Results:
+        def __anext__(self):
+            return futures.pop()
+
+    async with opened(device) as (gpu, latch):
+        futures = [await hold(latch), gpu.run(lambda: {}["missing"]), gpu.run(lambda: 5)]
+        assert await anext(Results(), None) == 5
+        with pytest.raises(KeyError):
+            await anext(Results(), None)
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0.01):
+                await anext(Results(), None)
+
+
+@pytest.mark.asyncio
 async def test_a_coroutine_that_is_dropped_in_an_await_is_collected(device):
     async def wait(future):
         await future
@@ -76,7 +92,7 @@ async def test_a_removed_callback_is_not_run_and_the_rest_keep_their_order(devic
         for each in callbacks[:3]:
             future.add_done_callback(each)
         future.remove_done_callback(callbacks[0])
-        future.add_done_callback(callbacks[3])
+        future.add_done_callback(callbacks[3], context=None)
         await future
     assert seen == [1, 2, 3]
 

@@ -28,6 +28,8 @@ nb::object finished_future_beside(nb::handle future) {
 void CallbackQueue::take_from(nb::handle future, const void* source) {
   if (!finished_) finished_ = finished_future_beside(future);
   const auto add = [&](nb::object callback, nb::object context) {
+    if (context.is_none()) context = nb::steal(PyContext_CopyCurrent());
+    if (!context) throw nb::python_error();
     const nb::handle shown = takes_any_finished_future(callback) ? finished_ : future;
     calls_.push_back({std::move(callback), std::move(context), nb::borrow(shown), source});
   };

@@ -73,6 +73,14 @@ PyObject* resume_await(PyObject* self) {
   return nullptr;
 }
 
+// `send`, `throw` and `close` are those of asyncio's own iterator.
+PyObject* get_from_await(PyObject* self, PyObject* name) {
+  if (PyObject* const own = PyObject_GenericGetAttr(self, name)) return own;
+  PyErr_Clear();
+  const nb::object theirs = nb::steal(PyObject_GetIter(reinterpret_cast<Await*>(self)->future));
+  return theirs ? PyObject_GetAttr(theirs.ptr(), name) : nullptr;
+}
+
 int traverse_await(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(Await::type);
   Py_VISIT(reinterpret_cast<Await*>(self)->future);
@@ -110,6 +118,7 @@ nb::object FutureMaker::make(nb::handle ticket) const {
 void define_futures(nb::module_& module) {
   static PyType_Slot slots[] = {{Py_tp_iter, reinterpret_cast<void*>(PyObject_SelfIter)},
                                 {Py_tp_iternext, reinterpret_cast<void*>(resume_await)},
+                                {Py_tp_getattro, reinterpret_cast<void*>(get_from_await)},
                                 {Py_tp_traverse, reinterpret_cast<void*>(traverse_await)},
                                 {Py_tp_dealloc, reinterpret_cast<void*>(free_await)},
                                 {}};
@@ -118,8 +127,7 @@ void define_futures(nb::module_& module) {
   Await::type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&spec));
   if (!Await::type) throw nb::python_error();
 
-  // Only the slot that `await` uses. Code that calls `__await__` itself still gets asyncio's
-  // iterator, which also has `send` and `throw`.
+  // A method in its place would cost a lookup and a call at every `await`.
   module.def("await_natively", [](nb::type_object future_type) {
     const auto find = [&](const char* name) {
       return nb::getattr(future_type, name).release().ptr();

@@ -11,11 +11,14 @@ namespace aiogpu::testing {
 class Burst {
  public:
   explicit Burst(std::size_t most_rows = 4) {
-    bucket_->queue = std::make_shared<BatchQueue>(&label_, 3);
-    bucket_->max_rows = most_rows;
-    bucket_->replica_count = 3;
-    for (int i = 0; i < 3; ++i)
-      bucket_->replicas.emplace_back().graphs.emplace_back().rows = most_rows;
+    const auto queue = std::make_shared<BatchQueue>(&label_, 3);
+    for (Bucket* bucket : {bucket_.get(), other_bucket_.get()}) {
+      bucket->queue = queue;
+      bucket->max_rows = most_rows;
+      bucket->replica_count = 3;
+      for (int i = 0; i < 3; ++i)
+        bucket->replicas.emplace_back().graphs.emplace_back().rows = most_rows;
+    }
   }
 
   void call_at(Nanoseconds microseconds, Priority priority = kNormal, bool is_returning = false) {
@@ -26,6 +29,12 @@ class Burst {
     call.priority = priority;
     call.submitted_at = origin_ + microseconds * kMicrosecond;
     scheduler_.submit(call);
+  }
+
+  void call_to_other_bucket_at(Nanoseconds microseconds) {
+    std::swap(bucket_, other_bucket_);
+    call_at(microseconds);
+    std::swap(bucket_, other_bucket_);
   }
 
   // Those of the batch that starts then, or 0.
@@ -56,7 +65,8 @@ class Burst {
 
  private:
   const Label label_{"burst", 0};
-  const std::shared_ptr<Bucket> bucket_ = std::make_shared<Bucket>();
+  std::shared_ptr<Bucket> bucket_ = std::make_shared<Bucket>();
+  std::shared_ptr<Bucket> other_bucket_ = std::make_shared<Bucket>();
   Scheduler scheduler_{4};
   std::deque<Operation*> running_;
   Nanoseconds origin_ = now();
@@ -118,6 +128,24 @@ inline void check_bursts() {
   CHECK(late.rows_at(0) == 1);
   late.call_at(100, kNormal, true);
   CHECK(late.rows_at(9000) == 0 && late.rows_at(10'000'000) == 1);
+
+  context = "one that takes longer to return than a batch would wait goes its own way";
+  Burst slow;
+  slow.call_at(0);
+  CHECK(slow.rows_at(0) == 1 && slow.end_after(5000) == 1);
+  for (Nanoseconds time : {3000, 6000}) {
+    slow.call_at(time, kNormal, true);
+    CHECK(slow.rows_at(time + 30) == 1);
+  }
+
+  context = "after a burst, the next request waits for followers to its own bucket";
+  Burst mixed;
+  mixed.call_at(0), mixed.call_at(1);
+  CHECK(mixed.rows_at(1) == 2 && mixed.end_after(100) == 2);
+  mixed.call_at(0), mixed.call_at(1);
+  CHECK(mixed.rows_at(2) == 0);
+  mixed.call_to_other_bucket_at(3);
+  CHECK(mixed.rows_at(4) == 2);
 
   context = "other callers wait for no running batch";
   const Sizes apart = groups_of(8, 64, 5000, false);

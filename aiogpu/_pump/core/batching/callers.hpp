@@ -17,10 +17,12 @@ class Callers {
  public:
   // For a request without a slot.
   void note_request(Nanoseconds time, const void* bucket, bool is_returning) {
-    is_returning &= std::exchange(last_bucket_, bucket) == bucket;
+    const bool is_alike = std::exchange(last_bucket_, bucket) == bucket;
+    is_returning &= is_alike && time < end_of_patience();
     returns_in_a_row_ = is_returning ? returns_in_a_row_ + 1 : 0;
     if (!is_returning) awaited_ = 0;
     note_arrival(time);
+    if (!is_alike) followed_.reset();  // a burst for other buckets is no reason to wait
   }
 
   void note_arrival(Nanoseconds time) {
@@ -56,8 +58,9 @@ class Callers {
   }
 
   // Callers that all share one batch leave the device idle while the loop answers them. In two
-  // groups one runs meanwhile, but that costs another replay.
-  bool gain_from_two_groups() const { return round() >= quickest_batch_; }
+  // groups one runs meanwhile, but that costs another replay, which may or may not overlap the
+  // first. At this ratio, either choice is at most a quarter slower than the better one.
+  bool gain_from_two_groups() const { return 3 * round() >= 2 * quickest_batch_; }
 
   // The first requests of a burst would each take a replica, and leave none for the rest. The more
   // batches are running, the less a small one adds, so the longer a pause in the burst may be.
@@ -77,11 +80,12 @@ class Callers {
   // A burst has ended once no request has come for this long. The loop takes under 10 us each.
   static constexpr Nanoseconds kRequestGap = 25 * kMicrosecond, kRecentGaps = 16;
   static constexpr Nanoseconds kPatiencePerBatch = 10, kMostPatience = 2 * kMillisecond;
+  static constexpr Nanoseconds kLoopWake = 100 * kMicrosecond;
 
   // How long all of them take to call once.
   Nanoseconds round() const { return count_ * pace_; }
   Nanoseconds end_of_patience() const {
-    return std::max(last_arrival_, answered_at_) +
+    return std::max(last_arrival_, answered_at_ + kLoopWake) +
            std::clamp(last_batch_ / kPatiencePerBatch, kRequestGap, kMostPatience);
   }
 
