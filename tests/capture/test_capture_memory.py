@@ -6,6 +6,7 @@ import gc
 import types
 import weakref
 
+import anyio
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -41,7 +42,9 @@ async def test_a_replaced_array_is_followed_at_once(gpu, latch):
     store.offsets = await gpu.zeros(4)
     await hold(latch, writes=[store.offsets])
     gpu.fill(store.offsets, 2)
-    assert await stays_queued(gpu, future := shift(rows() * 0))
+    future = shift(rows() * 0)
+    await anyio.sleep(0.05)  # a launch could wait for the latch, behind the freeing of old graphs
+    assert future.state == "queued"
     latch.release()
     assert (await future == 2).all()
 
