@@ -103,6 +103,7 @@ def test_futures_and_tasks_may_be_those_written_in_python(is_patched_first):
     patch = """
 asyncio.Future = asyncio.futures.Future = asyncio.futures._PyFuture
 asyncio.Task = asyncio.tasks.Task = asyncio.tasks._PyTask
+asyncio.current_task = getattr(asyncio.tasks, "_py_current_task", asyncio.current_task)
 """
     program = f"""
 import asyncio

@@ -18,16 +18,16 @@ class Callers {
   // For a request without a slot.
   void note_request(Nanoseconds time, const void* bucket, bool is_returning) {
     const bool is_alike = std::exchange(last_bucket_, bucket) == bucket;
-    is_returning &= is_alike && time < end_of_patience();
-    returns_in_a_row_ = is_returning ? returns_in_a_row_ + 1 : 0;
-    if (!is_returning) awaited_ = 0;
-    note_arrival(time);
+    const bool is_in_time = is_returning && is_alike && time < end_of_patience();
+    returns_in_a_row_ = is_in_time ? returns_in_a_row_ + 1 : 0;
+    if (!is_in_time) awaited_ = 0;
+    note_arrival(time, is_returning);
     if (!is_alike) followed_.reset();  // a burst for other buckets is no reason to wait
   }
 
-  void note_arrival(Nanoseconds time) {
+  void note_arrival(Nanoseconds time, bool is_returning = false) {
     const Nanoseconds gap = std::max<Nanoseconds>(time - last_arrival_, 0);
-    const bool follows = last_arrival_ > answered_at_ && (gap < kRequestGap || awaited_ > 0);
+    const bool follows = last_arrival_ > answered_at_ && (gap < kRequestGap || is_returning);
     if (follows) pace_ += (std::min(gap, quickest_batch_) - pace_) / kRecentGaps;
     (followed_ <<= 1)[0] = follows;
     last_arrival_ = std::max(last_arrival_, time);
@@ -79,14 +79,18 @@ class Callers {
  private:
   // A burst has ended once no request has come for this long. The loop takes under 10 us each.
   static constexpr Nanoseconds kRequestGap = 25 * kMicrosecond, kRecentGaps = 16;
-  static constexpr Nanoseconds kPatiencePerBatch = 10, kMostPatience = 2 * kMillisecond;
-  static constexpr Nanoseconds kLoopWake = 100 * kMicrosecond;
+  // The next caller may take a tenth of a batch's time or twice the usual, and the first must wake
+  // the loop. On a virtual machine, shorter limits than these broke groups up every few rounds.
+  static constexpr Nanoseconds kPatiencePerBatch = 10, kLoopWake = 300 * kMicrosecond;
+  static constexpr Nanoseconds kLeastPatience = 100 * kMicrosecond,
+                               kMostPatience = 2 * kMillisecond;
 
   // How long all of them take to call once.
   Nanoseconds round() const { return count_ * pace_; }
   Nanoseconds end_of_patience() const {
     return std::max(last_arrival_, answered_at_ + kLoopWake) +
-           std::clamp(last_batch_ / kPatiencePerBatch, kRequestGap, kMostPatience);
+           std::clamp(std::max(last_batch_ / kPatiencePerBatch, 2 * pace_), kLeastPatience,
+                      kMostPatience);
   }
 
   std::size_t count_ = 0, awaited_ = 0, returns_in_a_row_ = 0;
