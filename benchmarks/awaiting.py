@@ -15,7 +15,8 @@ from benchmarks.harness import clock
 
 WIDTH = 32
 TASKS, GATHERED, CHAIN = 256, 10_000, 20
-ROUNDS = 5
+# A round of tasks or of gather takes under 50 ms, so it varies most.
+ROUNDS = {"round_trip": 5, "tasks": 11, "gather": 11, "chain": 5, "long_kernel": 3, "busy_loop": 3}
 # These need a Python thread, and are so much slower that fewer samples do.
 THREADED = ("thread_spinning", "thread_blocking", "callback")
 
@@ -167,7 +168,7 @@ async def compare(names, workload_names):
         harness.settle_collector()
         samples = collections.defaultdict(list)
         for workload in workload_names:
-            for _ in range(3 if workload in ("long_kernel", "busy_loop") else ROUNDS):
+            for _ in range(ROUNDS[workload]):
                 for name, way in (ways | extra.get(workload, {})).items():
                     figures = await getattr(workloads, workload)(way, name in THREADED)
                     for figure, value in figures.items():
@@ -177,7 +178,7 @@ async def compare(names, workload_names):
 
 
 def measure():
-    workloads = ("round_trip", "tasks", "gather", "chain", "long_kernel", "busy_loop")
+    workloads = list(ROUNDS)
     figures = {f"asyncio.{k}": v for k, v in asyncio.run(compare(None, workloads)).items()}
     on_uvloop = uvloop.run(compare(("blocking", "poll_0", "aiogpu"), workloads))
     return figures | {f"uvloop.{k}": v for k, v in on_uvloop.items()}

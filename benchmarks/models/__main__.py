@@ -12,7 +12,7 @@ from benchmarks.models import by_hand, workloads
 from benchmarks.models.clients import ROUNDS, compare, load
 from benchmarks.models.workloads import MAX_BATCH
 
-CROWD = 256
+CROWD, HANDFUL = 256, 8
 FULL_BATCHES = CROWD // MAX_BATCH  # the GPU does most when all of them overlap
 LENGTHS = (32, 64, 128, 192, 256)
 TOTALS = (256, 1024, 2048, 3072, 4096, 4608, 5120, 6144, 7168, 8192)
@@ -61,7 +61,9 @@ async def few(gpu):
         "aiogpu": (captured := await with_default_options(gpu, texts, MAX_BATCH)),
         "by_hand": by_hand.GraphBatches(embed, texts.arguments[0], FULL_BATCHES),
     }
-    return await compare(contenders, texts, MAX_BATCH) | {"aiogpu.copies": captured.stats().copies}
+    figures = await compare(contenders, texts, MAX_BATCH)
+    figures |= harness.named("handful", await compare(contenders, texts, HANDFUL))
+    return figures | {"aiogpu.copies": captured.stats().copies}
 
 
 async def lengths(gpu):

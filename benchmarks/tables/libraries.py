@@ -13,6 +13,7 @@ def models(figures):
         ("256 clients, `copies=1`", "crowd.one_copy", rate, *graphs),
         ("256 clients, `eager=True`", "eager.aiogpu", rate, *batched),
         ("64 clients", "few.aiogpu", rate, *graphs),
+        ("8 clients", "few.handful.aiogpu", rate, *graphs),
         ("one client", "alone.aiogpu", latency, "by_hand", "a hand-made graph"),
         ("8 to 256 tokens, padded", "lengths.aiogpu", rate, *batched),
         ("8 to 256 tokens, packed", "lengths.packed", rate, *padded),
@@ -25,7 +26,7 @@ def models(figures):
     ]
     rows = [(title, f"models.{ours}", *rest) for title, ours, *rest in rows]
     compiled = "one client, `torch.compile`", "compiled.alone.compiled", latency
-    rows.insert(6, (*compiled, "plain", "aiogpu, not compiled"))
+    rows.insert(7, (*compiled, "plain", "aiogpu, not compiled"))
     speeds, cpu = [], ["CPU: aiogpu, peer", "---"]
     for title, ours, measure, peer, name in rows:
         both = ours, f"{ours.rpartition('.')[0]}.{peer}"
