@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support.capturing import affine, rows
+from support.capturing import affine, closed_gate, rows
 from support.polling import until
 from support.tasks import results_of
 
@@ -56,7 +56,7 @@ async def test_a_change_meanwhile_starts_it_all_again(gpu):
     await assert_serves(captured, lambda x: x * 3)
 
 
-async def test_a_recording_makes_no_call_after_a_change(gpu, torch, monkeypatch):
+async def test_a_recording_makes_no_call_after_a_change(gpu, torch, latch, monkeypatch):
     model = torch.nn.BatchNorm1d(1).to(gpu.device).eval()
     captured = await gpu.capture(lambda x: model(x[:, None])[:, 0], torch.rand(1, 4), **MANY)
 
@@ -66,7 +66,9 @@ async def test_a_recording_makes_no_call_after_a_change(gpu, torch, monkeypatch)
 
     await captured(rows(3))
     monkeypatch.setattr(Graph, "record", record)
-    captured(rows(3)).cancel()
+    # This starts the recording. It must not run, since a replay on the CPU device is a call.
+    captured(rows(3), after=await closed_gate(gpu, latch)).cancel()
+    latch.release()
     await until(lambda: model.training and not gpu.pending())
     assert model.num_batches_tracked.item() == 0
 
