@@ -26,7 +26,8 @@ def models(figures):
     ]
     rows = [(title, f"models.{ours}", *rest) for title, ours, *rest in rows]
     compiled = "one client, `torch.compile`", "compiled.alone.compiled", latency
-    rows.insert(7, (*compiled, "plain", "aiogpu, not compiled"))
+    alone = [title for title, *_ in rows].index("one client")
+    rows.insert(alone + 1, (*compiled, "plain", "aiogpu, not compiled"))
     speeds, cpu = [], ["CPU: aiogpu, peer", "---"]
     for title, ours, measure, peer, name in rows:
         both = ours, f"{ours.rpartition('.')[0]}.{peer}"
