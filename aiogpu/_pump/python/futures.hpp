@@ -1,5 +1,5 @@
 // Short cuts through asyncio's futures. Making one, awaiting it and taking its callbacks through
-// their methods would take a quarter of the loop's time for a small launch.
+// their methods costs the loop about a tenth more instructions for a small launch.
 #pragma once
 
 #include "common.hpp"

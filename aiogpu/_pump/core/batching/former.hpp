@@ -1,9 +1,8 @@
 // Forms batches from the requests that are free to run, with no timer.
 //
 // While any request waits, an empty batch asks for a stream like other work, and takes its rows
-// only when it has one. So a lone request goes at once, and batches grow with the load. Beside a
-// running batch, one that is not full waits for a burst of requests to end, or for callers that are
-// about to return.
+// only when it has one. So a lone request goes at once, and batches grow with the load. One that is
+// not full waits for a burst of requests to end, or for callers that are about to return.
 #pragma once
 
 #include "batch.hpp"

@@ -76,7 +76,7 @@ bool Scheduler::has_paused() {
 }
 
 // Making a graph now and then waits for every running kernel, and holds up all launches meanwhile.
-// A bundle's callers did not ask for a graph, so it runs no risk beside a kernel that may be slow.
+// A bundle's launches must not wait for a slow kernel, so there a quick past is not enough.
 bool Scheduler::device_is_quiet(bool for_bundle) {
   const Nanoseconds time = now();
   const auto unknown = [for_bundle](const Operation* each) {
